@@ -1,0 +1,74 @@
+//! A scheduler as seen from inside a job: where am I, why was I stopped, queue me again.
+
+use std::time::Duration;
+
+use sendoff_store::{Cause, Result};
+
+use crate::SchedulerId;
+
+/// The scheduler job that this process is a rank of. Every call has a deadline of a few seconds.
+pub trait Allocation: Send + Sync {
+    fn seat(&self) -> &Seat;
+
+    /// Asks the scheduler what it is doing with this job. A signal never says why it was sent.
+    fn ask(&self) -> Result<Standing>;
+
+    /// Has the scheduler run this job again under the same id. `Ok(false)` if it will not.
+    fn requeue(&self, how: Requeue, hold: bool) -> Result<bool>;
+
+    /// Whether the scheduler leaves it to the supervisor to hold the job to its memory.
+    fn leaves_memory_unwatched(&self) -> bool {
+        false
+    }
+}
+
+/// A rank's place in its job.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Seat {
+    /// The same as `Receipt::slot` gives for this slot.
+    pub id: SchedulerId,
+    /// How often the scheduler has requeued this job.
+    pub restarts: u32,
+    /// 0 in a plain job.
+    pub slot: u64,
+    pub rank: u32,
+    pub local_rank: u32,
+    pub world_size: u32,
+    /// How many ranks are on this node.
+    pub local_size: u32,
+    /// This node's position in `hosts`.
+    pub node_rank: u32,
+    /// The scheduler's names for the nodes; rank 0 is on the first.
+    pub hosts: Vec<String>,
+    /// A name or address at which other ranks reach this node.
+    pub address: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Standing {
+    pub verdict: Verdict,
+    /// The job's time limit and what is left of it, both by the scheduler's clock.
+    pub limit: Option<Duration>,
+    pub left: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// The scheduler is not stopping the job.
+    Running,
+    /// The job still runs, but its grace time before a preemption has begun.
+    Notice,
+    /// The scheduler is ending the job, and will run it again by itself.
+    Requeueing(Cause),
+    /// The scheduler is ending the job for good.
+    Ending(Cause),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Requeue {
+    /// Only if the job still runs. It leaves a cancelled job alone, with no race, and may still
+    /// answer `true`.
+    IfRunning,
+    /// A job that is ending as preempted or out of time. This would revive a cancelled job.
+    Rescue,
+}

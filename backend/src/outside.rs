@@ -1,0 +1,184 @@
+//! A scheduler as seen from outside a job: submit, query, control.
+
+use std::{ffi::OsString, fmt, path::PathBuf, time::Duration};
+
+use sendoff_store::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::{Program, Settings};
+
+/// Drives one scheduler. Every call has a deadline.
+pub trait Backend: Send + Sync {
+    /// Refuses, by name, settings that this scheduler cannot honour.
+    fn accept(&self, settings: &Settings) -> Result<()>;
+
+    /// The most slots that one submission may have.
+    fn max_slots(&self) -> Result<u64>;
+
+    /// The text of the script for a submission.
+    fn render(&self, launch: &Launch) -> Result<String>;
+
+    /// Asks whether the scheduler would take the submission, and gives its words. Queues nothing.
+    fn check(&self, launch: &Launch) -> Result<String>;
+
+    /// Queues the script, which is already at `launch.script`.
+    ///
+    /// After an error of the kind `Refused` or `Invalid` nothing is queued. After any other it may be.
+    fn submit(&self, launch: &Launch) -> Result<Submitted>;
+
+    /// Looks for a submission whose receipt was lost.
+    fn find(&self, launch: &Launch) -> Result<Option<Receipt>>;
+
+    /// One report per job, from a number of calls that does not grow with the jobs.
+    ///
+    /// Unless `fresh`, a listing up to [`pace`](Self::pace) old may answer, and a job that it lacks
+    /// is `Unseen`. An error means that nothing is known.
+    fn query(&self, jobs: &[Queued], fresh: bool) -> Result<Vec<Report>>;
+
+    /// The shortest time between two routine queries.
+    fn pace(&self) -> Duration;
+
+    /// Applies `control` to each job, in few calls. Cancelling a job that has ended is no error.
+    fn control(&self, jobs: &[Queued], control: &Control) -> Result<()>;
+}
+
+/// One submission: a plain job, or an array whose elements are called slots.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub settings: Settings,
+    /// Where the script is kept. No two submissions share this path.
+    pub script: PathBuf,
+    /// An existing folder for what the scheduler, the script and the supervisor print,
+    /// in a file `ID.log` for each [`SchedulerId::id`].
+    pub log_dir: PathBuf,
+    /// `Some(n)` for an array of the slots `0..n`.
+    pub slots: Option<u64>,
+    /// The snapshot.
+    pub program: Program,
+    /// The role that makes `program` the supervisor, to be started once per rank.
+    pub role: Vec<String>,
+    /// A shell line that sets `$sendoff_dir` from `$sendoff_slot`: the folder, perhaps not yet made,
+    /// whose `stdout.log` and `stderr.log` take what setup and teardown lines print.
+    pub locate: String,
+    /// The job's whole environment. It may hold secrets, so it is never in the script.
+    pub env: Vec<(OsString, OsString)>,
+    /// A 0600 file that holds `env` as `NAME=VALUE` entries, each ended by a zero byte.
+    pub env_file: PathBuf,
+    pub cwd: PathBuf,
+    /// Start only once these jobs, or whole arrays, have ended in any way. They may be long gone.
+    pub after: Vec<SchedulerId>,
+}
+
+/// A scheduler's name for a job, an array's element or a whole array.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct SchedulerId {
+    pub id: String,
+    /// The cluster, if the scheduler named one; for local jobs, the host.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<String>,
+}
+
+impl fmt::Display for SchedulerId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.id)
+    }
+}
+
+/// What a scheduler gave for a submission.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Receipt {
+    /// An id for each slot; a plain job has one.
+    Jobs(Vec<SchedulerId>),
+    /// An array whose slot `n` is `ID_n`.
+    Array(SchedulerId),
+}
+
+impl Receipt {
+    pub fn slot(&self, slot: u64) -> Option<SchedulerId> {
+        match self {
+            Self::Jobs(ids) => ids.get(usize::try_from(slot).ok()?).cloned(),
+            Self::Array(array) => Some(SchedulerId { id: format!("{array}_{slot}"), ..array.clone() }),
+        }
+    }
+
+    /// The fewest ids that stand for the whole submission.
+    pub fn all(&self) -> &[SchedulerId] {
+        match self {
+            Self::Jobs(ids) => ids,
+            Self::Array(array) => std::slice::from_ref(array),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub enum Submitted {
+    Accepted(Receipt),
+    /// A limit on queued jobs is in the way; fewer slots, or the same later, may pass.
+    QueueFull(String),
+}
+
+/// A job or an element, with what tells it from a stranger that was given the same id.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Queued {
+    pub id: SchedulerId,
+    pub script: std::sync::Arc<std::path::Path>,
+    /// The uid that submitted it.
+    pub owner: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Report {
+    Known(Status),
+    /// Nothing can be said yet.
+    Unseen,
+    /// The scheduler answered just now, and does not know the job.
+    Gone,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Status {
+    pub phase: Phase,
+    /// The scheduler's own word for the state.
+    pub state: String,
+    pub reason: Option<String>,
+    /// How often the scheduler has requeued the job, if it says.
+    pub restarts: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Pending,
+    Held,
+    /// Starting, running or winding down, or in a state never seen before.
+    Active,
+    Suspended,
+    /// None of its processes runs, and the scheduler will not start it again.
+    Ended(End),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    /// The script ended by itself, with this code, or 128 plus the signal that killed it.
+    Exited(i32),
+    Cancelled,
+    TimedOut,
+    Preempted,
+    NodeFailure,
+    OutOfMemory,
+    /// The scheduler gave up on starting it.
+    NeverStarted,
+}
+
+#[derive(Clone, Debug)]
+pub enum Control {
+    Cancel,
+    Hold,
+    Release,
+    /// Stops a running job and queues it again. It never revives one that has ended.
+    Requeue { hold: bool },
+    /// Sends a signal to every process that the supervisor has started, and to the supervisor.
+    Signal(i32),
+    /// Changes what is set here, all or nothing, in a job that has not started.
+    Update(Box<Settings>),
+}

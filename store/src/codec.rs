@@ -1,0 +1,66 @@
+//! How a user's values become bytes.
+
+use std::io::{Read, Write};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+/// The most bytes that one encoded value may have: MessagePack's lengths wrap silently at 2^32.
+pub const MAX_VALUE_BYTES: u64 = u32::MAX as u64 - 1024;
+
+/// The deepest nesting that is decoded, so that a value cannot overflow the reader's stack.
+const MAX_DEPTH: usize = 256;
+
+/// The encoding of captures, inputs, checkpoints and results.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Codec {
+    /// MessagePack with field names. It supports every serde attribute, and can be shown as JSON.
+    #[default]
+    MessagePack,
+    /// bincode, which is quicker for plain bytes but cannot carry `flatten`, untagged or
+    /// internally tagged enums, `skip_serializing_if` or `serde_json::Value`.
+    /// It needs the cargo feature `bincode`, which is on by default.
+    Bincode,
+}
+
+#[cfg(not(feature = "bincode"))]
+const NO_BINCODE: &str = "this program was built without sendoff's feature `bincode`";
+
+/// With a limit, bincode refuses a wild length instead of allocating it.
+#[cfg(feature = "bincode")]
+fn bincode_config() -> impl bincode::config::Config {
+    bincode::config::standard().with_limit::<{ 4 * MAX_VALUE_BYTES as usize }>()
+}
+
+pub fn encode<T: Serialize + ?Sized>(codec: Codec, value: &T, mut to: impl Write) -> Result<(), String> {
+    match codec {
+        Codec::MessagePack => rmp_serde::encode::write_named(&mut to, value).map_err(|why| why.to_string()),
+        #[cfg(feature = "bincode")]
+        Codec::Bincode => bincode::serde::encode_into_std_write(value, &mut to, bincode_config())
+            .map(drop)
+            .map_err(|why| why.to_string()),
+        #[cfg(not(feature = "bincode"))]
+        Codec::Bincode => Err(NO_BINCODE.into()),
+    }
+}
+
+/// Decodes one value, which must be all there is.
+pub fn decode<T: DeserializeOwned>(codec: Codec, mut from: impl Read) -> Result<T, String> {
+    let value = match codec {
+        Codec::MessagePack => {
+            let mut decoder = rmp_serde::Deserializer::new(&mut from);
+            decoder.set_max_depth(MAX_DEPTH);
+            T::deserialize(&mut decoder).map_err(|why| why.to_string())?
+        }
+        #[cfg(feature = "bincode")]
+        Codec::Bincode => bincode::serde::decode_from_std_read(&mut from, bincode_config())
+            .map_err(|why| why.to_string())?,
+        #[cfg(not(feature = "bincode"))]
+        Codec::Bincode => return Err(NO_BINCODE.into()),
+    };
+    match from.read(&mut [0]).map_err(|why| why.to_string())? {
+        0 => Ok(value),
+        _ => Err("bytes are left over".into()),
+    }
+}

@@ -1,0 +1,126 @@
+//! The one error type of every sendoff crate.
+
+use std::{fmt, io, path::Path, sync::Arc};
+
+use crate::Failure;
+
+/// A `Result` whose error is sendoff's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, in words that name the cause.
+///
+/// [`failure`](Error::failure) tells a job that failed from a call that failed.
+#[derive(Clone)]
+pub struct Error(Arc<Inner>);
+
+struct Inner {
+    kind: ErrorKind,
+    message: String,
+    failure: Option<Failure>,
+    source: Option<Box<dyn std::error::Error + Send + Sync>>,
+}
+
+/// The broad class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The job ended without a result; [`Error::failure`] says why.
+    Failed,
+    /// An option, an argument or a call is wrong.
+    Invalid,
+    /// There is no such job or item.
+    NotFound,
+    /// The scheduler answered, and said no.
+    Refused,
+    /// The scheduler is not installed or did not answer.
+    Unreachable,
+    /// A file could not be read or written.
+    Io,
+    /// A file is damaged or of a newer format, or a value does not encode or decode.
+    Data,
+    /// The task is being stopped, and should return this error.
+    Stopped,
+}
+
+impl Error {
+    /// The broad class of this error.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// Why the job failed, if this error reports a failed job.
+    pub fn failure(&self) -> Option<&Failure> {
+        self.0.failure.as_ref()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+// `unwrap` and a `main` that returns the error print this, so it is the message too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
+
+// The constructors are free functions so that they stay out of the public API.
+
+/// An error of any kind.
+pub fn new(kind: ErrorKind, message: impl Into<String>) -> Error {
+    Error(Arc::new(Inner { kind, message: message.into(), failure: None, source: None }))
+}
+
+/// A wrong option, argument or call.
+pub fn invalid(message: impl Into<String>) -> Error {
+    new(ErrorKind::Invalid, message)
+}
+
+/// A job that ended without a result.
+pub fn failed(failure: Failure, message: String) -> Error {
+    let (kind, failure) = (ErrorKind::Failed, Some(failure));
+    Error(Arc::new(Inner { kind, message, failure, source: None }))
+}
+
+/// A file whose content is not what was written.
+pub fn damaged(path: &Path, detail: impl fmt::Display) -> Error {
+    let message = format!(
+        "{} is damaged ({detail}); restore it from a backup, or run the job again",
+        path.display()
+    );
+    new(ErrorKind::Data, message)
+}
+
+/// A failed system call: "cannot {action} {path}: {cause}".
+pub fn io(action: &str, path: &Path, cause: impl Into<io::Error>) -> Error {
+    use io::ErrorKind::*;
+    let cause = cause.into();
+    let cure = match cause.kind() {
+        PermissionDenied | ReadOnlyFilesystem => "; check its permissions, or choose another path",
+        StorageFull | QuotaExceeded => "; free some space or inodes there",
+        _ => "",
+    };
+    let message = format!("cannot {action} {}: {cause}{cure}", path.display());
+    Error(Arc::new(Inner { kind: ErrorKind::Io, message, failure: None, source: Some(cause.into()) }))
+}
+
+/// Names the action and the path of a failed system call.
+pub trait Doing<T> {
+    fn doing(self, action: &str, path: &Path) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, action: &str, path: &Path) -> Result<T> {
+        self.map_err(|cause| io(action, path, cause))
+    }
+}

@@ -1,0 +1,154 @@
+//! Whole files that appear complete or not at all.
+
+use std::{
+    fs::{self, DirBuilder, File, OpenOptions, Permissions},
+    io::{ErrorKind::*, Write},
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
+    path::{Path, PathBuf},
+};
+
+use serde::{Serialize, de::DeserializeOwned};
+use tempfile::NamedTempFile;
+
+use crate::{
+    Result,
+    error::{self, Doing},
+};
+
+/// Whoever can write the folder can run code as its owner, so no mode lets others write.
+pub const READABLE: u32 = 0o644;
+pub const RUNNABLE: u32 = 0o755;
+pub const SECRET: u32 = 0o600;
+
+/// A file that is being written, and that nobody sees until it is committed.
+pub struct Draft {
+    temp: NamedTempFile,
+    path: PathBuf,
+}
+
+impl Draft {
+    /// Starts the file that will be `path`, and makes its folder if need be.
+    pub fn new(path: &Path, mode: u32) -> Result<Self> {
+        let dir = path.parent().unwrap_or(Path::new("."));
+        let open = || {
+            let mut builder = tempfile::Builder::new();
+            builder.rand_bytes(12).permissions(Permissions::from_mode(mode)).tempfile_in(dir)
+        };
+        let temp = match open() {
+            Err(cause) if cause.kind() == NotFound => make_dir(dir).map(|()| open())?,
+            opened => opened,
+        };
+        Ok(Self { temp: temp.doing("write in", dir)?, path: path.to_owned() })
+    }
+
+    pub fn holding(path: &Path, mode: u32, bytes: &[u8]) -> Result<Self> {
+        let draft = Self::new(path, mode)?;
+        draft.file().write_all(bytes).doing("write", path)?;
+        Ok(draft)
+    }
+
+    pub fn json(path: &Path, value: &impl Serialize) -> Result<Self> {
+        let mut text = serde_json::to_vec_pretty(value).doing("write", path)?;
+        text.push(b'\n');
+        Self::holding(path, READABLE, &text)
+    }
+
+    pub fn file(&self) -> &File {
+        self.temp.as_file()
+    }
+
+    /// Commits the file in place of any that is there.
+    pub fn replace(self) -> Result<()> {
+        self.file().sync_data().doing("write", &self.path)?;
+        self.temp.persist(&self.path).map_err(|failed| failed.error).doing("write", &self.path)?;
+        Ok(())
+    }
+
+    /// Commits the file unless one is there. Of all who race, exactly one gets the file back.
+    pub fn claim(self) -> Result<Option<File>> {
+        self.file().sync_data().doing("write", &self.path)?;
+        let linked = fs::hard_link(self.temp.path(), &self.path);
+        // NFS may report failure for a link that it made; the link count knows.
+        let ours = || fs::metadata(self.temp.path()).is_ok_and(|found| found.nlink() == 2);
+        match linked {
+            Err(cause) if !ours() && cause.kind() == AlreadyExists => Ok(None),
+            Err(cause) if !ours() => Err(error::io("write", &self.path, cause)),
+            _ => Ok(Some(self.temp.into_file())),
+        }
+    }
+}
+
+/// Writes `value` as JSON unless the file exists, and says whether it did.
+pub fn claim_json(path: &Path, value: &impl Serialize) -> Result<bool> {
+    Ok(Draft::json(path, value)?.claim()?.is_some())
+}
+
+/// Makes an empty file, whose name says everything.
+pub fn touch(path: &Path) -> Result<()> {
+    append(path).map(drop)
+}
+
+/// Opens a log for appending, and makes its folder if need be.
+pub fn append(path: &Path) -> Result<File> {
+    let open = || OpenOptions::new().create(true).append(true).mode(READABLE).open(path);
+    match (open(), path.parent()) {
+        (Err(cause), Some(dir)) if cause.kind() == NotFound => make_dir(dir).map(|()| open())?,
+        (opened, _) => opened,
+    }
+    .doing("write", path)
+}
+
+pub fn make_dir(path: &Path) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(RUNNABLE).create(path).doing("create the folder", path)
+}
+
+/// Makes the names in a folder survive a loss of power, where the file system can.
+pub fn sync_dir(path: &Path) {
+    let _ = File::open(path).and_then(|dir| dir.sync_all());
+}
+
+/// Turns "no such file" into `None`.
+pub fn if_present<T>(result: std::io::Result<T>, path: &Path) -> Result<Option<T>> {
+    match result {
+        Err(cause) if cause.kind() == NotFound => Ok(None),
+        other => other.map(Some).doing("read", path),
+    }
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let parse = |text: Vec<u8>| serde_json::from_slice(&text).map_err(|why| error::damaged(path, why));
+    if_present(fs::read(path), path)?.map(parse).transpose()
+}
+
+/// Reads a file that a listing or another record has shown to exist.
+pub fn expect_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    read_json(path)?.ok_or_else(|| error::damaged(path, "it is missing"))
+}
+
+/// The names in a folder, or none if it does not exist. Listing also refreshes an NFS client's cache.
+pub fn list(dir: &Path) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for entry in if_present(fs::read_dir(dir), dir)?.into_iter().flatten() {
+        let name = entry.doing("list", dir)?.file_name().into_string();
+        names.extend(name.ok().filter(|name| !name.starts_with('.')));
+    }
+    Ok(names)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_of_many_racers_wins_a_claim() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = &dir.path().join("new/claim");
+        let winners: Vec<u32> = std::thread::scope(|scope| {
+            let race = |n| scope.spawn(move || claim_json(path, &n).unwrap().then_some(n));
+            let racers: Vec<_> = (0..16).map(race).collect();
+            racers.into_iter().filter_map(|racer| racer.join().unwrap()).collect()
+        });
+        assert_eq!(winners, [expect_json::<u32>(path).unwrap()]);
+        assert_eq!(fs::read_dir(dir.path().join("new")).unwrap().count(), 1);
+    }
+}

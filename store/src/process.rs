@@ -1,0 +1,69 @@
+//! Naming a process so that a reused pid or a reboot is not mistaken for it.
+
+use std::{fs, sync::LazyLock};
+
+use serde::{Deserialize, Serialize};
+
+/// This machine's name.
+pub fn host() -> &'static str {
+    static HOST: LazyLock<String> = LazyLock::new(|| {
+        nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+    });
+    &HOST
+}
+
+fn boot() -> &'static str {
+    static BOOT: LazyLock<String> =
+        LazyLock::new(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+    BOOT.trim()
+}
+
+/// What `/proc` says of a process that has not ended.
+pub struct Stat {
+    pub parent: u32,
+    pub started: u64,
+}
+
+impl Stat {
+    pub fn of(pid: u32) -> Option<Self> {
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        let stat = String::from_utf8_lossy(&stat);
+        // The name, in brackets, may hold spaces and brackets itself.
+        let fields: Vec<&str> = stat.rsplit_once(") ")?.1.split(' ').collect();
+        // A main thread that has ended shows as a zombie while other threads still run.
+        if matches!(fields[0], "Z" | "X") && matches!(*fields.get(17)?, "0" | "1") {
+            return None;
+        }
+        Some(Self { parent: fields.get(1)?.parse().ok()?, started: fields.get(19)?.parse().ok()? })
+    }
+}
+
+/// One process, among all that ever ran anywhere.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pub host: String,
+    boot: String,
+    pub pid: u32,
+    started: u64,
+}
+
+impl Process {
+    pub fn of(pid: u32) -> Self {
+        let started = Stat::of(pid).map_or(0, |stat| stat.started);
+        Self { host: host().to_owned(), boot: boot().to_owned(), pid, started }
+    }
+
+    pub fn current() -> Self {
+        Self::of(std::process::id())
+    }
+
+    /// Whether it still runs; `None` if it is on another machine.
+    pub fn is_alive(&self) -> Option<bool> {
+        let same = |stat: Stat| stat.started == self.started;
+        (self.host == host()).then(|| !self.is_from_earlier_boot() && Stat::of(self.pid).is_some_and(same))
+    }
+
+    pub fn is_from_earlier_boot(&self) -> bool {
+        self.host == host() && self.boot != boot()
+    }
+}
