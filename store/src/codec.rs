@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 /// The most bytes that one encoded value may have: MessagePack's lengths wrap silently at 2^32.
 pub const MAX_VALUE_BYTES: u64 = u32::MAX as u64 - 1024;
 
+pub const TOO_LARGE: &str = "one value is limited to just under 4 GiB; pass a file's path instead";
+
 /// The deepest nesting that is decoded, so that a value cannot overflow the reader's stack.
 const MAX_DEPTH: usize = 256;
 
@@ -33,9 +35,15 @@ fn bincode_config() -> impl bincode::config::Config {
     bincode::config::standard().with_limit::<{ 4 * MAX_VALUE_BYTES as usize }>()
 }
 
-pub fn encode<T: Serialize + ?Sized>(codec: Codec, value: &T, mut to: impl Write) -> Result<(), String> {
+pub fn encode<T: Serialize + ?Sized>(
+    codec: Codec,
+    value: &T,
+    mut to: impl Write,
+) -> Result<(), String> {
     match codec {
-        Codec::MessagePack => rmp_serde::encode::write_named(&mut to, value).map_err(|why| why.to_string()),
+        Codec::MessagePack => {
+            rmp_serde::encode::write_named(&mut to, value).map_err(|why| why.to_string())
+        }
         #[cfg(feature = "bincode")]
         Codec::Bincode => bincode::serde::encode_into_std_write(value, &mut to, bincode_config())
             .map(drop)

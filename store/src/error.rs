@@ -111,7 +111,12 @@ pub fn io(action: &str, path: &Path, cause: impl Into<io::Error>) -> Error {
         _ => "",
     };
     let message = format!("cannot {action} {}: {cause}{cure}", path.display());
-    Error(Arc::new(Inner { kind: ErrorKind::Io, message, failure: None, source: Some(cause.into()) }))
+    Error(Arc::new(Inner {
+        kind: ErrorKind::Io,
+        message,
+        failure: None,
+        source: Some(cause.into()),
+    }))
 }
 
 /// Names the action and the path of a failed system call.

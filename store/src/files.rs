@@ -116,7 +116,8 @@ pub fn if_present<T>(result: std::io::Result<T>, path: &Path) -> Result<Option<T
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    let parse = |text: Vec<u8>| serde_json::from_slice(&text).map_err(|why| error::damaged(path, why));
+    let parse =
+        |text: Vec<u8>| serde_json::from_slice(&text).map_err(|why| error::damaged(path, why));
     if_present(fs::read(path), path)?.map(parse).transpose()
 }
 

@@ -39,10 +39,12 @@ impl JobId {
 pub fn generate() -> JobId {
     let ticks = jiff::Timestamp::now().as_second().unsigned_abs() / 4;
     // Not fastrand's global generator, which a program may have seeded.
-    let random = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), std::process::id());
+    let random =
+        std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), std::process::id());
     let random_bits = 5 * (LETTERS - TIME_LETTERS);
     let number = ticks << random_bits | random >> (64 - random_bits);
-    let letters = std::array::from_fn(|i| ALPHABET[(number >> (5 * (LETTERS - 1 - i)) & 31) as usize]);
+    let letters =
+        std::array::from_fn(|i| ALPHABET[(number >> (5 * (LETTERS - 1 - i)) & 31) as usize]);
     JobId { letters, item: None }
 }
 
@@ -72,7 +74,10 @@ impl FromStr for JobId {
                 None => (text, None),
             };
             let letters: [u8; LETTERS] = letters.as_bytes().try_into().ok()?;
-            letters.iter().all(|letter| ALPHABET.contains(letter)).then_some(JobId { letters, item })
+            letters
+                .iter()
+                .all(|letter| ALPHABET.contains(letter))
+                .then_some(JobId { letters, item })
         };
         parse(text.trim()).ok_or_else(|| {
             error::invalid(format!(

@@ -2,16 +2,26 @@
 //!
 //! This crate is internal and has no stable API. Depend on `sendoff` instead.
 
+pub mod checkpoints;
 pub mod codec;
 pub mod error;
 mod failure;
 pub mod files;
+pub mod folder;
+pub mod format;
 pub mod id;
+pub mod inputs;
+pub mod journal;
+pub mod packed;
 pub mod process;
+mod records;
+pub mod sealed;
 mod selection;
+pub mod unit;
 
 pub use codec::Codec;
 pub use error::{Error, ErrorKind, Result};
 pub use failure::{Cause, Failure};
+pub use folder::Folder;
 pub use id::JobId;
 pub use selection::Selection;

@@ -60,7 +60,8 @@ impl Process {
     /// Whether it still runs; `None` if it is on another machine.
     pub fn is_alive(&self) -> Option<bool> {
         let same = |stat: Stat| stat.started == self.started;
-        (self.host == host()).then(|| !self.is_from_earlier_boot() && Stat::of(self.pid).is_some_and(same))
+        (self.host == host())
+            .then(|| !self.is_from_earlier_boot() && Stat::of(self.pid).is_some_and(same))
     }
 
     pub fn is_from_earlier_boot(&self) -> bool {

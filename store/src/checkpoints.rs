@@ -1,0 +1,162 @@
+//! Numbered saves, and which of them every rank has.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    path::{Path, PathBuf},
+};
+
+use crate::{Result, error, files};
+
+/// A save: the attempt, and how many saves the rank had made in it.
+pub type Number = (u32, u64);
+
+/// Stands for all later saves of a rank that has returned its result.
+const FINISHED: u64 = u64::MAX;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Save {
+    number: Number,
+    rank: u32,
+    world_size: u32,
+}
+
+impl Save {
+    fn name(self) -> String {
+        format!("save.{}.{}.{}.{}", self.number.0, self.number.1, self.rank, self.world_size)
+    }
+
+    fn parse(name: &str) -> Option<Self> {
+        let mut fields = name.strip_prefix("save.")?.split('.');
+        let number = (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
+        Some(Self {
+            number,
+            rank: fields.next()?.parse().ok()?,
+            world_size: fields.next()?.parse().ok()?,
+        })
+    }
+}
+
+/// The newest number that every rank has committed, and how many ranks that is.
+fn newest_whole(saves: &[Save]) -> Option<(Number, u32)> {
+    let mut ranks: BTreeMap<(Number, u32), BTreeSet<u32>> = BTreeMap::new();
+    for save in saves {
+        ranks.entry((save.number, save.world_size)).or_default().insert(save.rank);
+    }
+    let whole = |(&(number, world_size), have): (&(Number, u32), &BTreeSet<u32>)| {
+        let finished = ranks.get(&((number.0, FINISHED), world_size));
+        let count = finished.map_or(have.len(), |finished| have.union(finished).count());
+        (number.1 != FINISHED && count == world_size as usize).then_some((number, world_size))
+    };
+    ranks.iter().rev().find_map(whole)
+}
+
+/// The save that `rank` resumes from: its own newest that is not past `whole`.
+fn own(saves: &[Save], whole: Number, rank: u32) -> Option<Save> {
+    let usable =
+        |save: &&Save| save.rank == rank && save.number <= whole && save.number.1 != FINISHED;
+    saves.iter().filter(usable).max().copied()
+}
+
+#[derive(Clone, Debug)]
+pub struct Checkpoints {
+    dir: PathBuf,
+}
+
+impl Checkpoints {
+    pub(crate) fn at(dir: PathBuf) -> Self {
+        Self { dir }
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    fn list(&self) -> Result<Vec<Save>> {
+        Ok(files::list(&self.dir)?.iter().filter_map(|name| Save::parse(name)).collect())
+    }
+
+    pub fn path(&self, number: Number, rank: u32, world_size: u32) -> PathBuf {
+        self.dir.join(Save { number, rank, world_size }.name())
+    }
+
+    /// The newest save that every rank has.
+    pub fn newest(&self) -> Result<Option<Number>> {
+        Ok(newest_whole(&self.list()?).map(|(number, _)| number))
+    }
+
+    /// The file that a rank resumes from.
+    pub fn to_restore(&self, rank: u32, world_size: u32) -> Result<Option<PathBuf>> {
+        let saves = self.list()?;
+        match newest_whole(&saves) {
+            None => Ok(None),
+            Some((_, saved_by)) if saved_by != world_size => Err(error::invalid(format!(
+                "the checkpoint in {} is of {saved_by} ranks, and this job has {world_size}; give it as many",
+                self.dir.display()
+            ))),
+            Some((whole, _)) => Ok(own(&saves, whole, rank).map(|save| self.dir.join(save.name()))),
+        }
+    }
+
+    /// Removes the rank's saves that a newer one, which every rank has, has made useless.
+    pub fn prune(&self, rank: u32) -> Result<()> {
+        let saves = self.list()?;
+        let Some(kept) = newest_whole(&saves).and_then(|(whole, _)| own(&saves, whole, rank))
+        else {
+            return Ok(());
+        };
+        let mut old =
+            saves.iter().filter(|save| save.rank == rank && save.number < kept.number).peekable();
+        if old.peek().is_some() {
+            // The new name must be on disk before the old one leaves it.
+            files::sync_dir(&self.dir);
+        }
+        for save in old {
+            let _ = fs::remove_file(self.dir.join(save.name()));
+        }
+        Ok(())
+    }
+
+    /// Lets the other ranks' later saves count without this rank's.
+    pub fn mark_finished(&self, attempt: u32, rank: u32, world_size: u32) -> Result<()> {
+        files::touch(&self.path((attempt, FINISHED), rank, world_size))
+    }
+
+    /// The ranks that have returned their result in this attempt, given the folder's listing.
+    pub fn finished_ranks(names: &[String], attempt: u32) -> impl Iterator<Item = u32> {
+        let saves = names.iter().filter_map(|name| Save::parse(name));
+        saves.filter(move |save| save.number == (attempt, FINISHED)).map(|save| save.rank)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What each of two ranks resumes from, given the saves as (attempt, count, rank).
+    fn resumed(saves: &[(u32, u64, u32)]) -> [Option<Number>; 2] {
+        let save = |&(attempt, count, rank)| Save { number: (attempt, count), rank, world_size: 2 };
+        let saves: Vec<Save> = saves.iter().map(save).collect();
+        [0, 1].map(|rank| Some(own(&saves, newest_whole(&saves)?.0, rank)?.number))
+    }
+
+    #[test]
+    fn ranks_resume_from_the_newest_save_that_all_have() {
+        assert_eq!(resumed(&[(1, 1, 0)]), [None; 2]);
+        assert_eq!(resumed(&[(1, 1, 0), (1, 1, 1), (1, 2, 0)]), [Some((1, 1)); 2]);
+        assert_eq!(resumed(&[(1, 1, 0), (1, 1, 1), (1, 2, 0), (2, 2, 1)]), [Some((1, 1)); 2]);
+        assert_eq!(resumed(&[(1, 9, 0), (1, 9, 1), (2, 1, 0), (2, 1, 1)]), [Some((2, 1)); 2]);
+    }
+
+    #[test]
+    fn a_finished_rank_neither_holds_others_back_nor_runs_ahead() {
+        assert_eq!(
+            resumed(&[(1, 1, 0), (1, FINISHED, 0), (1, 5, 1)]),
+            [Some((1, 1)), Some((1, 5))]
+        );
+        assert_eq!(
+            resumed(&[(1, 1, 0), (1, 2, 0), (1, FINISHED, 0), (1, 1, 1)]),
+            [Some((1, 1)); 2]
+        );
+    }
+}

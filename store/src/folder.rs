@@ -1,0 +1,171 @@
+//! The top of the folder: where jobs, keys and snapshots are.
+
+use std::{
+    fs::{self, DirBuilder, File},
+    io::{ErrorKind::AlreadyExists, Seek},
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    JobId, Result,
+    error::{self, Doing},
+    files::{self, Draft, RUNNABLE},
+    id,
+};
+
+/// The file whose presence makes a folder a job. It is written last.
+pub const DESCRIPTION: &str = "job.json";
+
+/// A folder of jobs.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Folder {
+    root: PathBuf,
+}
+
+#[derive(Serialize, Deserialize)]
+struct KeyRecord {
+    key: String,
+    job: JobId,
+}
+
+impl Folder {
+    /// Names a folder, which is made when the first job is written.
+    pub fn new(path: &Path) -> Result<Self> {
+        // Nodes often share a path that is a link to different mounts, so links stay unresolved.
+        let root: PathBuf =
+            std::path::absolute(path).doing("find the folder", path)?.components().collect();
+        if root.to_str().is_none_or(|text| text.contains(char::is_control)) {
+            return Err(error::invalid(format!(
+                "the folder {root:?} has a control character or is not UTF-8; choose another"
+            )));
+        }
+        Ok(Self { root })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Ids start with the time, so these shards hold about an hour's and four seconds' jobs.
+    pub fn job_dir(&self, id: JobId) -> PathBuf {
+        let id = id.whole().to_string();
+        self.root.join(format!("jobs/{}/{}/{id}", &id[..4], &id[4..6]))
+    }
+
+    pub fn has_job(&self, id: JobId) -> Result<bool> {
+        let path = self.job_dir(id).join(DESCRIPTION);
+        path.try_exists().doing("read", &path)
+    }
+
+    /// Takes a new id by making its folder.
+    pub fn reserve(&self) -> Result<JobId> {
+        loop {
+            let id = id::generate();
+            let dir = self.job_dir(id);
+            files::make_dir(dir.parent().unwrap_or(&self.root))?;
+            match DirBuilder::new().mode(RUNNABLE).create(&dir) {
+                Err(cause) if cause.kind() == AlreadyExists => {}
+                made => return made.map(|()| id).doing("create the folder", &dir),
+            }
+        }
+    }
+
+    /// Removes a job, its description first, so that nobody opens half of one.
+    pub fn remove(&self, id: JobId) -> Result<()> {
+        let dir = self.job_dir(id);
+        files::if_present(fs::remove_file(dir.join(DESCRIPTION)), &dir)?;
+        fs::remove_dir_all(&dir).doing("remove", &dir)
+    }
+
+    /// The ids that start with `prefix`, newest first, in groups that are four seconds apart.
+    /// A job that is still being written is among them.
+    pub fn ids(&self, prefix: &str) -> impl Iterator<Item = Result<Vec<JobId>>> + Send + use<> {
+        let prefix = prefix.to_owned();
+        let mut unvisited = vec![(self.root.join("jobs"), String::new())];
+        std::iter::from_fn(move || {
+            loop {
+                let (dir, letters) = unvisited.pop()?;
+                let mut names = match files::list(&dir) {
+                    Ok(names) => names,
+                    Err(error) => return Some(Err(error)),
+                };
+                names.sort_unstable();
+                if letters.len() == 6 {
+                    let wanted = names.iter().rev().filter(|name| name.starts_with(&prefix));
+                    return Some(Ok(wanted.filter_map(|name| name.parse().ok()).collect()));
+                }
+                let width = if letters.is_empty() { 4 } else { 2 };
+                for name in names.iter().filter(|name| name.len() == width) {
+                    let letters = format!("{letters}{name}");
+                    if letters.starts_with(&prefix) || prefix.starts_with(&letters) {
+                        unvisited.push((dir.join(name), letters));
+                    }
+                }
+            }
+        })
+    }
+
+    /// The job that has this key.
+    pub fn keyed(&self, key: &str) -> Result<Option<JobId>> {
+        self.walk_key(key, None)
+    }
+
+    /// Gives the key to `job` unless another has it, and returns the one that has it now.
+    pub fn claim_key(&self, key: &str, job: JobId) -> Result<JobId> {
+        Ok(self.walk_key(key, Some(job))?.unwrap_or(job))
+    }
+
+    /// A key's record is never replaced: when its job has been removed, the next number counts.
+    fn walk_key(&self, key: &str, claimant: Option<JobId>) -> Result<Option<JobId>> {
+        let hash = blake3::hash(key.as_bytes()).to_hex();
+        for number in 1_u64.. {
+            let path = self.root.join(format!("keys/{}/{}.{number}.json", &hash[..2], &hash[..32]));
+            let holder = match (files::read_json::<KeyRecord>(&path)?, claimant) {
+                (Some(record), _) => record.job,
+                (None, None) => break,
+                (None, Some(job))
+                    if files::claim_json(&path, &KeyRecord { key: key.into(), job })? =>
+                {
+                    job
+                }
+                (None, Some(_)) => files::expect_json::<KeyRecord>(&path)?.job,
+            };
+            if self.has_job(holder)? {
+                return Ok(Some(holder));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn snapshots(&self) -> PathBuf {
+        self.root.join("bin")
+    }
+
+    /// Keeps a copy of a program under `name`, unless a whole one is there.
+    pub fn keep_snapshot(&self, name: &str, mut program: &File) -> Result<PathBuf> {
+        let path = self.snapshots().join(name);
+        let length = program.metadata().doing("read the program for", &path)?.len();
+        if !fs::metadata(&path).is_ok_and(|kept| kept.len() == length) {
+            let draft = Draft::new(&path, RUNNABLE)?;
+            program
+                .rewind()
+                .and_then(|()| std::io::copy(&mut program, &mut draft.file()))
+                .doing("write", &path)?;
+            draft.replace()?;
+        }
+        Ok(path)
+    }
+
+    /// Whether another host's writes may take a while to show here.
+    pub fn may_lag(&self) -> bool {
+        use nix::sys::statfs::*;
+        // nix has no name for it on musl.
+        const XFS: FsType = FsType(0x5846_5342);
+        let own_disks =
+            [EXT4_SUPER_MAGIC, XFS, BTRFS_SUPER_MAGIC, TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC];
+        !statfs(&self.root).is_ok_and(|found| own_disks.contains(&found.filesystem_type()))
+    }
+}

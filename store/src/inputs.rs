@@ -1,0 +1,137 @@
+//! The inputs of an array: a file of records, and an index into it.
+
+use std::{
+    fs::File,
+    io::Write,
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+};
+
+use crate::{
+    Result,
+    error::{self, Doing},
+    files::{Draft, READABLE},
+    format,
+    records::{self, Reader},
+};
+
+/// The index has the offset of every record whose number is a multiple of this.
+const STRIDE: u64 = 64;
+
+fn index_path(path: &Path) -> PathBuf {
+    path.with_extension("index")
+}
+
+pub struct InputWriter {
+    path: PathBuf,
+    draft: Draft,
+    buffer: Vec<u8>,
+    flushed: u64,
+    index: Vec<u8>,
+    len: u64,
+}
+
+impl InputWriter {
+    pub fn create(path: &Path) -> Result<Self> {
+        let (draft, start) = (Draft::new(path, READABLE)?, format::preamble().to_vec());
+        Ok(Self {
+            path: path.to_owned(),
+            draft,
+            buffer: start.clone(),
+            flushed: 0,
+            index: start,
+            len: 0,
+        })
+    }
+
+    /// Adds the input that `encode` appends to the buffer it is given.
+    pub fn push(&mut self, encode: impl FnOnce(&mut Vec<u8>) -> Result<()>) -> Result<()> {
+        if self.len.is_multiple_of(STRIDE) {
+            self.index.extend((self.flushed + self.buffer.len() as u64).to_le_bytes());
+        }
+        // The record names its item, so that a damaged index cannot hand out another's input.
+        records::frame(&mut self.buffer, |buffer| {
+            buffer.extend(self.len.to_le_bytes());
+            encode(buffer)
+        })?;
+        self.len += 1;
+        if self.buffer.len() >= 256 << 10 { self.flush() } else { Ok(()) }
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.draft.file().write_all(&self.buffer).doing("write", &self.path)?;
+        self.flushed += self.buffer.len() as u64;
+        self.buffer.clear();
+        Ok(())
+    }
+
+    /// Commits the inputs and says how many there are.
+    pub fn finish(mut self) -> Result<u64> {
+        self.flush()?;
+        self.draft.replace()?;
+        Draft::holding(&index_path(&self.path), READABLE, &self.index)?.replace()?;
+        Ok(self.len)
+    }
+}
+
+pub struct Inputs {
+    records: Reader,
+    index: File,
+    /// The item after the last one read, and its offset.
+    next: (u64, u64),
+}
+
+impl Inputs {
+    pub fn open(path: &Path) -> Result<Self> {
+        let index = File::open(index_path(path)).doing("read", &index_path(path))?;
+        Ok(Self { records: Reader::open(path)?, index, next: (0, Reader::FIRST) })
+    }
+
+    /// The encoded input of `item`. Reading in order is the quickest.
+    pub fn get(&mut self, item: u64) -> Result<&[u8]> {
+        if !(self.next.0..self.next.0 + STRIDE).contains(&item) {
+            let mut offset = [0; 8];
+            let read = self.index.read_exact_at(&mut offset, Reader::FIRST + item / STRIDE * 8);
+            read.map_err(|why| error::damaged(&index_path(&self.records.path), why))?;
+            self.next = (item - item % STRIDE, u64::from_le_bytes(offset));
+        }
+        while self.next.0 <= item {
+            match self.records.read(self.next.1)? {
+                Some((record, next)) if record.starts_with(&self.next.0.to_le_bytes()) => {
+                    self.next = (self.next.0 + 1, next);
+                }
+                _ => {
+                    return Err(error::damaged(
+                        &self.records.path,
+                        format!("at item {}", self.next.0),
+                    ));
+                }
+            }
+        }
+        Ok(&self.records.last()[8..])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn inputs_come_back_in_any_order() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("inputs");
+        let input = |item: u64| item.to_string().repeat(item as usize % 300).into_bytes();
+        let mut writer = InputWriter::create(&path).unwrap();
+        for item in 0..1000 {
+            let encode =
+                |buffer: &mut Vec<u8>| buffer.write_all(&input(item)).doing("write", &path);
+            writer.push(encode).unwrap();
+        }
+        assert_eq!(writer.finish().unwrap(), 1000);
+        let (mut inputs, mut random) = (Inputs::open(&path).unwrap(), fastrand::Rng::with_seed(2));
+        for item in (0..1000).chain((0..500).map(|_| random.u64(..1000))) {
+            assert_eq!(inputs.get(item).unwrap(), input(item));
+        }
+        assert!(inputs.get(1000).is_err());
+    }
+}

@@ -1,0 +1,204 @@
+//! A claim on a range of items, which is also the log of what became of them.
+//!
+//! A record is a tag, an item's place in the range, and a payload.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+    path::{Path, PathBuf},
+};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Cause, Failure, Result,
+    error::{self, Doing},
+    files::{self, Draft, READABLE},
+    format,
+    records::{self, FRAME_BYTES, Reader},
+    unit::Stream,
+};
+
+pub(super) mod tag {
+    /// The first record: a JSON `Claim`.
+    pub const CLAIM: u8 = b'C';
+    /// An item's encoded result.
+    pub const VALUE: u8 = b'V';
+    /// An item's JSON `Failure`.
+    pub const FAILURE: u8 = b'F';
+    /// A JSON `Setback`.
+    pub const SETBACK: u8 = b'S';
+    /// The lengths of the two logs once the item had ended.
+    pub const MARK: u8 = b'M';
+    /// The last record: the holder has let go. It has the range's `Tally`.
+    pub const SEAL: u8 = b'Z';
+}
+
+pub(super) const HEAD_BYTES: usize = 5;
+const SEAL_BYTES: u64 = (FRAME_BYTES + HEAD_BYTES + 24) as u64;
+
+/// Who holds a range.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub worker: u64,
+    pub attempt: u32,
+    pub node: String,
+    pub time: Timestamp,
+}
+
+/// An attempt at an item that gave it no outcome.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Setback {
+    Interrupted(Cause),
+    /// It failed, with retries left.
+    Failed(Failure),
+    /// Its worker died without a word.
+    WorkerLost,
+}
+
+/// How many items have each outcome.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub completed: u64,
+    pub failed: u64,
+    pub cancelled: u64,
+}
+
+impl Tally {
+    pub fn total(&self) -> u64 {
+        self.completed.saturating_add(self.failed).saturating_add(self.cancelled)
+    }
+}
+
+pub(super) fn numbers<const N: usize>(payload: &[u8]) -> Option<[u64; N]> {
+    let (words, _) = payload.as_chunks::<8>();
+    Some(<[[u8; 8]; N]>::try_from(words).ok()?.map(u64::from_le_bytes))
+}
+
+impl Claim {
+    /// Takes the range, unless that claim exists.
+    pub fn take(&self, path: &Path) -> Result<bool> {
+        let mut bytes = format::preamble().to_vec();
+        push(&mut bytes, tag::CLAIM, 0, |bytes| {
+            serde_json::to_writer(bytes, self).doing("write", path)
+        })?;
+        Ok(Draft::holding(path, READABLE, &bytes)?.claim()?.is_some())
+    }
+
+    /// The holder, and the tally if it has let go, without reading the records between.
+    pub fn glance(path: &Path) -> Result<(Claim, Option<Tally>)> {
+        let mut reader = Reader::open(path)?;
+        let claim = match reader.read(Reader::FIRST)? {
+            Some(([tag::CLAIM, _, _, _, _, json @ ..], _)) => serde_json::from_slice(json).ok(),
+            _ => None,
+        };
+        let claim = claim.ok_or_else(|| error::damaged(path, "it does not name its worker"))?;
+        let tally = match reader.read(reader.length.saturating_sub(SEAL_BYTES))? {
+            Some(([tag::SEAL, _, _, _, _, payload @ ..], _)) => numbers(payload),
+            _ => None,
+        };
+        Ok((
+            claim,
+            tally.map(|[completed, failed, cancelled]| Tally { completed, failed, cancelled }),
+        ))
+    }
+
+    /// Where the items of a claim print.
+    pub fn log(path: &Path, stream: Stream) -> PathBuf {
+        format!("{}.{}.log", path.display(), stream.name()).into()
+    }
+
+    pub fn log_lengths(path: &Path) -> [u64; 2] {
+        [Stream::Stdout, Stream::Stderr]
+            .map(|stream| fs::metadata(Self::log(path, stream)).map_or(0, |log| log.len()))
+    }
+}
+
+fn push(
+    buffer: &mut Vec<u8>,
+    tag: u8,
+    place: usize,
+    fill: impl FnOnce(&mut Vec<u8>) -> Result<()>,
+) -> Result<()> {
+    records::frame(buffer, |buffer| {
+        buffer.push(tag);
+        buffer.extend((place as u32).to_le_bytes());
+        fill(buffer)
+    })
+}
+
+/// Appends to a claim. A slot writes while it lives, and its supervisor after that.
+pub struct ClaimWriter {
+    pub file: File,
+    path: PathBuf,
+    buffer: Vec<u8>,
+}
+
+impl ClaimWriter {
+    /// Opens the claim after its `sound` bytes, dropping the torn record of a writer that died.
+    pub fn open(path: &Path, sound: u64) -> Result<Self> {
+        let file = files::append(path)?;
+        if file.metadata().doing("write", path)?.len() > sound {
+            file.set_len(sound).doing("write", path)?;
+        }
+        Ok(Self { file, path: path.to_owned(), buffer: Vec::new() })
+    }
+
+    pub fn value(&mut self, place: usize, encoded: &[u8]) -> Result<()> {
+        push(&mut self.buffer, tag::VALUE, place, |buffer| {
+            buffer.extend(encoded);
+            Ok(())
+        })
+    }
+
+    pub fn failure(&mut self, place: usize, failure: &Failure) -> Result<()> {
+        self.json(tag::FAILURE, place, failure)
+    }
+
+    pub fn setback(&mut self, place: usize, setback: &Setback) -> Result<()> {
+        self.json(tag::SETBACK, place, setback)
+    }
+
+    pub fn mark(&mut self, place: usize, log_lengths: [u64; 2]) -> Result<()> {
+        self.numbers(tag::MARK, place, &log_lengths)
+    }
+
+    fn json(&mut self, tag: u8, place: usize, value: &impl Serialize) -> Result<()> {
+        push(&mut self.buffer, tag, place, |buffer| {
+            serde_json::to_writer(buffer, value).doing("write", &self.path)
+        })
+    }
+
+    fn numbers(&mut self, tag: u8, place: usize, numbers: &[u64]) -> Result<()> {
+        push(&mut self.buffer, tag, place, |buffer| {
+            buffer.extend(numbers.iter().flat_map(|number| number.to_le_bytes()));
+            Ok(())
+        })
+    }
+
+    /// Hands the records so far to the kernel, where they outlive this process.
+    pub fn flush(&mut self) -> Result<()> {
+        let written = self.file.write_all(&self.buffer);
+        self.buffer.clear();
+        written.doing("write", &self.path)
+    }
+
+    /// Lets go of the range, finished or not.
+    pub fn seal(mut self, tally: Tally) -> Result<()> {
+        // The seal vouches for the records, so they reach the disk first.
+        self.flush()?;
+        self.file.sync_data().doing("write", &self.path)?;
+        self.numbers(tag::SEAL, 0, &[tally.completed, tally.failed, tally.cancelled])?;
+        self.flush()?;
+        for (stream, length) in
+            [Stream::Stdout, Stream::Stderr].into_iter().zip(Claim::log_lengths(&self.path))
+        {
+            if length == 0 {
+                let _ = fs::remove_file(Claim::log(&self.path, stream));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,245 @@
+//! What the claims on one range say of its items.
+
+use std::{collections::BTreeMap, ops::Range, path::PathBuf};
+
+use super::{
+    Claim, ClaimWriter, Pass, PassDir, Setback, Tally,
+    claim::{HEAD_BYTES, numbers, tag},
+};
+use crate::{Failure, Result, error, records::Reader, unit::Stream};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Completed,
+    Failed,
+    Cancelled,
+}
+
+/// An item's outcome. If it has two, the one in the earlier claim stands.
+#[derive(Clone, Copy, Debug)]
+pub struct ItemView {
+    pub verdict: Verdict,
+    take: u32,
+    offset: u64,
+}
+
+struct Take {
+    path: PathBuf,
+    claim: Option<Claim>,
+    /// How far the file has been read and found sound.
+    sound: u64,
+    is_sealed: bool,
+    marks: Vec<(usize, [u64; 2])>,
+}
+
+/// Items are named by their *place* in the range, counted from 0.
+pub struct RangeView {
+    dir: PassDir,
+    range: usize,
+    takes: Vec<Take>,
+    items: Vec<Option<ItemView>>,
+    setbacks: BTreeMap<usize, Vec<Setback>>,
+    tally: Tally,
+    reader: Option<(u32, Reader)>,
+}
+
+impl RangeView {
+    /// A view that has read nothing yet.
+    pub fn new(dir: &PassDir, pass: &Pass, range: usize) -> Self {
+        let items = vec![None; pass.range(range).count()];
+        let (takes, setbacks, tally) = Default::default();
+        Self { dir: dir.clone(), range, takes, items, setbacks, tally, reader: None }
+    }
+
+    /// Reads what is new in the first `takes` claims.
+    pub fn refresh(&mut self, takes: u32) -> Result<()> {
+        self.reader = None;
+        for number in 1..=takes {
+            if self.takes.len() < number as usize {
+                let path = self.dir.claim_path(self.range, number);
+                self.takes.push(Take {
+                    path,
+                    claim: None,
+                    sound: Reader::FIRST,
+                    is_sealed: false,
+                    marks: Vec::new(),
+                });
+            }
+            if !self.takes[number as usize - 1].is_sealed {
+                self.read_on(number)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn read_on(&mut self, number: u32) -> Result<()> {
+        let take = &mut self.takes[number as usize - 1];
+        let mut reader = Reader::open(&take.path)?;
+        while let Some((&[tag, a, b, c, d, ref payload @ ..], next)) = reader.read(take.sound)? {
+            let place = u32::from_le_bytes([a, b, c, d]) as usize;
+            let verdict = match tag {
+                tag::VALUE => Some(Verdict::Completed),
+                tag::FAILURE => match serde_json::from_slice(payload) {
+                    Ok(Failure::Cancelled) => Some(Verdict::Cancelled),
+                    _ => Some(Verdict::Failed),
+                },
+                _ => None,
+            };
+            match (tag, verdict, self.items.get_mut(place)) {
+                (_, Some(verdict), Some(item @ None)) => {
+                    *item = Some(ItemView { verdict, take: number, offset: take.sound });
+                    *match verdict {
+                        Verdict::Completed => &mut self.tally.completed,
+                        Verdict::Failed => &mut self.tally.failed,
+                        Verdict::Cancelled => &mut self.tally.cancelled,
+                    } += 1;
+                }
+                (tag::CLAIM, ..) => take.claim = serde_json::from_slice(payload).ok(),
+                (tag::SETBACK, ..) => {
+                    self.setbacks.entry(place).or_default().extend(serde_json::from_slice(payload))
+                }
+                (tag::MARK, ..) => {
+                    take.marks.extend(numbers(payload).map(|lengths| (place, lengths)))
+                }
+                (tag::SEAL, ..) => take.is_sealed = true,
+                _ => {}
+            }
+            take.sound = next;
+        }
+        Ok(())
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.tally
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.tally.total() == self.items.len() as u64
+    }
+
+    pub fn item(&self, place: usize) -> Option<ItemView> {
+        self.items.get(place).copied().flatten()
+    }
+
+    pub fn setbacks(&self, place: usize) -> &[Setback] {
+        self.setbacks.get(&place).map_or(&[], Vec::as_slice)
+    }
+
+    /// Items run in order, so this is the one that a holder is at.
+    pub fn first_unfinished(&self) -> Option<usize> {
+        self.items.iter().position(Option::is_none)
+    }
+
+    /// The claim that has not been let go of, if there is one.
+    pub fn holder(&self) -> Option<&Claim> {
+        self.takes.last().filter(|take| !take.is_sealed)?.claim.as_ref()
+    }
+
+    /// The claim under which an item ended, or else the latest.
+    pub fn claim_of(&self, place: usize) -> Option<&Claim> {
+        let take = self.item(place).map_or(self.takes.len(), |item| item.take as usize);
+        self.takes.get(take.checked_sub(1)?)?.claim.as_ref()
+    }
+
+    /// Opens the latest claim that has been read, for its holder to go on writing.
+    pub fn writer(&self) -> Result<ClaimWriter> {
+        let path = self.dir.claim_path(self.range, self.takes.len() as u32);
+        match self.takes.last() {
+            Some(take) if take.claim.is_some() => ClaimWriter::open(&path, take.sound),
+            _ => Err(error::damaged(&path, "it does not name its worker")),
+        }
+    }
+
+    /// An item's encoded result, or its failure.
+    pub fn outcome(&mut self, item: ItemView) -> Result<Result<&[u8], Failure>> {
+        let path = &self.takes[item.take as usize - 1].path;
+        let reader = match self.reader.take() {
+            Some((take, reader)) if take == item.take => reader,
+            _ => Reader::open(path)?,
+        };
+        let (_, reader) = self.reader.insert((item.take, reader));
+        let damaged = || error::damaged(path, format!("at byte {}", item.offset));
+        let payload = reader
+            .read(item.offset)?
+            .and_then(|(record, _)| record.get(HEAD_BYTES..))
+            .ok_or_else(damaged)?;
+        match item.verdict {
+            Verdict::Completed => Ok(Ok(payload)),
+            _ => serde_json::from_slice(payload).map(Err).map_err(|_| damaged()),
+        }
+    }
+
+    /// The parts of the claims' logs that an item printed, in order.
+    pub fn printed(&self, place: usize, stream: Stream) -> Vec<(PathBuf, Range<u64>)> {
+        let mut parts = Vec::new();
+        for (number, take) in (1..).zip(&self.takes) {
+            let (log, mut start) = (Claim::log(&take.path, stream), 0);
+            for (marked, lengths) in &take.marks {
+                let end = lengths[stream as usize];
+                if *marked == place && start < end {
+                    parts.push((log.clone(), start..end));
+                }
+                start = end;
+            }
+            // What follows the last mark is from the item that this claim had reached.
+            let reached =
+                self.items.iter().position(|item| item.is_none_or(|item| item.take > number));
+            if !take.is_sealed && reached == Some(place) {
+                parts.push((log, start..u64::MAX));
+            }
+        }
+        parts
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_second_claim_carries_on_after_a_torn_record() {
+        let temp = tempfile::tempdir().unwrap();
+        let (dir, time) = (PassDir::of(temp.path(), 1), jiff::Timestamp::UNIX_EPOCH);
+        let (items, fresh) = ((0..3).into(), Default::default());
+        let pass = Pass {
+            number: 1,
+            items,
+            fresh,
+            workers: 0..1,
+            batch: "job".into(),
+            ends: vec![3],
+            time,
+        };
+        let claim = Claim { worker: 0, attempt: 1, node: "n1".into(), time };
+        let take = |number| {
+            assert!(claim.take(&dir.claim_path(0, number)).unwrap());
+            assert!(!claim.take(&dir.claim_path(0, number)).unwrap());
+            let mut view = RangeView::new(&dir, &pass, 0);
+            view.refresh(number).unwrap();
+            view
+        };
+
+        let mut first = take(1).writer().unwrap();
+        first.value(0, b"zero").and(first.value(1, b"torn")).and(first.flush()).unwrap();
+        first.file.set_len(first.file.metadata().unwrap().len() - 1).unwrap();
+
+        let mut view = take(2);
+        assert_eq!(view.first_unfinished(), Some(1));
+        let mut second = view.writer().unwrap();
+        second
+            .value(0, b"again")
+            .and(second.value(1, b"one"))
+            .and(second.failure(2, &Failure::TimedOut))
+            .unwrap();
+        let tally = Tally { completed: 2, failed: 1, cancelled: 0 };
+        second.seal(tally).unwrap();
+
+        view.refresh(2).unwrap();
+        let outcomes = [0, 1, 2]
+            .map(|place| view.outcome(view.item(place).unwrap()).unwrap().map(<[u8]>::to_vec));
+        assert_eq!(outcomes, [Ok(b"zero".to_vec()), Ok(b"one".to_vec()), Err(Failure::TimedOut)]);
+        assert_eq!(view.tally(), tally);
+        assert_eq!(Claim::glance(&dir.claim_path(0, 1)).unwrap().1, None);
+        assert_eq!(Claim::glance(&dir.claim_path(0, 2)).unwrap().1, Some(tally));
+    }
+}

@@ -1,0 +1,207 @@
+//! A file that holds one encoded value behind a checksummed header.
+//!
+//! Values stream to and from the file, so a large one is never in memory twice.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, BufWriter, Read, Seek, SeekFrom, Write},
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{
+    Codec, ErrorKind, Result,
+    codec::{self, MAX_VALUE_BYTES},
+    error::{self, Doing},
+    files::{Draft, READABLE},
+    format,
+};
+
+/// The preamble, the label's length, the body's length and checksum, and the header's checksum.
+const HEADER_BYTES: usize = format::PREAMBLE_BYTES + 4 + 8 + 4 + 4;
+const BUFFER_BYTES: usize = 64 << 10;
+
+/// What a file says of its value.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Label {
+    pub codec: Codec,
+    /// For messages only: a value may be read as any type that it decodes as.
+    #[serde(rename = "type")]
+    pub type_name: String,
+}
+
+impl Label {
+    pub fn of<T: ?Sized>(codec: Codec) -> Self {
+        Self { codec, type_name: std::any::type_name::<T>().to_owned() }
+    }
+
+    pub fn cannot_encode(&self, why: &str) -> crate::Error {
+        error::new(ErrorKind::Data, format!("cannot encode a {}: {why}", self.type_name))
+    }
+
+    /// Decodes a value that has this label. `what` names it in an error.
+    pub fn decode<T: DeserializeOwned>(
+        &self,
+        from: impl Read,
+        what: &dyn std::fmt::Display,
+    ) -> Result<T> {
+        codec::decode(self.codec, from).map_err(|why| {
+            let (stored, asked) = (&self.type_name, std::any::type_name::<T>());
+            let message =
+                format!("{what} holds a {stored}, which does not decode as {asked}: {why}");
+            error::new(ErrorKind::Data, message)
+        })
+    }
+}
+
+/// Counts and checksums what passes, and keeps the error that an encoder would turn into text.
+pub struct Meter<'a> {
+    file: &'a File,
+    bytes: u64,
+    checksum: crc32fast::Hasher,
+    failed: Option<io::Error>,
+}
+
+impl Write for Meter<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.bytes += bytes.len() as u64;
+        if self.bytes > MAX_VALUE_BYTES {
+            return Err(io::Error::other(codec::TOO_LARGE));
+        }
+        self.checksum.update(bytes);
+        self.file
+            .write_all(bytes)
+            .map(|()| bytes.len())
+            .map_err(|cause| self.failed.insert(cause).kind().into())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Where an encoder writes.
+pub type Sink<'a> = BufWriter<Meter<'a>>;
+
+/// Writes what `encode` produces, ready to be committed at `path`.
+pub fn draft(
+    path: &Path,
+    label: &Label,
+    encode: impl FnOnce(&mut Sink) -> Result<(), String>,
+) -> Result<Draft> {
+    let text = serde_json::to_vec(label).doing("write", path)?;
+    let draft = Draft::new(path, READABLE)?;
+    let mut file = draft.file();
+    file.seek(SeekFrom::Start((HEADER_BYTES + text.len()) as u64)).doing("write", path)?;
+
+    let meter = Meter { file, bytes: 0, checksum: Default::default(), failed: None };
+    let mut sink = BufWriter::with_capacity(BUFFER_BYTES, meter);
+    let encoded = encode(&mut sink).and_then(|()| sink.flush().map_err(|why| why.to_string()));
+    let (meter, _) = sink.into_parts();
+    match (encoded, meter.failed) {
+        (_, Some(cause)) => return Err(error::io("write", path, cause)),
+        _ if meter.bytes > MAX_VALUE_BYTES => return Err(label.cannot_encode(codec::TOO_LARGE)),
+        (encoded, None) => encoded.map_err(|why| label.cannot_encode(&why))?,
+    }
+
+    let mut header = format::preamble().to_vec();
+    header.extend((text.len() as u32).to_le_bytes());
+    header.extend(meter.bytes.to_le_bytes());
+    header.extend(meter.checksum.finalize().to_le_bytes());
+    header.extend(format::checksum(&[&header, &text]));
+    header.extend(text);
+    file.write_all_at(&header, 0).doing("write", path)?;
+    Ok(draft)
+}
+
+pub fn write<T: Serialize + ?Sized>(path: &Path, codec: Codec, value: &T) -> Result<()> {
+    draft(path, &Label::of::<T>(codec), |sink| codec::encode(codec, value, sink))?.replace()
+}
+
+/// A file whose checksums hold, positioned at its value.
+pub struct Sealed {
+    pub label: Label,
+    pub path: PathBuf,
+    /// The length of the encoded value.
+    pub bytes: u64,
+    pub body: BufReader<File>,
+}
+
+impl Sealed {
+    /// Checks the whole file first, so that no decoder ever sees damaged bytes.
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = File::open(path).doing("read", path)?;
+        let mut body = BufReader::with_capacity(BUFFER_BYTES, file);
+        let mut take = |bytes: u64| {
+            let mut taken = Vec::new();
+            body.by_ref().take(bytes).read_to_end(&mut taken).doing("read", path).map(|_| taken)
+        };
+        let header = take(HEADER_BYTES as u64)?;
+        format::check_preamble(&header, path)?;
+        let fields = || {
+            let (label_bytes, rest) = header[format::PREAMBLE_BYTES..].split_first_chunk::<4>()?;
+            let (body_bytes, rest) = rest.split_first_chunk::<8>()?;
+            let (body_sum, rest) = rest.split_first_chunk::<4>()?;
+            Some((*label_bytes, *body_bytes, *body_sum, *rest.first_chunk::<4>()?))
+        };
+        let (label_bytes, body_bytes, body_sum, header_sum) =
+            fields().ok_or_else(|| error::damaged(path, "it is cut short"))?;
+        let text = take(u64::from(u32::from_le_bytes(label_bytes)).min(1 << 20))?;
+        if format::checksum(&[&header[..HEADER_BYTES - 4], &text]) != header_sum {
+            return Err(error::damaged(path, "its header's checksum is wrong"));
+        }
+        let label = serde_json::from_slice(&text).map_err(|why| error::damaged(path, why))?;
+
+        let (mut bytes, mut checksum) = (0, crc32fast::Hasher::new());
+        while let chunk @ [_, ..] = body.fill_buf().doing("read", path)? {
+            checksum.update(chunk);
+            let read = chunk.len();
+            bytes += read as u64;
+            body.consume(read);
+        }
+        if bytes != u64::from_le_bytes(body_bytes) || checksum.finalize().to_le_bytes() != body_sum
+        {
+            return Err(error::damaged(path, "its length or checksum is wrong"));
+        }
+        body.seek(SeekFrom::Start((HEADER_BYTES + text.len()) as u64)).doing("read", path)?;
+        Ok(Self { label, path: path.to_owned(), bytes, body })
+    }
+
+    pub fn decode<T: DeserializeOwned>(self) -> Result<T> {
+        self.label.decode(self.body, &self.path.display())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_flipped_bit_or_cut_goes_unnoticed() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("value");
+        write(&path, Codec::MessagePack, &("text", 7_u64)).unwrap();
+        let read = || Sealed::open(&path).and_then(Sealed::decode::<(String, u64)>);
+        assert_eq!(read().unwrap(), ("text".into(), 7));
+        let whole = std::fs::read(&path).unwrap();
+        for at in 0..whole.len() {
+            let mut flipped = whole.clone();
+            flipped[at] ^= 1 << (at % 8);
+            for damaged in [&flipped[..], &whole[..at]] {
+                std::fs::write(&path, damaged).unwrap();
+                assert_eq!(read().unwrap_err().kind(), ErrorKind::Data, "byte {at}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_wrong_type_is_named() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("value");
+        write(&path, Codec::MessagePack, "text").unwrap();
+        let message = Sealed::open(&path).unwrap().decode::<u64>().unwrap_err().to_string();
+        assert!(message.contains("holds a str, which does not decode as u64"), "{message}");
+    }
+}

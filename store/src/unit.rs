@@ -1,0 +1,256 @@
+//! The folder of a *unit*: what one scheduler job runs. That is a job, an array's item or a worker.
+
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{Failure, Result, checkpoints::Checkpoints, files, journal::Ending};
+
+/// Which submission may start the unit. Each new one, for a restart or in place of a requeue,
+/// takes the next number; number 0 is implied by the job's description.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ticket {
+    pub run: u32,
+    /// The run that began the checkpoints in use: a completed job restarts without any.
+    pub life: u32,
+    pub batch: String,
+    /// The unit's position among the batch's.
+    pub position: u64,
+    pub time: Timestamp,
+    /// The number of the last attempt before it.
+    pub after_attempt: u32,
+}
+
+/// One start of the unit. Attempts are numbered from 1, through all runs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub number: u32,
+    pub run: u32,
+    pub life: u32,
+    pub ticket: u32,
+    pub scheduler_id: String,
+    pub cluster: Option<String>,
+    /// The file name of the script that the scheduler was given.
+    pub script: String,
+    /// How often the scheduler had requeued that job.
+    pub restarts: u32,
+    pub hosts: Vec<String>,
+    pub world_size: u32,
+    /// The host and port at which ranks meet.
+    pub rendezvous: (String, u16),
+    pub time: Timestamp,
+}
+
+/// How a run ended. The first one committed stands.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outcome {
+    /// The run's last attempt, if it had one. A completed run's results are that attempt's.
+    pub attempt: Option<u32>,
+    /// `None` if the run completed.
+    pub failure: Option<Failure>,
+    /// The rank that the failure came from, and its node.
+    pub rank: u32,
+    pub node: Option<String>,
+    pub time: Timestamp,
+}
+
+/// The first rank of an attempt that ended without a result.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Halt {
+    pub rank: u32,
+    pub node: String,
+    pub ending: Ending,
+}
+
+/// A change between waiting and being held. They are numbered, so that two watchers record one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hold {
+    pub held: bool,
+    pub reason: Option<String>,
+    pub ticket: u32,
+    pub after_attempt: u32,
+    pub time: Timestamp,
+}
+
+/// Why a run must not go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ban {
+    Cancelled,
+    PendingTooLong,
+}
+
+impl Ban {
+    fn name(self, run: u32) -> String {
+        match self {
+            Self::Cancelled => format!("cancelled.{run}"),
+            Self::PendingTooLong => format!("expired.{run}"),
+        }
+    }
+}
+
+impl From<Ban> for Failure {
+    fn from(ban: Ban) -> Self {
+        match ban {
+            Ban::Cancelled => Self::Cancelled,
+            Ban::PendingTooLong => Self::PendingTooLong,
+        }
+    }
+}
+
+/// Standard output or standard error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stream {
+    /// Standard output.
+    Stdout,
+    /// Standard error.
+    Stderr,
+}
+
+impl Stream {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Stdout => "stdout",
+            Self::Stderr => "stderr",
+        }
+    }
+}
+
+/// A kind of JSON file of which a unit has a numbered series, each taken by an exclusive create.
+pub trait Numbered: Serialize + serde::de::DeserializeOwned {
+    const NAME: &str;
+}
+
+impl Numbered for Ticket {
+    const NAME: &str = "ticket";
+}
+
+impl Numbered for Attempt {
+    const NAME: &str = "attempt";
+}
+
+/// Numbered by run.
+impl Numbered for Outcome {
+    const NAME: &str = "outcome";
+}
+
+/// Numbered by attempt.
+impl Numbered for Halt {
+    const NAME: &str = "halt";
+}
+
+impl Numbered for Hold {
+    const NAME: &str = "hold";
+}
+
+const RESUMABLE: &str = "resumable";
+
+#[derive(Clone, Debug)]
+pub struct Unit {
+    dir: PathBuf,
+}
+
+impl Unit {
+    pub fn at(dir: PathBuf) -> Self {
+        Self { dir }
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub fn list(&self) -> Result<Listing> {
+        files::list(&self.dir).map(Listing)
+    }
+
+    fn path<T: Numbered>(&self, number: u32) -> PathBuf {
+        self.dir.join(format!("{}.{number}.json", T::NAME))
+    }
+
+    pub fn read<T: Numbered>(&self, number: u32) -> Result<T> {
+        files::expect_json(&self.path::<T>(number))
+    }
+
+    /// Writes the record unless that number is taken, and says whether it did.
+    pub fn claim<T: Numbered>(&self, number: u32, record: &T) -> Result<bool> {
+        files::claim_json(&self.path::<T>(number), record)
+    }
+
+    pub fn ban(&self, run: u32, ban: Ban) -> Result<()> {
+        files::touch(&self.dir.join(ban.name(run)))
+    }
+
+    pub fn mark_resumable(&self) -> Result<()> {
+        files::touch(&self.dir.join(RESUMABLE))
+    }
+
+    pub fn result(&self, attempt: u32, rank: u32) -> PathBuf {
+        self.dir.join(result_name(attempt, rank))
+    }
+
+    pub fn journal(&self, attempt: u32, rank: u32) -> PathBuf {
+        self.dir.join(format!("journal.{attempt}.{rank}.jsonl"))
+    }
+
+    pub fn log(&self, stream: Stream, rank: u32) -> PathBuf {
+        match rank {
+            0 => self.dir.join(format!("{}.log", stream.name())),
+            _ => self.dir.join(format!("{}.{rank}.log", stream.name())),
+        }
+    }
+
+    pub fn progress(&self) -> PathBuf {
+        self.dir.join("progress")
+    }
+
+    /// The task's own folder, which lasts across attempts.
+    pub fn work_dir(&self, life: u32) -> PathBuf {
+        self.dir.join(format!("work.{life}"))
+    }
+
+    pub fn checkpoints(&self, life: u32) -> Checkpoints {
+        Checkpoints::at(self.dir.join(format!("checkpoints.{life}")))
+    }
+}
+
+fn result_name(attempt: u32, rank: u32) -> String {
+    format!("result.{attempt}.{rank}")
+}
+
+/// The names in a unit's folder at one moment.
+#[derive(Clone, Debug)]
+pub struct Listing(Vec<String>);
+
+impl Listing {
+    pub fn numbers<T: Numbered>(&self) -> impl Iterator<Item = u32> {
+        self.0.iter().filter_map(|name| {
+            let number = name.strip_prefix(T::NAME)?.strip_prefix('.')?.strip_suffix(".json")?;
+            number.parse().ok().filter(|number| *number < u32::MAX)
+        })
+    }
+
+    /// The highest number of that kind, or 0.
+    pub fn last<T: Numbered>(&self) -> u32 {
+        self.numbers::<T>().max().unwrap_or(0)
+    }
+
+    pub fn has<T: Numbered>(&self, number: u32) -> bool {
+        self.numbers::<T>().any(|found| found == number)
+    }
+
+    pub fn ban(&self, run: u32) -> Option<Ban> {
+        [Ban::PendingTooLong, Ban::Cancelled]
+            .into_iter()
+            .find(|ban| self.0.contains(&ban.name(run)))
+    }
+
+    pub fn is_resumable(&self) -> bool {
+        self.0.iter().any(|name| name == RESUMABLE)
+    }
+
+    /// Whether every rank of the attempt has committed a result.
+    pub fn has_results(&self, attempt: &Attempt) -> bool {
+        (0..attempt.world_size).all(|rank| self.0.contains(&result_name(attempt.number, rank)))
+    }
+}
