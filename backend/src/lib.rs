@@ -2,12 +2,27 @@
 //!
 //! This crate is internal and has no stable API. Depend on `sendoff` instead.
 
+mod command;
+mod environment;
 mod inside;
+pub mod local;
+mod options;
 mod outside;
 mod program;
+mod script;
 mod settings;
+pub mod slurm;
+pub mod tree;
+mod units;
+mod validate;
 
+pub use environment::without_parent_job;
 pub use inside::{Allocation, Requeue, Seat, Standing, Verdict};
-pub use outside::{Backend, Control, End, Launch, Phase, Queued, Receipt, Report, SchedulerId, Status, Submitted};
+pub use options::{Options, options_of};
+pub use outside::{
+    Backend, Control, End, Launch, Phase, Queued, Receipt, Report, SchedulerId, Status, Submitted,
+};
 pub use program::{Program, ROLE_MARKER};
 pub use settings::Settings;
+pub use slurm::Slurm;
+pub use units::{Memory, Signal, Span};

@@ -1,0 +1,208 @@
+//! The files of one host's queue, and the lock on them.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io::Write,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    sync::mpsc,
+    thread,
+    time::Duration,
+};
+
+use sendoff_store::{
+    ErrorKind, Result,
+    error::{self, Doing},
+    files::{self, Draft, READABLE},
+};
+use serde::{Deserialize, Serialize};
+
+use super::queue::{Ended, Entry, Name, Queue};
+use crate::Program;
+
+pub const FORMAT: u32 = 1;
+
+/// The size at which the log of ended jobs, some 2,500 records, replaces the one before it.
+const HISTORY_BYTES: u64 = 256 * 1024;
+
+/// What it takes to start a submission. It is read only then, which keeps the queue small.
+#[derive(Serialize, Deserialize)]
+pub struct Spec {
+    /// As it was submitted.
+    pub entry: Entry,
+    pub script: PathBuf,
+    pub log_dir: PathBuf,
+    pub program: Program,
+    pub role: Vec<String>,
+    pub env_file: PathBuf,
+    pub cwd: PathBuf,
+    pub umask: Option<u32>,
+}
+
+impl Spec {
+    pub fn log(&self, name: Name) -> Result<File> {
+        files::append(&self.log_dir.join(format!("{name}.log")))
+    }
+}
+
+/// `FOLDER/local/HOST`.
+#[derive(Clone, Debug)]
+pub struct Disk(pub PathBuf);
+
+pub struct Lock(File);
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        // Closing is not enough while another thread's forked child shares the descriptor.
+        let _ = self.0.unlock();
+    }
+}
+
+impl Disk {
+    /// Only the owner may dispatch: anyone else would run the owner's code as themselves.
+    pub fn is_ours(&self) -> bool {
+        fs::metadata(&self.0).is_ok_and(|found| found.uid() == nix::unistd::geteuid().as_raw())
+    }
+
+    /// Locks the folder itself. Unlike a lock on a file, that needs no lock service on NFS.
+    pub fn lock(&self, patience: Duration) -> Result<Lock> {
+        let dir = File::open(&self.0).doing("open", &self.0)?;
+        if !self.is_ours() {
+            let message = format!(
+                "the local queue {} is another user's; use a folder of your own",
+                self.0.display()
+            );
+            return Err(error::new(ErrorKind::Refused, message));
+        }
+        match dir.try_lock() {
+            Ok(()) => return Ok(Lock(dir)),
+            Err(TryLockError::Error(cause)) => return Err(error::io("lock", &self.0, cause)),
+            Err(TryLockError::WouldBlock) => {}
+        }
+        // flock has no timeout, and polling would add latency.
+        let (sender, receiver) = mpsc::channel();
+        let wait = move || {
+            let locked = loop {
+                match dir.lock() {
+                    Err(cause) if cause.kind() == std::io::ErrorKind::Interrupted => {}
+                    other => break other,
+                }
+            };
+            drop(sender.send(locked.map(|()| Lock(dir))));
+        };
+        thread::Builder::new().name("sendoff-lock".into()).spawn(wait).doing("lock", &self.0)?;
+        let stuck = |_| {
+            let path = self.0.display();
+            let message = format!(
+                "the local queue {path} stays locked; resume or end the process that holds it"
+            );
+            error::new(ErrorKind::Unreachable, message)
+        };
+        receiver.recv_timeout(patience).map_err(stuck)?.doing("lock", &self.0)
+    }
+
+    pub fn queue_path(&self) -> PathBuf {
+        self.0.join("queue.json")
+    }
+
+    /// The queue is replaced whole, so reading it needs no lock.
+    pub fn read(&self) -> Result<Option<Vec<u8>>> {
+        files::if_present(fs::read(self.queue_path()), &self.queue_path())
+    }
+
+    /// `None` if the text is damaged.
+    pub fn parse(&self, text: &[u8]) -> Result<Option<Queue>> {
+        #[derive(Deserialize)]
+        struct Header {
+            format: u32,
+        }
+        match serde_json::from_slice::<Queue>(text) {
+            Ok(queue) if queue.format == FORMAT => Ok(Some(queue).filter(Queue::is_sound)),
+            _ => match serde_json::from_slice(text) {
+                Ok(Header { format }) if format > FORMAT => {
+                    let path = self.queue_path();
+                    let message = format!(
+                        "{} has the newer format {format}; upgrade sendoff",
+                        path.display()
+                    );
+                    Err(error::new(ErrorKind::Data, message))
+                }
+                _ => Ok(None),
+            },
+        }
+    }
+
+    /// Writes the queue, unless it is still what was read as `before`.
+    pub fn commit(&self, queue: &Queue, before: Option<&[u8]>) -> Result<()> {
+        let path = self.queue_path();
+        let text = serde_json::to_vec(queue).doing("write", &path)?;
+        // The history comes first, so that a reader finds every job in one or the other.
+        self.record(&queue.ended)?;
+        if before != Some(&text) {
+            Draft::holding(&path, READABLE, &text)?.replace()?;
+        }
+        for ended in queue.ended.iter().filter(|ended| queue.find(Name(ended.id, None)).is_empty())
+        {
+            self.remove_spec(ended.id);
+        }
+        Ok(())
+    }
+
+    fn history_paths(&self) -> [PathBuf; 2] {
+        ["ended.jsonl", "ended.old.jsonl"].map(|name| self.0.join(name))
+    }
+
+    fn record(&self, ended: &[Ended]) -> Result<()> {
+        if ended.is_empty() {
+            return Ok(());
+        }
+        let [path, old] = self.history_paths();
+        if fs::metadata(&path).is_ok_and(|found| found.len() > HISTORY_BYTES) {
+            fs::rename(&path, &old).doing("replace", &old)?;
+        }
+        let mut text = Vec::new();
+        for record in ended {
+            // A newline in front keeps a torn record from spoiling the next.
+            text.push(b'\n');
+            serde_json::to_writer(&mut text, record).doing("write", &path)?;
+        }
+        files::append(&path)?.write_all(&text).doing("write", &path)
+    }
+
+    /// Oldest first.
+    pub fn history(&self) -> Result<Vec<Ended>> {
+        // The newer log is read first, so that a rotation meanwhile loses nothing.
+        let [new, old] = self.history_paths().map(|path| files::if_present(fs::read(&path), &path));
+        let texts = [old?, new?];
+        let lines = texts.iter().flatten().flat_map(|text| text.split(|byte| *byte == b'\n'));
+        Ok(lines.filter_map(|line| serde_json::from_slice(line).ok()).collect())
+    }
+
+    fn spec_path(&self, id: u64) -> PathBuf {
+        self.0.join(format!("jobs/{id}.json"))
+    }
+
+    pub fn spec(&self, id: u64) -> Result<Spec> {
+        files::expect_json(&self.spec_path(id))
+    }
+
+    pub fn write_spec(&self, spec: &Spec) -> Result<()> {
+        Draft::json(&self.spec_path(spec.entry.id), spec)?.replace()
+    }
+
+    pub fn remove_spec(&self, id: u64) {
+        let _ = fs::remove_file(self.spec_path(id));
+    }
+
+    pub fn spec_ids(&self) -> Result<Vec<u64>> {
+        let names = files::list(&self.0.join("jobs"))?;
+        Ok(names.iter().filter_map(|name| name.strip_suffix(".json")?.parse().ok()).collect())
+    }
+
+    /// Whether `path` is another name for this folder.
+    pub fn is_at(&self, path: &Path) -> bool {
+        let identity =
+            |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
+        identity(path).is_some_and(|found| Some(found) == identity(&self.0))
+    }
+}

@@ -1,0 +1,204 @@
+//! Changing the queue. There is no daemon, so whoever holds the lock also starts what now fits.
+
+use std::{io::Write, path::Path, time::Duration};
+
+use nix::{
+    errno::Errno,
+    sys::signal::Signal,
+    time::{ClockId, clock_gettime},
+};
+use sendoff_store::{
+    Error, Result,
+    files::{Draft, READABLE},
+    process::Process,
+};
+
+use super::{
+    ALARM, ROLE, SHEPHERD,
+    disk::{Disk, FORMAT},
+    inside::TOKEN,
+    queue::{Entry, Fate, Name, Queue, Run},
+    request::millis,
+    spawn,
+};
+use crate::tree;
+
+/// How long a caller waits for the lock. Shepherds wait for ever.
+pub const PATIENCE: Duration = Duration::from_secs(20);
+
+/// Tells a shepherd to read the queue. It is harmless before the handler is installed.
+pub const WAKE: Signal = Signal::SIGCONT;
+
+/// Milliseconds since 1970.
+pub fn now() -> i64 {
+    jiff::Timestamp::now().as_millisecond()
+}
+
+/// A clock that all processes of a host share, and that nobody sets.
+pub fn monotonic_ms() -> u64 {
+    clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(0, |time| millis(time.into()))
+}
+
+fn is_alive(process: &Process) -> bool {
+    process.is_alive() == Some(true)
+}
+
+/// Call it under the lock: the process then reads the change, even if the caller is killed after its commit.
+pub fn wake(process: &Process) {
+    if is_alive(process) {
+        tree::send(process.pid, WAKE);
+    }
+}
+
+/// Runs `change` under the lock, dispatches and commits. If `change` fails, nothing is written.
+pub fn transact<T>(
+    disk: &Disk,
+    patience: Duration,
+    change: impl FnOnce(&mut Queue) -> Result<T>,
+) -> Result<T> {
+    let _lock = disk.lock(patience)?;
+    let text = disk.read()?;
+    let mut queue = match text.as_deref().map(|text| disk.parse(text)).transpose()?.flatten() {
+        Some(queue) => queue,
+        None => rebuild(disk, text.as_deref())?,
+    };
+    bury_the_dead(&mut queue);
+    let value = change(&mut queue)?;
+    let now = now();
+    start_what_fits(disk, &mut queue, now);
+    set_alarm(disk, &mut queue, now);
+    disk.commit(&queue, text.as_deref())?;
+    Ok(value)
+}
+
+/// Whether a transaction would find nothing to do.
+pub fn is_settled(queue: &Queue, now: i64) -> bool {
+    let mut runs = queue.entries.iter().filter_map(|entry| entry.run.as_ref());
+    runs.all(|run| is_alive(&run.shepherd) && run.lenders.iter().all(is_alive))
+        && queue.next(now).is_none()
+        && (queue.next_begin(now).is_none()
+            || queue.alarm.as_ref().is_some_and(|(alarm, _)| is_alive(alarm)))
+}
+
+fn bury_the_dead(queue: &mut Queue) {
+    for at in (0..queue.entries.len()).rev() {
+        let Some(run) = &mut queue.entries[at].run else { continue };
+        run.lenders.retain(is_alive);
+        if is_alive(&run.shepherd) {
+            continue;
+        }
+        let (shepherd, token) = (run.shepherd.clone(), queue.entries[at].token());
+        // A process of that very job would have to kill itself, so it leaves this to another.
+        if std::env::var(TOKEN).is_ok_and(|own| own == token) {
+            continue;
+        }
+        if !shepherd.is_from_earlier_boot() {
+            tree::kill_strays(&format!("{TOKEN}={token}"), shepherd.pid);
+        }
+        queue.finish(at, Fate::NodeFailure);
+    }
+}
+
+/// A shepherd does nothing until it finds itself in the committed queue, so a crash here starts nothing twice.
+fn start_what_fits(disk: &Disk, queue: &mut Queue, now: i64) {
+    while let Some(at) = queue.next(now) {
+        let entry = &queue.entries[at];
+        match start_shepherd(disk, entry) {
+            Ok(shepherd) => queue.start(at, Run::new(shepherd, monotonic_ms())),
+            Err(error) if is_passing(&error) => {
+                return log::debug!("local job {} stays queued: {error}", entry.name());
+            }
+            Err(error) => {
+                log::warn!("local job {} cannot start: {error}", entry.name());
+                if let Ok(mut log) = disk.spec(entry.id).and_then(|spec| spec.log(entry.name())) {
+                    let _ = writeln!(log, "sendoff: {error}");
+                }
+                queue.finish(at, Fate::NeverStarted);
+            }
+        }
+    }
+}
+
+fn start_shepherd(disk: &Disk, entry: &Entry) -> Result<Process> {
+    let spec = disk.spec(entry.id)?;
+    let (name, restarts) = (entry.name().to_string(), entry.restarts.to_string());
+    let role = [ROLE, SHEPHERD, &disk.0.to_string_lossy(), &name, &restarts];
+    spawn::detached(&spec, &role, Some(spec.log(entry.name())?))
+}
+
+/// Whether this process or the machine is short of something, through no fault of the job's.
+fn is_passing(error: &Error) -> bool {
+    let cause =
+        std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<std::io::Error>());
+    let errno = cause.and_then(|cause| cause.raw_os_error()).map(Errno::from_raw);
+    matches!(
+        errno,
+        Some(Errno::EAGAIN | Errno::ENOMEM | Errno::EMFILE | Errno::ENFILE | Errno::ETXTBSY)
+    )
+}
+
+/// Keeps one process waiting for the next `begin`, and none if there is no such time.
+fn set_alarm(disk: &Disk, queue: &mut Queue, now: i64) {
+    let alarm = queue.alarm.take().filter(|(alarm, _)| is_alive(alarm));
+    let next = queue.next_begin(now).map(|(entry, time)| (entry.id, time));
+    queue.alarm = match (alarm, next) {
+        (Some((alarm, told)), next) => {
+            let time = next.map(|(_, time)| time);
+            if time != Some(told) {
+                wake(&alarm);
+            }
+            time.map(|time| (alarm, time))
+        }
+        (None, Some((id, time))) => disk
+            .spec(id)
+            .and_then(|spec| {
+                spawn::detached(&spec, &[ROLE, ALARM, &disk.0.to_string_lossy()], None)
+            })
+            .inspect_err(|error| {
+                log::debug!("nothing waits for the begin time of local job {id}: {error}")
+            })
+            .ok()
+            .map(|alarm| (alarm, time)),
+        (None, None) => None,
+    };
+}
+
+/// Replaces a missing or damaged queue. Running jobs are found by their shepherds. Pending ones
+/// are dropped, because nothing else says which of them were held or cancelled.
+fn rebuild(disk: &Disk, damaged: Option<&[u8]>) -> Result<Queue> {
+    let ids = disk.spec_ids()?;
+    let used = disk.history()?.into_iter().map(|ended| ended.id).chain(ids.iter().copied());
+    let last_id = used.filter(|id| *id < u64::MAX / 2).max().unwrap_or(0);
+    let mut queue = Queue { format: FORMAT, last_id, ..Queue::default() };
+    if let Some(text) = damaged {
+        let copy = disk.0.join("queue.damaged");
+        Draft::holding(&copy, READABLE, text)?.replace()?;
+        log::warn!(
+            "the local queue was damaged, and is kept as {}; restart the jobs that were pending",
+            copy.display()
+        );
+    }
+    if !ids.is_empty() {
+        queue.entries =
+            tree::everyone().iter().filter_map(|process| shepherded(disk, process)).collect();
+        queue.entries.retain(|entry| entry.id <= last_id && entry.last < u64::MAX);
+        queue.entries.sort_by_key(|entry| (entry.id, entry.first));
+        queue.entries.dedup_by_key(|entry| (entry.id, entry.first));
+    }
+    ids.into_iter()
+        .filter(|id| queue.find(Name(*id, None)).is_empty())
+        .for_each(|id| disk.remove_spec(id));
+    Ok(queue)
+}
+
+fn shepherded(disk: &Disk, process: &tree::Process) -> Option<Entry> {
+    let role = process.role();
+    let [first, second, dir, name, restarts] = role.as_slice() else { return None };
+    if first != ROLE || second != SHEPHERD || !disk.is_at(Path::new(dir)) {
+        return None;
+    }
+    let Name(id, slot) = Name::parse(name)?;
+    let (slot, restarts) = (slot.unwrap_or(0), restarts.parse().ok()?);
+    let run = Some(Run::new(Process::of(process.pid), monotonic_ms()));
+    Some(Entry { first: slot, last: slot, restarts, held: false, run, ..disk.spec(id).ok()?.entry })
+}
