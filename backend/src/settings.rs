@@ -1,11 +1,20 @@
 //! What `Options` holds.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use sendoff_store::{Codec, JobId};
 use serde::{Deserialize, Serialize};
 
 use crate::{Memory, Span};
+
+/// A node can die unannounced, so a task saves this often.
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(600);
+/// Time to save and requeue before the time limit.
+const WARNING_LEAD: Duration = Duration::from_secs(90);
+/// A task that makes no progress must not be requeued for ever.
+const MAX_TIMEOUTS: u32 = 3;
+/// More jobs than this hurt a scheduler, and belong in workers.
+const MAX_JOBS: u64 = 10_000;
 
 macro_rules! settings {
     ($($(#[$doc:meta])* $field:ident: $kind:ty,)*) => {
@@ -95,4 +104,76 @@ settings! {
     after: Vec<JobId>,
     after_any: Vec<JobId>,
     max_pending: Span,
+}
+
+impl Settings {
+    /// Lays `later` over these settings, as `Options::merge` describes.
+    pub fn overlay(&mut self, mut later: Settings) {
+        if later.memory.or(later.memory_per_cpu).or(later.memory_per_gpu).is_some() {
+            (self.memory, self.memory_per_cpu, self.memory_per_gpu) = (None, None, None);
+        }
+        if later.gpus.or(later.gpus_per_node).or(later.gpus_per_task).is_some() {
+            (self.gpus, self.gpus_per_node, self.gpus_per_task) = (None, None, None);
+            if !later.counts_gpus() {
+                (self.gpu_type, self.memory_per_gpu) = (None, None);
+            }
+        }
+        for (earlier, later) in
+            [(&mut self.env, &mut later.env), (&mut self.sbatch, &mut later.sbatch)]
+        {
+            if let Some(later) = later.take() {
+                earlier.get_or_insert_default().extend(later);
+            }
+        }
+        self.replace_fields(later);
+    }
+
+    /// How often a task saves while nothing stops it.
+    pub fn checkpoint_every(&self) -> Duration {
+        self.checkpoint_interval.map_or(CHECKPOINT_INTERVAL, |span| span.0)
+    }
+
+    /// How long before the time limit `limit` a resumable task is told to stop.
+    pub fn lead(&self, limit: Duration) -> Duration {
+        // The limit may be the site's, which `validate` never saw.
+        let chosen = self.warning_lead.map(|span| span.0).filter(|&lead| lead < limit);
+        chosen
+            .unwrap_or_else(|| self.warning_lead.map_or(WARNING_LEAD, |span| span.0).min(limit / 2))
+    }
+
+    /// How often a resumable job is requeued at its time limit.
+    pub fn timeouts_allowed(&self) -> u32 {
+        self.max_timeouts.unwrap_or(MAX_TIMEOUTS)
+    }
+
+    /// The ranks of one attempt.
+    pub fn ranks(&self) -> u32 {
+        self.nodes.unwrap_or(1).saturating_mul(self.tasks_per_node.unwrap_or(1))
+    }
+
+    /// The most scheduler jobs that one map may queue.
+    pub fn jobs_allowed(&self) -> u64 {
+        self.max_jobs.unwrap_or(MAX_JOBS)
+    }
+
+    pub fn is_resumable(&self) -> bool {
+        self.resumable == Some(true)
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.hold == Some(true)
+    }
+
+    /// Whether one of the typed options asks for a GPU.
+    pub(crate) fn counts_gpus(&self) -> bool {
+        [self.gpus, self.gpus_per_node, self.gpus_per_task]
+            .into_iter()
+            .flatten()
+            .any(|count| count > 0)
+    }
+
+    /// The value of an sbatch option that was given by name.
+    pub(crate) fn by_name(&self, name: &str) -> Option<&str> {
+        self.sbatch.as_ref()?.get(name).map(String::as_str)
+    }
 }

@@ -1,0 +1,223 @@
+//! Running a scheduler's command with a deadline.
+
+use std::{
+    env,
+    fs::File,
+    io::{self, Read},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::process::CommandExt,
+    },
+    path::{self, Path, PathBuf},
+    process::{Child, Command, ExitStatus, Stdio},
+    thread,
+    time::{Duration, Instant},
+};
+
+use nix::{
+    errno::Errno,
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::{
+        signal::{Signal, killpg},
+        wait::{Id, WaitPidFlag, waitid},
+    },
+    unistd::{AccessFlags, Pid, access},
+};
+use sendoff_store::{ErrorKind, Result, error};
+
+/// How a command ended, and what it printed.
+#[derive(Debug)]
+pub(crate) struct Output {
+    /// `None` if it was stopped for what it printed.
+    pub status: Option<ExitStatus>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Output {
+    pub fn succeeded(&self) -> bool {
+        self.code() == Some(0)
+    }
+
+    /// `None` if a signal ended it.
+    pub fn code(&self) -> Option<i32> {
+        self.status?.code()
+    }
+
+    /// What it said, on one line.
+    pub fn words(&self) -> String {
+        let text = if self.stderr.trim().is_empty() { &self.stdout } else { &self.stderr };
+        let lines: Vec<_> = text.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+        match self.status {
+            Some(status) if lines.is_empty() => status.to_string(),
+            _ => lines.join("; "),
+        }
+    }
+}
+
+/// Finds a program on this process's PATH.
+pub(crate) fn find(name: &str) -> Option<PathBuf> {
+    let runnable = |path: &PathBuf| path.is_file() && access(path, AccessFlags::X_OK).is_ok();
+    let folders = env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
+    path::absolute(env::split_paths(&folders).map(|folder| folder.join(name)).find(runnable)?).ok()
+}
+
+/// A command for one of `scheduler`'s programs, found on our PATH whatever environment it is given.
+pub(crate) fn program(scheduler: &str, name: &str) -> Result<Command> {
+    let path = find(name).ok_or_else(|| {
+        let message = format!(
+            "{scheduler} is not installed here: {name} is not on PATH; \
+             use a login node, load {scheduler}'s module, or choose the local executor"
+        );
+        error::new(ErrorKind::Unreachable, message)
+    })?;
+    let mut command = Command::new(path);
+    command.stdin(Stdio::null());
+    Ok(command)
+}
+
+/// Runs `command` to its end. An error means that it did not start, or was killed at the deadline.
+pub(crate) fn run(command: &mut Command, deadline: Duration) -> Result<Output> {
+    run_until(command, deadline, |_| false)
+}
+
+/// Like [`run`], but kills the command once its stderr is `enough`.
+pub(crate) fn run_until(
+    command: &mut Command,
+    deadline: Duration,
+    enough: fn(&str) -> bool,
+) -> Result<Output> {
+    let name =
+        Path::new(command.get_program()).file_name().unwrap_or_default().display().to_string();
+    let unreachable = |cause: io::Error| {
+        let message = match cause.kind() {
+            io::ErrorKind::TimedOut => {
+                format!(
+                    "{name} gave no answer in {}; check that the scheduler is up",
+                    crate::Span(deadline)
+                )
+            }
+            _ => format!("cannot run {name}: {cause}"),
+        };
+        error::new(ErrorKind::Unreachable, message)
+    };
+    // In its own group, a signal to ours spares it, and we can kill what a wrapper script started.
+    command.stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+    let mut child = command.spawn().map_err(unreachable)?;
+    let pid = Pid::from_raw(child.id().cast_signed());
+
+    let mut texts = [Vec::new(), Vec::new()];
+    let ended = collect(&mut child, pid, deadline, enough, &mut texts);
+    let status = if matches!(ended, Ok(true)) {
+        Some(child.wait().map_err(unreachable)?)
+    } else {
+        let _ = killpg(pid, Signal::SIGKILL);
+        // A process that is stuck on a dead file server does not die at once.
+        let _ = thread::Builder::new().spawn(move || child.wait());
+        None
+    };
+    ended.map_err(unreachable)?;
+    let [stdout, stderr] = texts.map(|text| String::from_utf8_lossy(&text).into_owned());
+    Ok(Output { status, stdout, stderr })
+}
+
+/// Reads both streams until the child exits (`true`) or has said `enough`. It does not reap the child.
+fn collect(
+    child: &mut Child,
+    pid: Pid,
+    deadline: Duration,
+    enough: fn(&str) -> bool,
+    texts: &mut [Vec<u8>; 2],
+) -> io::Result<bool> {
+    // A daemon that the child leaves behind keeps the streams open, so its exit gets a pipe too.
+    let (exit, alive) = io::pipe()?;
+    thread::Builder::new().spawn(move || {
+        while waitid(Id::Pid(pid), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT) == Err(Errno::EINTR)
+        {
+        }
+        drop(alive);
+    })?;
+    let pipes: [Option<OwnedFd>; 3] = [
+        child.stdout.take().map(Into::into),
+        child.stderr.take().map(Into::into),
+        Some(exit.into()),
+    ];
+    let mut pipes: Vec<(usize, File)> = pipes
+        .into_iter()
+        .enumerate()
+        .filter_map(|(stream, pipe)| Some((stream, pipe?.into())))
+        .collect();
+
+    let (start, mut exited, mut buffer) = (Instant::now(), false, vec![0; 1 << 16]);
+    loop {
+        let left = deadline.saturating_sub(start.elapsed());
+        let wait = if exited { Duration::ZERO } else { left + Duration::from_millis(1) };
+        let mut polled: Vec<_> =
+            pipes.iter().map(|(_, pipe)| PollFd::new(pipe.as_fd(), PollFlags::POLLIN)).collect();
+        match poll(&mut polled, PollTimeout::try_from(wait).unwrap_or(PollTimeout::MAX)) {
+            Ok(0) if exited => return Ok(true),
+            Ok(_) | Err(Errno::EINTR) => {}
+            Err(cause) => return Err(cause.into()),
+        }
+        let ready: Vec<usize> =
+            (0..polled.len()).filter(|&at| polled[at].any() != Some(false)).collect();
+        for at in ready.into_iter().rev() {
+            let (stream, pipe) = &mut pipes[at];
+            match (pipe.read(&mut buffer)?, texts.get_mut(*stream)) {
+                (count @ 1.., Some(text)) => text.extend_from_slice(&buffer[..count]),
+                (_, text) => {
+                    exited |= text.is_none();
+                    pipes.remove(at);
+                }
+            }
+        }
+        if !exited && enough(&String::from_utf8_lossy(&texts[1])) {
+            return Ok(false);
+        }
+        if left.is_zero() {
+            return if exited { Ok(true) } else { Err(io::ErrorKind::TimedOut.into()) };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LONG: Duration = Duration::from_secs(20);
+
+    fn shell(line: &str) -> Command {
+        let mut command = program("a shell", "sh").unwrap();
+        command.args(["-c", line]);
+        command
+    }
+
+    #[test]
+    fn full_pipes_do_not_block() {
+        let line = "head -c 300000 /dev/zero >&2; head -c 200000 /dev/zero; exit 3";
+        let output = run(&mut shell(line), LONG).unwrap();
+        assert_eq!(
+            (output.code(), output.stdout.len(), output.stderr.len()),
+            (Some(3), 200_000, 300_000)
+        );
+    }
+
+    #[test]
+    fn nothing_outlasts_its_welcome() {
+        let start = Instant::now();
+        let late = run(&mut shell("sleep 30"), Duration::from_millis(50)).unwrap_err();
+        assert_eq!(late.kind(), ErrorKind::Unreachable);
+        let full =
+            run_until(&mut shell("echo full >&2; sleep 30"), LONG, |text| text.contains("full"));
+        assert_eq!(full.unwrap().status, None);
+        assert_eq!(run(&mut shell("sleep 5 & echo done"), LONG).unwrap().stdout, "done\n");
+        assert!(start.elapsed() < Duration::from_secs(5));
+    }
+
+    #[test]
+    fn a_missing_program_is_named() {
+        let missing = program("Slurm", "no-such-sbatch").unwrap_err();
+        assert_eq!(missing.kind(), ErrorKind::Unreachable);
+        assert!(missing.to_string().contains("no-such-sbatch is not on PATH"));
+    }
+}

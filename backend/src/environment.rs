@@ -1,0 +1,90 @@
+//! Making a job the same whether it was submitted from a login node or from another job.
+
+use std::ffi::OsString;
+
+/// What a user or a site sets, and a job does not.
+const SLURM_CLIENT: &[&str] = &[
+    "SLURM_ACCOUNT",
+    "SLURM_CLUSTERS",
+    "SLURM_CONF",
+    "SLURM_CONF_SERVER",
+    "SLURM_DIR",
+    "SLURM_HOME",
+    "SLURM_JWT",
+    "SLURM_MPI_TYPE",
+    "SLURM_ROOT",
+    "SLURM_SACK_SOCKET",
+    "SLURM_TIME_FORMAT",
+];
+const SLURM_JOB: &[&str] = &["SLURM_", "SLURMD_", "SRUN_", "SBATCH_MEM_BIND", "SBATCH_CPU_BIND"];
+const FLUX_JOB: &[&str] =
+    &["FLUX_JOB_", "FLUX_TASK_", "FLUX_PMI_", "FLUX_KVS_NAMESPACE", "FLUX_TERMINUS_"];
+const SENDOFF_JOB: &[&str] = &["SENDOFF_LOCAL_", "SENDOFF_SLURM_"];
+/// What either scheduler sets for the node and the devices that it gave.
+const PLACEMENT: &[&str] = &[
+    "CUDA_VISIBLE_DEVICES",
+    "ENVIRONMENT",
+    "GPU_DEVICE_ORDINAL",
+    "HOSTNAME",
+    "ROCR_VISIBLE_DEVICES",
+    "ZE_AFFINITY_MASK",
+];
+
+/// `env` without what a surrounding Slurm, Flux or local job put there.
+pub fn without_parent_job(
+    env: impl IntoIterator<Item = (OsString, OsString)>,
+) -> Vec<(OsString, OsString)> {
+    let mut env: Vec<_> = env.into_iter().collect();
+    let get = |wanted: &str| {
+        let found = env.iter().find(|(name, value)| name == wanted && !value.is_empty());
+        found.map(|(_, value)| value.to_string_lossy().into_owned())
+    };
+    let slurm = get("SLURM_JOB_ID").or_else(|| get("SLURM_JOBID"));
+    let (flux, flux_tmp) = (get("FLUX_JOB_ID"), get("FLUX_JOB_TMPDIR"));
+
+    env.retain(|(name, value)| {
+        let name = &*name.to_string_lossy();
+        let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
+        // A job's own temporary folder goes away with it.
+        let doomed = |path: &str| {
+            let mut numbers = path.split(|c: char| !c.is_ascii_digit());
+            flux_tmp.as_deref() == Some(path)
+                || numbers.any(|number| slurm.as_deref() == Some(number))
+        };
+        let placed = PLACEMENT.contains(&name) || starts(&["PMI_", "PMIX_"]);
+        let placed = placed && !name.starts_with("PMIX_MCA_");
+        let placed = placed && (name != "ENVIRONMENT" || value == "BATCH");
+        !(starts(SENDOFF_JOB)
+            || starts(FLUX_JOB)
+            || slurm.is_some() && starts(SLURM_JOB) && !SLURM_CLIENT.contains(&name)
+            || (slurm.is_some() || flux.is_some()) && placed
+            || name == "TMPDIR" && doomed(&value.to_string_lossy()))
+    });
+    env
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_a_job_set_is_dropped() {
+        for (kept, dropped) in [
+            ("SLURM_HINT=x CUDA_VISIBLE_DEVICES=1 TMPDIR=/t/7", "SENDOFF_LOCAL_ID=1"),
+            (
+                "SLURM_CONF=/c SBATCH_ACCOUNT=a ENVIRONMENT=prod",
+                "SLURM_JOB_ID=7 SLURM_CPU_BIND=x SLURMD_NODENAME=n CUDA_VISIBLE_DEVICES=1 TMPDIR=/t/job.7",
+            ),
+            ("TMPDIR=/t/77", "SLURM_JOB_ID=7 ENVIRONMENT=BATCH"),
+            ("FLUX_URI=u", "FLUX_JOB_ID=f1 FLUX_TASK_RANK=0 PMI_FD=3 FLUX_JOB_TMPDIR=/j TMPDIR=/j"),
+        ] {
+            let env = |text: &str| -> Vec<(OsString, OsString)> {
+                text.split(' ')
+                    .filter_map(|pair| pair.split_once('='))
+                    .map(|(a, b)| (a.into(), b.into()))
+                    .collect()
+            };
+            assert_eq!(without_parent_job([env(dropped), env(kept)].concat()), env(kept));
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! Calling Slurm's commands so that the user's settings cannot change their answers.
+
+use std::{env, process::Command, time::Duration};
+
+use sendoff_store::{Error, ErrorKind, Result, error};
+
+use super::parse;
+use crate::command::{self, Output};
+
+/// Well above Slurm's own MessageTimeout, so that its words come first.
+pub(super) const DEADLINE: Duration = Duration::from_secs(45);
+
+/// Between the fields of a row, since names, reasons and paths may hold `|`.
+pub(super) const SEPARATOR: char = '\x1f';
+
+const MEDDLING: &[&str] =
+    &["SQUEUE_", "SACCT_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_JSON", "SLURM_YAML"];
+
+/// One of the commands that query or control jobs.
+pub(super) fn tool(name: &str, cluster: Option<&str>) -> Result<Command> {
+    let mut command = command::program("Slurm", name)?;
+    for (variable, _) in env::vars_os() {
+        if MEDDLING.iter().any(|prefix| variable.as_encoded_bytes().starts_with(prefix.as_bytes()))
+        {
+            command.env_remove(variable);
+        }
+    }
+    command.envs([("LC_ALL", "C"), ("SLURM_TIME_FORMAT", "%s"), ("SLURM_BITSTR_LEN", "0")]);
+    command.args(cluster.map(|cluster| format!("--clusters={cluster}")));
+    Ok(command)
+}
+
+/// An squeue of these fields, uncut, for jobs in any state and partition.
+pub(super) fn squeue(cluster: Option<&str>, fields: &[&str]) -> Result<Command> {
+    let fields: Vec<_> = fields.iter().map(|field| format!("{field}:{SEPARATOR}")).collect();
+    let mut command = tool("squeue", cluster)?;
+    command.args([
+        "--noheader",
+        "--all",
+        "--states=all",
+        &format!("--Format={}", fields.join(",")),
+    ]);
+    Ok(command)
+}
+
+/// Runs a command that must succeed. `action` follows "could not".
+pub(super) fn call(command: &mut Command, action: &str) -> Result<Output> {
+    let output = command::run(command, DEADLINE)?;
+    if output.succeeded() { Ok(output) } else { Err(failure(&output, action)) }
+}
+
+/// The error of a failed command, in Slurm's own words.
+pub(super) fn failure(output: &Output, action: &str) -> Error {
+    let words = output.words();
+    if output.code().is_none() || parse::is_silence(&output.stderr) {
+        let message =
+            format!("could not reach Slurm to {action}: {words}; check it with `scontrol ping`");
+        return error::new(ErrorKind::Unreachable, message);
+    }
+    error::new(ErrorKind::Refused, format!("Slurm refused to {action}: {words}"))
+}

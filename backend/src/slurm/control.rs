@@ -1,0 +1,277 @@
+//! Cancelling, holding, requeueing, signalling and updating jobs.
+//!
+//! Ids get reused, so each control starts from a fresh listing and touches only jobs that run our script.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    path::Path,
+};
+
+use sendoff_store::{ErrorKind, Result, error};
+
+use super::{
+    client::{self, DEADLINE, SEPARATOR},
+    listing::Stretch,
+    parse::Id,
+    query, render,
+};
+use crate::{Control, Phase, Queued, Settings, command};
+
+/// Stretches in one call, which keeps its arguments far below the kernel's limit.
+const BATCH: usize = 2_000;
+
+pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
+    let changes = match control {
+        Control::Update(settings) => changes(settings)?,
+        _ => Vec::new(),
+    };
+    let mut applies = false;
+    for (scope @ (_, cluster), positions) in query::by_scope(jobs) {
+        let listing = query::list(scope)?;
+        let mut live: Vec<(Stretch, Phase, &Path)> = Vec::new();
+        for job in positions.into_iter().map(|at| &jobs[at]) {
+            let Some(id) = Id::parse(&job.id.id) else { continue };
+            for (mut stretch, status) in listing.members(id, &job.script) {
+                if matches!(control, Control::Cancel) && id.index.is_none() {
+                    stretch.elements = None;
+                }
+                live.extend((!matches!(status.phase, Phase::Ended(_))).then_some((
+                    stretch,
+                    status.phase,
+                    &*job.script,
+                )));
+            }
+        }
+        let select = |wanted: &dyn Fn(Phase, &Path) -> bool| {
+            batches(
+                live.iter()
+                    .filter(|&&(_, phase, script)| wanted(phase, script))
+                    .map(|job| job.0)
+                    .collect(),
+            )
+        };
+        let started = |phase| matches!(phase, Phase::Active | Phase::Suspended);
+        let call = |name: &str, words: &[&str], batches: Vec<Vec<String>>, action: &str| {
+            batches.into_iter().try_for_each(|ids| {
+                let ids = if name == "scontrol" { vec![ids.join(",")] } else { ids };
+                let output =
+                    command::run(client::tool(name, cluster)?.args(words).args(ids), DEADLINE)?;
+                match output.succeeded() || only_ended(&output.stderr) {
+                    true => Ok(()),
+                    false => Err(client::failure(&output, action)),
+                }
+            })
+        };
+        // With `hold`, an administrator's own job could be released only by an administrator.
+        let hold = || {
+            call(
+                "scontrol",
+                &["uhold"],
+                select(&|phase, _| phase == Phase::Pending),
+                "hold the job",
+            )
+        };
+
+        match control {
+            Control::Cancel => call("scancel", &[], select(&|_, _| true), "cancel the job")?,
+            Control::Hold => hold()?,
+            Control::Release => {
+                call(
+                    "scontrol",
+                    &["release"],
+                    select(&|phase, _| phase == Phase::Held),
+                    "release the job",
+                )?;
+            }
+            Control::Requeue { hold: held } => {
+                let verb = if *held { "requeuehold" } else { "requeue" };
+                call(
+                    "scontrol",
+                    &[verb, "Incomplete"],
+                    select(&|phase, _| started(phase)),
+                    "requeue the job",
+                )?;
+                held.then(hold).transpose()?;
+            }
+            Control::Signal(signal) => {
+                // scancel spares the batch step, and with `--full` srun would get the signal too.
+                let scripts: BTreeSet<&Path> = live.iter().map(|job| job.2).collect();
+                let stepless: BTreeSet<&Path> =
+                    scripts.into_iter().filter(|script| has_no_srun(script)).collect();
+                let words = [&format!("--signal={signal}"), "--full"];
+                for (full, words) in [(false, &words[..1]), (true, &words[..])] {
+                    let ids = select(&|phase, script| {
+                        started(phase) && stepless.contains(script) == full
+                    });
+                    call("scancel", words, ids, "signal the job")?;
+                }
+            }
+            Control::Update(_) => update(cluster, &select(&|phase, _| !started(phase)), &changes)?,
+        }
+        applies |= match control {
+            Control::Cancel | Control::Release | Control::Requeue { .. } => true,
+            Control::Hold | Control::Update(_) => live.iter().any(|job| !started(job.1)),
+            Control::Signal(_) => live.iter().any(|job| started(job.1)),
+        };
+    }
+    let Some(job) = jobs.first().filter(|_| !applies) else { return Ok(()) };
+    let why = match control {
+        Control::Signal(_) => "is not running, so it cannot be signalled",
+        _ => "has started or ended; only a job that waits can be held or updated",
+    };
+    Err(error::new(ErrorKind::Refused, format!("Slurm's job {} {why}", job.id)))
+}
+
+fn has_no_srun(script: &Path) -> bool {
+    fs::read_to_string(script).is_ok_and(|text| text.lines().any(|line| line == render::NO_SRUN))
+}
+
+/// Whether every complaint is of a job that ended since the listing.
+fn only_ended(stderr: &str) -> bool {
+    let signs = ["already finished", "already completing or completed", "Invalid job id"];
+    !stderr.is_empty() && stderr.lines().all(|line| signs.iter().any(|sign| line.contains(sign)))
+}
+
+/// The ids for each call, with the elements of one array as `7_[0-3,9]`.
+fn batches(stretches: BTreeSet<Stretch>) -> Vec<Vec<String>> {
+    let mut joined: Vec<Stretch> = Vec::new();
+    for next in stretches {
+        match (joined.last_mut(), next.elements) {
+            (Some(Stretch { job, elements: Some((_, end)) }), Some((first, last)))
+                if *job == next.job && first <= end.saturating_add(1) =>
+            {
+                *end = last.max(*end);
+            }
+            _ => joined.push(next),
+        }
+    }
+    let word = |same: &[Stretch]| {
+        let range = |(first, last)| {
+            if first == last { format!("{first}") } else { format!("{first}-{last}") }
+        };
+        match same.iter().map(|stretch| stretch.elements.map(range)).collect::<Option<Vec<_>>>() {
+            Some(ranges) => format!("{}_[{}]", same[0].job, ranges.join(",")),
+            None => same[0].job.to_string(),
+        }
+    };
+    joined
+        .chunks(BATCH)
+        .map(|batch| batch.chunk_by(|a, b| a.job == b.job).map(word).collect())
+        .collect()
+}
+
+/// A field of `scontrol update`.
+#[derive(Debug, PartialEq)]
+struct Change {
+    key: &'static str,
+    value: String,
+    /// squeue's letter for the old value, if it prints one that scontrol takes back.
+    letter: Option<char>,
+}
+
+fn changes(settings: &Settings) -> Result<Vec<Change>> {
+    settings.validate_values()?;
+    let mut rest = settings.clone();
+    let size = |memory: crate::Memory| memory.whole_mib().to_string();
+    let fields = [
+        ("Name", Some('j'), rest.name.take()),
+        ("Partition", Some('P'), rest.partition.take()),
+        ("Features", Some('f'), rest.constraint.take()),
+        ("TimeLimit", Some('l'), rest.timeout.take().map(render::time).transpose()?),
+        ("Account", Some('a'), rest.account.take()),
+        ("QOS", Some('q'), rest.qos.take()),
+        ("ReservationName", Some('v'), rest.reservation.take()),
+        ("ReqNodeList", Some('n'), rest.nodelist.take()),
+        ("ExcNodeList", Some('x'), rest.exclude.take()),
+        ("Comment", Some('k'), rest.comment.take()),
+        ("Licenses", Some('W'), rest.sbatch.as_mut().and_then(|named| named.remove("licenses"))),
+        ("MinMemoryNode", None, rest.memory.take().map(size)),
+        ("MinMemoryCPU", None, rest.memory_per_cpu.take().map(size)),
+        ("StartTime", None, rest.begin.take()),
+    ];
+    rest.sbatch.take_if(|named| named.is_empty());
+    match rest.names().join(", ") {
+        fixed if fixed.is_empty() => {}
+        fixed => {
+            let message = format!(
+                "{fixed} cannot change in a queued Slurm job; cancel it and submit it again"
+            );
+            return Err(error::invalid(message));
+        }
+    }
+    Ok(fields
+        .into_iter()
+        .filter_map(|(key, letter, value)| Some(Change { key, value: value?, letter }))
+        .collect())
+}
+
+/// Slurm keeps the fields before the one that it refuses, so after a refusal they are put back.
+fn update(cluster: Option<&str>, batches: &[Vec<String>], changes: &[Change]) -> Result<()> {
+    let set = |ids: &[String], pairs: &[String]| {
+        let mut scontrol = client::tool("scontrol", cluster)?;
+        scontrol.args(["update", &format!("JobId={}", ids.join(","))]).args(pairs);
+        client::call(&mut scontrol, "update the job").map(drop)
+    };
+    let (undoable, last): (Vec<_>, Vec<_>) =
+        changes.iter().partition(|change| change.letter.is_some());
+
+    // From an old `KEY=VALUE` to the jobs that have it.
+    let mut old = BTreeMap::<String, Vec<String>>::new();
+    for ids in batches.iter().filter(|_| changes.len() > 1 && !undoable.is_empty()) {
+        let letters = undoable.iter().filter_map(|change| change.letter);
+        let format: String = letters.map(|letter| format!("{SEPARATOR}%{letter}")).collect();
+        let jobs: Vec<&str> = ids.iter().filter_map(|id| id.split('_').next()).collect();
+        let mut squeue = client::tool("squeue", cluster)?;
+        squeue.args(["--noheader", "--all", "--states=PENDING", &format!("--format=%i{format}")]);
+        let output =
+            client::call(squeue.arg(format!("--jobs={}", jobs.join(","))), "show the job")?;
+        for mut row in output.stdout.lines().map(|line| line.split(SEPARATOR)) {
+            let id = row.next().unwrap_or_default();
+            let id = id.split_once('%').map_or(id.to_owned(), |(ranges, _)| format!("{ranges}]"));
+            for (change, value) in undoable.iter().zip(row) {
+                let value = if value == "(null)" { "" } else { value };
+                old.entry(format!("{}={value}", change.key)).or_default().push(id.clone());
+            }
+        }
+    }
+
+    let outcome = [undoable, last].iter().filter(|group| !group.is_empty()).try_for_each(|group| {
+        let pairs: Vec<_> =
+            group.iter().map(|change| format!("{}={}", change.key, change.value)).collect();
+        batches.iter().try_for_each(|ids| set(ids, &pairs))
+    });
+    if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Refused) {
+        for (pair, ids) in old {
+            let pair = [pair];
+            if let Err(error) = ids.chunks(BATCH).try_for_each(|ids| set(ids, &pair)) {
+                log::warn!("could not put back {} after a refused update: {error}", pair[0]);
+            }
+        }
+    }
+    outcome
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{super::listing::tests::recorded, *};
+    use crate::Options;
+
+    #[test]
+    fn ids_are_joined_into_ranges() {
+        let listing = recorded();
+        let ids =
+            ["11", "11_5", "13"].map(|id| listing.members(Id::parse(id).unwrap(), Path::new("/j")));
+        let stretches = ids.into_iter().flatten().map(|(stretch, _)| stretch).collect();
+        assert_eq!(batches(stretches), [["11_[0-2,4-20]", "13"]]);
+    }
+
+    #[test]
+    fn an_update_names_what_cannot_change() {
+        let refusal =
+            changes(&Options::new().partition("low").cpus(2).setup("x").into()).unwrap_err();
+        assert!(refusal.to_string().starts_with("cpus, setup cannot change"), "{refusal}");
+        let change = Change { key: "Licenses", value: "a:1".into(), letter: Some('W') };
+        assert_eq!(changes(&Options::new().sbatch("licenses", "a:1").into()).unwrap(), [change]);
+    }
+}

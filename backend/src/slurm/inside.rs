@@ -1,0 +1,246 @@
+//! Slurm as seen from inside a job.
+
+use std::{
+    env,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket},
+    process::Command,
+    time::Duration,
+};
+
+use nix::unistd::gethostname;
+use sendoff_store::{Cause, ErrorKind, Result, error};
+
+use super::{client, hosts, parse, render::CLUSTER_VARIABLE};
+use crate::{
+    Allocation, Requeue, SchedulerId, Seat, Span, Standing, Verdict,
+    command::{self, Output},
+};
+
+/// Several calls must fit between SIGTERM and SIGKILL, which are 30 s apart by default.
+const DEADLINE: Duration = Duration::from_secs(8);
+/// Slurm signals every process of a step, our commands too, up to three times.
+const TRIES: u32 = 4;
+const FIELDS: [&str; 7] =
+    ["State", "Reason", "RestartCnt", "PreemptTime", "EndTime", "TimeLimit", "TimeLeft"];
+
+/// The Slurm job that this process is a rank of, read from the environment.
+pub fn allocation() -> Result<Box<dyn Allocation>> {
+    let host = gethostname().unwrap_or_default();
+    Ok(Box::new(Job(seat(&|name| env::var(name).ok(), &host.to_string_lossy())?)))
+}
+
+struct Job(Seat);
+
+impl Allocation for Job {
+    fn seat(&self) -> &Seat {
+        &self.0
+    }
+
+    fn ask(&self) -> Result<Standing> {
+        let output = persist(client::squeue(None, &FIELDS)?.arg(format!("--jobs={}", self.0.id)))?;
+        if !output.succeeded() {
+            return Err(client::failure(&output, "show the job"));
+        }
+        output.stdout.lines().find_map(|row| standing(row, self.0.restarts)).ok_or_else(|| {
+            error::new(ErrorKind::Unreachable, format!("squeue does not list job {}", self.0.id))
+        })
+    }
+
+    fn requeue(&self, how: Requeue, hold: bool) -> Result<bool> {
+        let mut scontrol = client::tool("scontrol", None)?;
+        scontrol.arg(if hold { "requeuehold" } else { "requeue" });
+        scontrol.args((how == Requeue::IfRunning).then_some("Incomplete")).arg(&self.0.id.id);
+        let output = persist(&mut scontrol)?;
+        // If it is pending, another rank or an earlier try was first.
+        if output.succeeded() || output.stderr.contains("pending execution") {
+            return Ok(true);
+        }
+        match client::failure(&output, "requeue the job") {
+            refusal if refusal.kind() == ErrorKind::Refused => {
+                log::info!("{refusal}");
+                Ok(false)
+            }
+            silence => Err(silence),
+        }
+    }
+}
+
+/// Runs a command again if a signal ended it, or the program behind a site's wrapper script.
+fn persist(command: &mut Command) -> Result<Output> {
+    for _ in 1..TRIES {
+        let output = command::run(command, DEADLINE)?;
+        if output.code().is_some_and(|code| code <= 128) {
+            return Ok(output);
+        }
+    }
+    command::run(command, DEADLINE)
+}
+
+/// What a row of [`FIELDS`] means to the attempt that started after `restarts` requeues.
+fn standing(row: &str, restarts: u32) -> Option<Standing> {
+    let [state, reason, count, preempt_time, end_time, limit, left] = parse::fields(row)?;
+    let requeued = count.parse::<u32>().ok()? > restarts;
+    let preempted = preempt_time.parse::<u64>().is_ok_and(|time| time > 0);
+    let explained = match reason {
+        "TimeLimit" => Some(Cause::TimeLimit),
+        "NodeDown" => Some(Cause::NodeFailure),
+        _ => None,
+    };
+    let requeueing = Verdict::Requeueing(match preempted {
+        true => Cause::Preempted,
+        false => explained.unwrap_or(Cause::Requeued),
+    });
+    let verdict = match state {
+        "CANCELLED" => Verdict::Ending(Cause::Cancelled),
+        _ if requeued => requeueing,
+        "PENDING" | "REQUEUED" | "REQUEUE_HOLD" | "SPECIAL_EXIT" => requeueing,
+        "PREEMPTED" => Verdict::Ending(Cause::Preempted),
+        "TIMEOUT" | "DEADLINE" => Verdict::Ending(Cause::TimeLimit),
+        "NODE_FAIL" | "BOOT_FAIL" => Verdict::Ending(Cause::NodeFailure),
+        "COMPLETED" | "FAILED" | "OUT_OF_MEMORY" => Verdict::Ending(Cause::Signal),
+        // A cancel during the grace time leaves PreemptTime earlier than EndTime.
+        "COMPLETING" if preempted && preempt_time == end_time => Verdict::Ending(Cause::Preempted),
+        "COMPLETING" => Verdict::Ending(explained.unwrap_or(Cause::Cancelled)),
+        _ if preempted => Verdict::Notice,
+        _ => Verdict::Running,
+    };
+    let duration = |text: &str| text.parse().ok().map(|Span(duration)| duration);
+    let limit = duration(limit);
+    // Past the limit, what is left prints as INVALID.
+    let left = duration(left).or((left == "INVALID" && limit.is_some()).then_some(Duration::ZERO));
+    Some(Standing { verdict, limit, left })
+}
+
+fn seat(get: &dyn Fn(&str) -> Option<String>, host: &str) -> Result<Seat> {
+    let wrong = |name: &str| {
+        error::invalid(format!(
+            "{name} is missing or malformed; submit the job's script with sbatch"
+        ))
+    };
+    let text = |name: &str| get(name).ok_or_else(|| wrong(name));
+    let number = |name: &str| text(name)?.parse::<u32>().map_err(|_| wrong(name));
+
+    // One element's own id is also the whole array's.
+    let (id, slot) = match get("SLURM_ARRAY_TASK_ID") {
+        Some(_) => {
+            let slot = number("SLURM_ARRAY_TASK_ID")?;
+            (format!("{}_{slot}", number("SLURM_ARRAY_JOB_ID")?), slot)
+        }
+        None => (number("SLURM_JOB_ID")?.to_string(), 0),
+    };
+    let node = get("SLURMD_NODENAME").unwrap_or_else(|| host.to_owned());
+    let mut seat = Seat {
+        id: SchedulerId { id, cluster: get(CLUSTER_VARIABLE) },
+        restarts: number("SLURM_RESTART_COUNT").unwrap_or(0),
+        slot: slot.into(),
+        rank: 0,
+        local_rank: 0,
+        world_size: 1,
+        local_size: 1,
+        node_rank: 0,
+        hosts: vec![node.clone()],
+        address: String::new(),
+    };
+    if let Some(nodes) = get("SLURM_STEP_NODELIST") {
+        seat.hosts = hosts::expand(&nodes).ok_or_else(|| wrong("SLURM_STEP_NODELIST"))?;
+        seat.rank = number("SLURM_PROCID")?;
+        seat.local_rank = number("SLURM_LOCALID")?;
+        seat.world_size = number("SLURM_STEP_NUM_TASKS")?;
+        seat.node_rank = number("SLURM_NODEID")?;
+        let counts = "SLURM_STEP_TASKS_PER_NODE";
+        seat.local_size =
+            hosts::count_at(&text(counts)?, seat.node_rank).ok_or_else(|| wrong(counts))?;
+    }
+
+    // A node's name need not resolve. Its address on the route to srun needs no lookup, but is a
+    // loopback one where a host resolves its own name to that.
+    let routed =
+        get("SLURM_LAUNCH_NODE_IPADDR").and_then(|srun| address_towards(srun.parse().ok()?));
+    let named = node.split('.').next() == host.split('.').next();
+    seat.address = match routed.unwrap_or(Ipv4Addr::LOCALHOST.into()) {
+        address if address.is_loopback() && named && seat.hosts.len() > 1 => node,
+        address => address.to_string(),
+    };
+    Ok(seat)
+}
+
+/// Connecting a UDP socket picks a route, and sends nothing.
+fn address_towards(peer: IpAddr) -> Option<IpAddr> {
+    let any: IpAddr =
+        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    socket.connect((peer, 9)).ok()?;
+    Some(socket.local_addr().ok()?.ip())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Verdict::*;
+
+    fn read(row: &str) -> Standing {
+        standing(&row.replace('|', "\x1f"), 1).unwrap()
+    }
+
+    #[test]
+    fn one_row_says_why_the_job_was_stopped() {
+        for (row, verdict) in [
+            ("RUNNING|None|1|N/A|900", Running),
+            ("SUSPENDED|None|1|N/A|900", Running),
+            ("RUNNING|None|1|100|105", Notice),
+            ("SIGNALING|None|1|100|105", Notice),
+            ("COMPLETING|None|2|100|NONE", Requeueing(Cause::Preempted)),
+            ("COMPLETING|None|1|105|105", Ending(Cause::Preempted)),
+            ("COMPLETING|None|2|N/A|NONE", Requeueing(Cause::Requeued)),
+            ("COMPLETING|TimeLimit|1|N/A|900", Ending(Cause::TimeLimit)),
+            ("COMPLETING|None|1|N/A|103", Ending(Cause::Cancelled)),
+            ("COMPLETING|None|1|100|103", Ending(Cause::Cancelled)),
+            ("COMPLETING|NodeDown|1|N/A|103", Ending(Cause::NodeFailure)),
+            ("PENDING|BeginTime|2|N/A|N/A", Requeueing(Cause::Requeued)),
+            ("RUNNING|None|2|N/A|900", Requeueing(Cause::Requeued)),
+            ("CANCELLED|BeginTime|2|100|103", Ending(Cause::Cancelled)),
+            ("PREEMPTED|None|1|105|105", Ending(Cause::Preempted)),
+            ("TIMEOUT|TimeLimit|1|N/A|900", Ending(Cause::TimeLimit)),
+        ] {
+            assert_eq!(
+                read(&format!("{row}|UNLIMITED|UNLIMITED|")),
+                Standing { verdict, limit: None, left: None },
+                "{row}"
+            );
+        }
+    }
+
+    #[test]
+    fn the_time_left_is_read() {
+        for (times, limit, left) in [("1-00:00:00|59:58", 86_400, 3598), ("1:00|INVALID", 60, 0)] {
+            let standing = read(&format!("RUNNING|None|1|N/A|900|{times}|"));
+            assert_eq!(
+                [standing.limit, standing.left],
+                [limit, left].map(|s| Some(Duration::from_secs(s)))
+            );
+        }
+    }
+
+    fn seated(env: &str) -> Result<Seat> {
+        let get = |name: &str| {
+            let name = format!("{}=", name.strip_prefix("SLURM_").unwrap_or(name));
+            env.split_whitespace().find_map(|pair| Some(pair.strip_prefix(&name)?.to_owned()))
+        };
+        seat(&get, "vm")
+    }
+
+    #[test]
+    fn a_rank_finds_its_seat() {
+        let seat = seated(
+            "JOB_ID=9 ARRAY_JOB_ID=7 ARRAY_TASK_ID=3 RESTART_COUNT=2 SLURMD_NODENAME=n2 STEP_NODELIST=n[1-2] \
+             PROCID=3 LOCALID=1 NODEID=1 STEP_NUM_TASKS=4 STEP_TASKS_PER_NODE=2(x2) LAUNCH_NODE_IPADDR=127.0.0.1",
+        );
+        let Seat { id, restarts, slot, rank, local_size, hosts, address, .. } = seat.unwrap();
+        assert_eq!((&*id.id, restarts, slot, rank, local_size), ("7_3", 2, 3, 3, 2));
+        assert_eq!((hosts.join(" "), &*address), ("n1 n2".into(), "127.0.0.1"));
+
+        let stepless = seated("JOB_ID=9 SLURMD_NODENAME=n1 NTASKS=8").unwrap();
+        assert_eq!((stepless.world_size, stepless.hosts), (1, vec!["n1".into()]));
+        assert!(seated("").is_err());
+    }
+}

@@ -1,0 +1,14 @@
+//! Slurm, driven through its commands.
+
+mod client;
+mod control;
+mod hosts;
+mod inside;
+mod listing;
+mod outside;
+mod parse;
+mod query;
+mod render;
+
+pub use inside::allocation;
+pub use outside::Slurm;

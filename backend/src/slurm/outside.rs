@@ -1,0 +1,148 @@
+//! Slurm as a back end.
+
+use std::{
+    env,
+    io::{Seek, Write},
+    path::Path,
+    process::Command,
+    sync::{Mutex, MutexGuard, OnceLock, PoisonError},
+    time::Duration,
+};
+
+use nix::unistd::geteuid;
+use sendoff_store::{
+    ErrorKind, Result,
+    error::{self, Doing},
+};
+
+use super::{
+    client::{self, DEADLINE},
+    control, parse,
+    query::{self, Cache, PACE},
+    render,
+};
+use crate::{
+    Backend, Control, Launch, Queued, Receipt, Report, SchedulerId, Settings, Submitted, command,
+};
+
+/// Drives Slurm through its commands. Its pace holds for one instance, so a process should share one.
+#[derive(Default)]
+pub struct Slurm {
+    cache: Mutex<Cache>,
+    max_slots: OnceLock<u64>,
+}
+
+impl Slurm {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether sbatch is on PATH.
+    pub fn is_installed() -> bool {
+        command::find("sbatch").is_some()
+    }
+
+    fn cache(&self) -> MutexGuard<'_, Cache> {
+        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn sbatch(launch: &Launch) -> Result<Command> {
+    let mut sbatch = command::program("Slurm", "sbatch")?;
+    sbatch.env_clear().envs(render::environment(launch)?);
+    // sbatch fails in a folder that was deleted, as ours may have been.
+    sbatch.current_dir(if launch.cwd.is_dir() { &launch.cwd } else { Path::new("/") });
+    Ok(sbatch)
+}
+
+fn receipt(launch: &Launch, id: SchedulerId) -> Receipt {
+    if launch.slots.is_some() { Receipt::Array(id) } else { Receipt::Jobs(vec![id]) }
+}
+
+impl Backend for Slurm {
+    fn accept(&self, settings: &Settings) -> Result<()> {
+        settings.validate()?;
+        settings.timeout.map(render::time).transpose().map(drop)
+    }
+
+    fn max_slots(&self) -> Result<u64> {
+        if let Some(&slots) = self.max_slots.get() {
+            return Ok(slots);
+        }
+        let config = client::call(
+            client::tool("scontrol", None)?.args(["show", "config"]),
+            "show its limits",
+        )?;
+        // 1001 is Slurm's default, and 0 means that the site has no arrays.
+        Ok(*self.max_slots.get_or_init(|| parse::max_array(&config.stdout).unwrap_or(1001).max(1)))
+    }
+
+    fn render(&self, launch: &Launch) -> Result<String> {
+        render::script(launch)
+    }
+
+    fn check(&self, launch: &Launch) -> Result<String> {
+        let text = render::script(launch)?;
+        let script = tempfile::tempfile().and_then(|mut file| {
+            file.write_all(text.as_bytes())?;
+            file.rewind().map(|()| file)
+        });
+        let script = script.doing("write a temporary file in", &env::temp_dir())?;
+        Ok(client::call(sbatch(launch)?.arg("--test-only").stdin(script), "take the job")?.words())
+    }
+
+    fn submit(&self, launch: &Launch) -> Result<Submitted> {
+        let mut sbatch = sbatch(launch)?;
+        let output = command::run_until(
+            sbatch.arg("--parsable").arg(&launch.script),
+            DEADLINE,
+            parse::is_retrying,
+        )?;
+        // An id from an sbatch that was killed afterwards is still good.
+        let id =
+            parse::receipt(&output.stdout).filter(|_| output.code().is_none_or(|code| code == 0));
+        match id {
+            Some(id) => {
+                output.stderr.lines().for_each(|line| log::info!("{line}"));
+                Ok(Submitted::Accepted(receipt(launch, id)))
+            }
+            None if output.succeeded() => {
+                let message = format!(
+                    "sbatch gave no job id, so the job may or may not be queued: {}",
+                    output.words()
+                );
+                Err(error::new(ErrorKind::Unreachable, message))
+            }
+            None if parse::is_queue_full(&output.stderr) && !parse::is_silence(&output.stderr) => {
+                Ok(Submitted::QueueFull(output.words()))
+            }
+            None => Err(client::failure(&output, "take the job")),
+        }
+    }
+
+    fn find(&self, launch: &Launch) -> Result<Option<Receipt>> {
+        let clusters = render::clusters(launch)
+            .map_or(vec![None], |names| names.split(',').map(Some).collect());
+        for cluster in clusters {
+            if let Some(job) = query::list((geteuid().as_raw(), cluster))?.find(&launch.script) {
+                let id = SchedulerId { id: job.to_string(), cluster: cluster.map(Into::into) };
+                return Ok(Some(receipt(launch, id)));
+            }
+        }
+        Ok(None)
+    }
+
+    fn query(&self, jobs: &[Queued], fresh: bool) -> Result<Vec<Report>> {
+        self.cache().query(jobs, fresh)
+    }
+
+    fn pace(&self) -> Duration {
+        PACE
+    }
+
+    fn control(&self, jobs: &[Queued], control: &Control) -> Result<()> {
+        let outcome = control::apply(jobs, control);
+        self.cache().drop_listings();
+        outcome
+    }
+}

@@ -1,0 +1,227 @@
+//! Reading what Slurm's commands print.
+
+use std::fmt;
+
+use super::client::SEPARATOR;
+use crate::{End, Phase, SchedulerId};
+
+/// A job, a whole array or an array's element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) struct Id {
+    pub job: u32,
+    pub index: Option<u32>,
+}
+
+impl Id {
+    pub fn parse(text: &str) -> Option<Self> {
+        Some(match text.split_once('_') {
+            Some((job, index)) => Self { job: job.parse().ok()?, index: Some(index.parse().ok()?) },
+            None => Self { job: text.parse().ok()?, index: None },
+        })
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.index {
+            Some(index) => write!(f, "{}_{index}", self.job),
+            None => write!(f, "{}", self.job),
+        }
+    }
+}
+
+/// The first `N` fields of a row.
+pub(super) fn fields<const N: usize>(line: &str) -> Option<[&str; N]> {
+    line.split(SEPARATOR).take(N).collect::<Vec<_>>().try_into().ok()
+}
+
+/// The id that `sbatch --parsable` printed, perhaps among a site's notices.
+pub(super) fn receipt(stdout: &str) -> Option<SchedulerId> {
+    stdout.lines().rev().find_map(|line| {
+        let line = line.trim();
+        let line = line.strip_prefix("Submitted batch job ").unwrap_or(line);
+        let (id, cluster) =
+            line.split_once(';').or(line.split_once(" on cluster ")).unwrap_or((line, ""));
+        let cluster = (!cluster.is_empty()).then(|| cluster.to_owned());
+        Some(SchedulerId { id: id.parse::<u32>().ok()?.to_string(), cluster })
+    })
+}
+
+/// Whether sbatch has met MaxJobCount, and would now try again for two minutes.
+pub(super) fn is_retrying(stderr: &str) -> bool {
+    stderr.contains("sleeping and retrying")
+}
+
+/// Whether sbatch met a limit on the number of queued jobs.
+pub(super) fn is_queue_full(stderr: &str) -> bool {
+    const SIGNS: [&str; 5] = [
+        "MaxSubmitJob",
+        "GrpSubmitJob",
+        "Unable to create job record",
+        "submission failed: Resource temporarily unavailable",
+        "allocation failure: Resource temporarily unavailable",
+    ];
+    is_retrying(stderr) || SIGNS.iter().any(|sign| stderr.contains(sign))
+}
+
+/// Whether a command failed for want of an answer, so that its request may still have been granted.
+pub(super) fn is_silence(stderr: &str) -> bool {
+    const SIGNS: [&str; 14] = [
+        "timed out",
+        "Unable to contact slurm controller",
+        "Zero Bytes were transmitted",
+        "Communication ",
+        "Connection re",
+        "Transport endpoint",
+        "Unexpected message",
+        "Unexpected missing socket",
+        "Insane message length",
+        "Message receive failure",
+        "Message send failure",
+        "in standby mode",
+        "Protocol authentication error",
+        "configuration source",
+    ];
+    SIGNS.iter().any(|sign| stderr.contains(sign))
+}
+
+/// The most elements of one array, from `scontrol show config`.
+pub(super) fn max_array(config: &str) -> Option<u64> {
+    let value = |key: &str| {
+        let mut pairs = config.lines().filter_map(|line| line.split_once('='));
+        Some(pairs.find(|(name, _)| name.trim() == key)?.1.trim())
+    };
+    let size: u64 = value("MaxArraySize")?.parse().ok()?;
+    let parameters = value("SchedulerParameters").unwrap_or_default().to_lowercase();
+    let tasks =
+        parameters.split(',').find_map(|word| word.strip_prefix("max_array_tasks=")?.parse().ok());
+    // An array that is larger than the whole queue would wait for room for ever.
+    let queue = value("MaxJobCount")
+        .and_then(|count| count.parse::<u64>().ok())
+        .map(|count| count.saturating_sub(1).max(1));
+    [Some(size), tasks, queue].into_iter().flatten().min()
+}
+
+/// `code` is what the script exited with, as a shell would give it.
+pub(super) fn phase(state: &str, reason: &str, priority: &str, code: i32) -> Phase {
+    let reason = reason.to_lowercase().replace(' ', "_");
+    let held = ["jobheld", "requeued_held", "held_state", "pre-run_failed", "reservationdeleted"];
+    Phase::Ended(match state {
+        "PENDING" if priority == "0" || held.iter().any(|sign| reason.contains(sign)) => {
+            return Phase::Held;
+        }
+        "PENDING" | "REQUEUED" | "REQUEUE_FED" => return Phase::Pending,
+        "SPECIAL_EXIT" | "RESV_DEL_HOLD" | "REQUEUE_HOLD" => return Phase::Held,
+        "SUSPENDED" | "STOPPED" => return Phase::Suspended,
+        "COMPLETED" => End::Exited(code),
+        "FAILED" if code == 0 => End::NeverStarted,
+        "FAILED" => End::Exited(code),
+        "CANCELLED" => End::Cancelled,
+        "TIMEOUT" => End::TimedOut,
+        "PREEMPTED" => End::Preempted,
+        "NODE_FAIL" => End::NodeFailure,
+        "OUT_OF_MEMORY" => End::OutOfMemory,
+        "BOOT_FAIL" | "DEADLINE" | "LAUNCH_FAILED" => End::NeverStarted,
+        _ => return Phase::Active,
+    })
+}
+
+/// A shell's code for squeue's wait status (`768`) or for sacct's `CODE:SIGNAL`.
+pub(super) fn exit_code(text: &str) -> i32 {
+    let number = |text: &str| text.parse::<u32>().unwrap_or(0);
+    let (code, signal) = match text.split_once(':') {
+        Some((code, signal)) => (number(code), number(signal)),
+        None => (number(text) >> 8, number(text)),
+    };
+    match signal & 0x7f {
+        0 => (code & 0xff).cast_signed(),
+        signal => 128 + signal.cast_signed(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn receipts_are_found_among_notices() {
+        for (stdout, id, cluster) in [
+            ("12\n", "12", None),
+            ("75168975;cluster2\n", "75168975", Some("cluster2")),
+            ("4 hours are left\n12\nthank you\n", "12", None),
+            ("Submitted batch job 9 on cluster b\n", "9", Some("b")),
+        ] {
+            assert_eq!(
+                receipt(stdout),
+                Some(SchedulerId { id: id.into(), cluster: cluster.map(Into::into) })
+            );
+        }
+        assert_eq!(receipt("no\n"), None);
+    }
+
+    #[test]
+    fn a_full_queue_a_refusal_and_silence_differ() {
+        for (stderr, full, silent) in [
+            (
+                "sbatch: error: Slurm temporarily unable to accept job, sleeping and retrying",
+                true,
+                false,
+            ),
+            ("sbatch: error: QOSMaxSubmitJobPerUserLimit", true, false),
+            ("sbatch: error: AssocGrpSubmitJobsLimit", true, false),
+            (
+                "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)",
+                false,
+                false,
+            ),
+            ("Batch job submission failed: Invalid partition name specified", false, false),
+            ("Batch job submission failed: Socket timed out on send/recv operation", false, true),
+            (
+                "Batch job submission failed: Unable to contact slurm controller (connect failure)",
+                false,
+                true,
+            ),
+        ] {
+            assert_eq!((is_queue_full(stderr), is_silence(stderr)), (full, silent), "{stderr}");
+        }
+    }
+
+    #[test]
+    fn the_least_limit_bounds_an_array() {
+        let size = "MaxArraySize            = 1001\n";
+        assert_eq!(max_array(size), Some(1001));
+        assert_eq!(
+            max_array(&format!("{size}SchedulerParameters     = a=1,max_array_tasks=50\n")),
+            Some(50)
+        );
+        assert_eq!(max_array(&format!("{size}MaxJobCount             = 100\n")), Some(99));
+        assert_eq!(max_array(""), None);
+    }
+
+    #[test]
+    fn states_become_phases() {
+        for (state, reason, priority, status, expected) in [
+            ("PENDING", "Resources", "7", "0", Phase::Pending),
+            ("PENDING", "JobHeldUser,None", "0", "0", Phase::Held),
+            ("PENDING", "JobHeldAdmin", "0", "0", Phase::Held),
+            ("PENDING", "launch failed requeued held", "7", "0", Phase::Held),
+            ("PENDING", "HRES_pre-run_failed", "0", "0", Phase::Held),
+            ("SPECIAL_EXIT", "JobHeldUser", "0", "768", Phase::Held),
+            ("RESV_DEL_HOLD", "ReservationDeleted", "0", "0", Phase::Held),
+            ("REQUEUE_HOLD", "None", "0", "0", Phase::Held),
+            ("RUNNING", "JobHeldUser", "0", "0", Phase::Active),
+            ("COMPLETING", "None", "7", "0", Phase::Active),
+            ("NEVER_SEEN", "None", "7", "0", Phase::Active),
+            ("FAILED", "NonZeroExitCode", "7", "768", Phase::Ended(End::Exited(3))),
+            ("FAILED", "JobLaunchFailure", "7", "9", Phase::Ended(End::Exited(137))),
+            ("FAILED", "None", "", "0:9", Phase::Ended(End::Exited(137))),
+            ("DEADLINE", "DeadLine", "7", "1", Phase::Ended(End::NeverStarted)),
+        ] {
+            assert_eq!(
+                phase(state, reason, priority, exit_code(status)),
+                expected,
+                "{state} {reason}"
+            );
+        }
+    }
+}

@@ -1,0 +1,289 @@
+//! From a launch to an sbatch file, and to the environment that sbatch runs in.
+
+use std::{ffi::OsString, path::Path};
+
+use sendoff_store::{Result, error};
+
+use super::parse::Id;
+use crate::{Launch, Memory, Settings, Span, script, validate::names_gpus};
+
+/// Slurm turns minutes into seconds in a signed 32-bit number.
+const MAX_MINUTES: u128 = i32::MAX as u128 / 60 - 1;
+
+/// The line by which a script says that it starts no step.
+pub(super) const NO_SRUN: &str = "# There is no srun: the job runs in the batch step.";
+
+/// Tells the job which cluster sbatch's receipt named.
+pub(super) const CLUSTER_VARIABLE: &str = "SENDOFF_SLURM_CLUSTER";
+
+pub(super) fn script(launch: &Launch) -> Result<String> {
+    launch.settings.validate()?;
+    text("the job's script", &launch.script)?;
+    text("the program", &launch.program.path)?;
+    let mut script = String::from("#!/bin/bash\n");
+    for (name, value) in directives(launch)? {
+        let plain = value.chars().all(|c| c.is_ascii_alphanumeric() || "-_/.,:%+@".contains(c));
+        script += &match (value.is_empty(), plain) {
+            (true, _) => format!("#SBATCH --{name}\n"),
+            (_, true) => format!("#SBATCH --{name}={value}\n"),
+            _ => format!(
+                "#SBATCH --{name}=\"{}\"\n",
+                value.replace('\\', "\\\\").replace('"', "\\\"")
+            ),
+        };
+    }
+    script.push('\n');
+    if clusters(launch).is_some() {
+        script += &format!("export {CLUSTER_VARIABLE}=$SLURM_CLUSTER_NAME\n");
+    }
+    let role: Vec<&str> = launch.role.iter().map(String::as_str).collect();
+    let mut start = script::join(launch.program.argv(&role));
+    if launch.settings.no_srun == Some(true) {
+        script += &format!("{NO_SRUN}\n");
+    } else {
+        start = format!("{} \\\n  {start}", srun(&launch.settings));
+    }
+    let slot = if launch.slots.is_some() { "$SLURM_ARRAY_TASK_ID" } else { "0" };
+    Ok(script + &script::body(launch, slot, &start))
+}
+
+fn srun(settings: &Settings) -> String {
+    let mut line =
+        format!("srun --nodes={} --ntasks={}", settings.nodes.unwrap_or(1), settings.ranks());
+    if settings.ranks() > 1 {
+        line += &format!(" --ntasks-per-node={}", settings.tasks_per_node.unwrap_or(1));
+    }
+    // Some versions do not inherit the count. A count of 1 would shut the task out of a whole node.
+    line += &match settings.cpus {
+        Some(cpus) => format!(" --cpus-per-task={cpus}"),
+        None => " ${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK}".to_owned(),
+    };
+    line += " --export=ALL --kill-on-bad-exit=1 --wait=0";
+    for word in settings.srun_args.iter().flatten() {
+        line += &format!(" {}", script::quote(word));
+    }
+    line
+}
+
+fn text<'a>(what: &str, path: &'a Path) -> Result<&'a str> {
+    path.to_str().filter(|text| !text.contains(char::is_control)).ok_or_else(|| {
+        error::invalid(format!(
+            "Slurm cannot be given {what} {path:?}, which holds a control character or is not UTF-8; \
+             choose another folder"
+        ))
+    })
+}
+
+/// Whole minutes, rounded up: Slurm has no finer limit, and to it 0 means for ever.
+pub(super) fn time(limit: Span) -> Result<String> {
+    let minutes = limit.0.as_nanos().div_ceil(60_000_000_000);
+    if minutes > MAX_MINUTES {
+        let message = format!(
+            "the option timeout is {limit}, more than Slurm can count; shorten or unset it"
+        );
+        return Err(error::invalid(message));
+    }
+    let clock = format!("{:02}:{:02}:00", minutes / 60 % 24, minutes % 60);
+    Ok(if minutes < 1440 { clock } else { format!("{}-{clock}", minutes / 1440) })
+}
+
+/// The `#SBATCH` lines, as long names and values. A flag's value is empty.
+fn directives(launch: &Launch) -> Result<Vec<(&str, String)>> {
+    let settings = &launch.settings;
+    let logs = text("the log folder", &launch.log_dir)?;
+    if logs.contains('\\') {
+        let message = format!(
+            "Slurm cannot write logs to {logs}, which holds a backslash; choose another folder"
+        );
+        return Err(error::invalid(message));
+    }
+    let log = if launch.slots.is_some() { "%A_%a" } else { "%j" };
+    let array = match (launch.slots, settings.max_running) {
+        (None, _) => None,
+        (Some(0), _) => {
+            return Err(error::invalid("Slurm has no empty arrays; submit at least one item"));
+        }
+        (Some(slots), None) => Some(format!("0-{}", slots - 1)),
+        (Some(slots), Some(most)) => Some(format!("0-{}%{most}", slots - 1)),
+    };
+    let parents: Vec<String> =
+        launch.after.iter().filter_map(|id| Id::parse(&id.id)).map(|id| id.to_string()).collect();
+    let parents = (!parents.is_empty()).then(|| format!("afterany:{}", parents.join(":")));
+    let dependency: Vec<&str> =
+        parents.as_deref().into_iter().chain(settings.by_name("dependency")).collect();
+
+    let number = |count: Option<u32>| count.map(|count| count.to_string());
+    let size = |memory: Option<Memory>| memory.map(|memory| format!("{}M", memory.whole_mib()));
+    let flag = |set: bool| set.then(String::new);
+    let kind = settings.gpu_type.as_ref().map(|kind| format!("{kind}:")).unwrap_or_default();
+    let gpus =
+        |count: Option<u32>| count.filter(|&count| count > 0).map(|count| format!("{kind}{count}"));
+    // Slurm would spread `--gpus` over nodes that have no rank.
+    let one_node = gpus(settings.gpus).is_some() && settings.by_name("nodes").is_none();
+
+    let lines = [
+        ("job-name", settings.name.clone()),
+        ("partition", settings.partition.clone()),
+        ("constraint", settings.constraint.clone()),
+        ("time", settings.timeout.map(time).transpose()?),
+        ("nodes", number(settings.nodes.or(one_node.then_some(1)))),
+        // `--gpus-per-task` is refused without it.
+        ("ntasks", number(gpus(settings.gpus_per_task).map(|_| settings.ranks()))),
+        ("ntasks-per-node", number(settings.tasks_per_node)),
+        ("cpus-per-task", number(settings.cpus)),
+        ("mem", size(settings.memory)),
+        ("mem-per-cpu", size(settings.memory_per_cpu)),
+        ("mem-per-gpu", size(settings.memory_per_gpu)),
+        ("gpus", gpus(settings.gpus)),
+        ("gpus-per-node", gpus(settings.gpus_per_node)),
+        ("gpus-per-task", gpus(settings.gpus_per_task)),
+        ("gres", settings.gres.clone()),
+        ("account", settings.account.clone()),
+        ("qos", settings.qos.clone()),
+        ("reservation", settings.reservation.clone()),
+        ("nodelist", settings.nodelist.clone()),
+        ("exclude", settings.exclude.clone()),
+        ("exclusive", flag(settings.exclusive == Some(true))),
+        ("comment", settings.comment.clone()),
+        ("mail-user", settings.mail_user.clone()),
+        ("mail-type", settings.mail_type.clone()),
+        ("begin", settings.begin.clone()),
+        ("hold", flag(settings.is_held())),
+        ("array", array),
+        ("dependency", (!dependency.is_empty()).then(|| dependency.join(","))),
+        ("chdir", Some(text("the working directory", &launch.cwd)?.to_owned())),
+        ("output", Some(format!("{}/{log}.log", logs.replace('%', "%%")))),
+        ("open-mode", Some("append".to_owned())),
+        ("requeue", flag(settings.by_name("no-requeue").is_none())),
+    ];
+    let named = settings.sbatch.iter().flatten().filter(|(name, _)| *name != "dependency");
+    let lines = lines.into_iter().filter_map(|(name, value)| Some((name, value?)));
+    Ok(lines.chain(named.map(|(name, value)| (name.as_str(), value.clone()))).collect())
+}
+
+/// The clusters that the submission is sent to, if it names any.
+pub(super) fn clusters(launch: &Launch) -> Option<&str> {
+    let variable = |wanted| launch.env.iter().find(|(name, _)| name == wanted)?.1.to_str();
+    launch
+        .settings
+        .by_name("clusters")
+        .or(variable("SBATCH_CLUSTERS"))
+        .or(variable("SLURM_CLUSTERS"))
+}
+
+/// The job's environment, less the variables that sbatch would let override a line or break the job.
+pub(super) fn environment(launch: &Launch) -> Result<Vec<(OsString, OsString)>> {
+    const ALWAYS: [&str; 7] =
+        ["ARRAY_INX", "ERROR", "EXPORT", "GET_USER_ENV", "NO_REQUEUE", "REQUEUE", "WAIT"];
+    let mut dropped = ALWAYS.map(String::from).to_vec();
+    for (name, _) in directives(launch)? {
+        let own = name.to_uppercase().replace('-', "_");
+        let variables: &[&str] = match name {
+            "time" => &["TIMELIMIT"],
+            "bb" => &["BURST_BUFFER"],
+            "switches" => &["REQ_SWITCH", "WAIT4SWITCH"],
+            "mem" | "mem-per-cpu" | "mem-per-gpu" => {
+                &["MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"]
+            }
+            "gpus" | "gpus-per-node" | "gpus-per-task" => {
+                &["GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK"]
+            }
+            _ => &[&own],
+        };
+        dropped.extend(variables.iter().map(|variable| variable.to_string()));
+    }
+    let overrides = |(name, value): &(OsString, OsString)| match &*name.to_string_lossy() {
+        "SLURM_CLUSTERS" => dropped.iter().any(|own| own == "CLUSTERS"),
+        "SLURM_HINT" => dropped.iter().any(|own| own == "HINT"),
+        "SBATCH_GRES" if launch.settings.counts_gpus() && names_gpus(&value.to_string_lossy()) => {
+            true
+        }
+        name => {
+            name.strip_prefix("SBATCH_").is_some_and(|name| dropped.iter().any(|own| own == name))
+        }
+    };
+    Ok(launch.env.iter().filter(|entry| !overrides(entry)).cloned().collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::{Options, SchedulerId};
+
+    fn launch(options: Options) -> Launch {
+        script::tests::launch(Path::new("/j"), options.into())
+    }
+
+    #[test]
+    fn only_what_was_asked_for_is_sent() {
+        let expected = "#!/bin/bash
+#SBATCH --chdir=/j
+#SBATCH --output=/j/%j.log
+#SBATCH --open-mode=append
+#SBATCH --requeue
+
+exec srun --nodes=1 --ntasks=1 ${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK} \
+--export=ALL --kill-on-bad-exit=1 --wait=0 \\
+  /j/program sendoff-role supervisor
+";
+        assert_eq!(script(&launch(Options::new())).unwrap(), expected);
+    }
+
+    #[test]
+    fn options_become_lines() {
+        let new = Options::new;
+        for (options, lines) in [
+            (new().name(r#"a "b" \ #$"#), r#"--job-name="a \"b\" \\ #$""#),
+            (new().timeout(Duration::from_millis(1)), "--time=00:01:00\n"),
+            (new().timeout(Duration::from_secs(90_001)), "--time=1-01:01:00\n"),
+            (new().memory(Memory::bytes(1)), "--mem=1M\n"),
+            (new().gpus(2).gpu_type("a100"), "--nodes=1\n#SBATCH --gpus=a100:2\n"),
+            (new().nodes(2).gpus_per_task(1), "--ntasks=2\n#SBATCH --gpus-per-task=1\n"),
+            (
+                new().nodes(2).tasks_per_node(3).cpus(4),
+                "--ntasks=6 --ntasks-per-node=3 --cpus-per-task=4",
+            ),
+            (new().sbatch("no-requeue", ""), "append\n#SBATCH --no-requeue\n"),
+            (new().srun_args(["--comment=$a b"]), "--wait=0 '--comment=$a b'"),
+            (new().no_srun(true), "\nexec /j/program"),
+        ] {
+            let script = script(&launch(options)).unwrap();
+            assert!(script.contains(lines), "{lines} in {script}");
+        }
+    }
+
+    #[test]
+    fn an_array_waits_for_its_parents() {
+        let after = ["7", "8_1"].map(|id| SchedulerId { id: id.into(), cluster: None }).into();
+        let array = Launch {
+            slots: Some(5),
+            after,
+            log_dir: "/5%".into(),
+            ..launch(Options::new().max_running(2))
+        };
+        let script = script(&array).unwrap();
+        for line in
+            ["--array=0-4%2\n", "--dependency=afterany:7:8_1\n", "--output=/5%%/%A_%a.log\n"]
+        {
+            assert!(script.contains(line), "{line} in {script}");
+        }
+    }
+
+    #[test]
+    fn what_slurm_cannot_carry_is_refused() {
+        for folder in ["/a\\b", "/a\nb"] {
+            assert!(script(&Launch { log_dir: folder.into(), ..launch(Options::new()) }).is_err());
+        }
+        assert!(script(&launch(Options::new().timeout(Duration::MAX))).is_err());
+    }
+
+    #[test]
+    fn variables_give_defaults_but_override_nothing() {
+        let mut launch = launch(Options::new().partition("low").memory(Memory::gib(1)));
+        let names = ["ACCOUNT", "PARTITION", "MEM_PER_CPU", "EXPORT", "OUTPUT", "WAIT"];
+        launch.env = names.map(|name| (format!("SBATCH_{name}").into(), "x".into())).into();
+        assert_eq!(environment(&launch).unwrap(), launch.env[..1]);
+    }
+}

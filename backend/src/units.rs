@@ -1,0 +1,99 @@
+//! Times, sizes and signals, with the text that stands for them in files and flags.
+
+mod memory;
+mod signal;
+mod span;
+
+use std::{fmt, marker::PhantomData, str::FromStr};
+
+pub use memory::Memory;
+use serde::de;
+pub use signal::Signal;
+pub use span::Span;
+
+/// Serialises a type as its text, and reads an integer as that integer's text.
+macro_rules! serde_as_text {
+    ($kind:ty, $expected:literal) => {
+        impl serde::Serialize for $kind {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $kind {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                let visitor = TextVisitor($expected, PhantomData);
+                // bincode cannot say what comes next.
+                match deserializer.is_human_readable() {
+                    true => deserializer.deserialize_any(visitor),
+                    false => deserializer.deserialize_str(visitor),
+                }
+            }
+        }
+    };
+}
+
+serde_as_text!(Span, "a time such as \"2h30m\", or a whole number of minutes");
+serde_as_text!(Memory, "a size such as \"7G\", or a whole number of MiB");
+serde_as_text!(Signal, "a signal such as \"USR1\"");
+
+struct TextVisitor<T>(&'static str, PhantomData<T>);
+
+impl<T: FromStr<Err: fmt::Display>> de::Visitor<'_> for TextVisitor<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0)
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+        text.parse().map_err(E::custom)
+    }
+
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<T, E> {
+        self.visit_str(&number.to_string())
+    }
+
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<T, E> {
+        self.visit_str(&number.to_string())
+    }
+}
+
+fn is_digits(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+/// Splits off the digits and points at the start of `text`.
+fn split_number(text: &str) -> (&str, &str) {
+    text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()))
+}
+
+/// A decimal number times `unit`, rounded up, with no float in between. It saturates.
+fn scale(number: &str, unit: u64) -> Option<u128> {
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, "0"));
+    if number.is_empty() || !is_digits(fraction) || !(whole.is_empty() || is_digits(whole)) {
+        return None;
+    }
+    let digit = |byte: u8| u128::from(byte - b'0');
+    let unit = u128::from(unit);
+    let whole =
+        whole.bytes().fold(0_u128, |sum, byte| sum.saturating_mul(10).saturating_add(digit(byte)));
+    let fraction =
+        fraction.bytes().rev().fold(0, |sum: u128, byte| (sum + digit(byte) * unit).div_ceil(10));
+    Some(whole.saturating_mul(unit).saturating_add(fraction))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn integers_and_text_both_deserialise() {
+        let read: (Span, Memory, Signal) = serde_json::from_str("[90, 512, 15]").unwrap();
+        let text = serde_json::to_string(&read).unwrap();
+        assert_eq!(text, r#"["1h30m","512M","TERM"]"#);
+        assert_eq!(serde_json::from_str::<(Span, Memory, Signal)>(&text).unwrap(), read);
+        assert!(serde_json::from_str::<Span>("-1").is_err());
+        assert!(serde_json::from_str::<Span>("1.5").is_err());
+    }
+}
