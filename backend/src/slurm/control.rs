@@ -223,15 +223,20 @@ fn update(cluster: Option<&str>, batches: &[Vec<String>], changes: &[Change]) ->
         let format: String = letters.map(|letter| format!("{SEPARATOR}%{letter}")).collect();
         let jobs: Vec<&str> = ids.iter().filter_map(|id| id.split('_').next()).collect();
         let mut squeue = client::tool("squeue", cluster)?;
-        squeue.args(["--noheader", "--all", "--states=PENDING", &format!("--format=%i{format}")]);
+        squeue.args([
+            "--noheader",
+            "--all",
+            "--array",
+            "--states=PENDING",
+            &format!("--format=%i{format}"),
+        ]);
         let output =
             client::call(squeue.arg(format!("--jobs={}", jobs.join(","))), "show the job")?;
         for mut row in output.stdout.lines().map(|line| line.split(SEPARATOR)) {
             let id = row.next().unwrap_or_default();
-            let id = id.split_once('%').map_or(id.to_owned(), |(ranges, _)| format!("{ranges}]"));
             for (change, value) in undoable.iter().zip(row) {
                 let value = if value == "(null)" { "" } else { value };
-                old.entry(format!("{}={value}", change.key)).or_default().push(id.clone());
+                old.entry(format!("{}={value}", change.key)).or_default().push(id.to_owned());
             }
         }
     }
