@@ -98,7 +98,9 @@ impl Receipt {
     pub fn slot(&self, slot: u64) -> Option<SchedulerId> {
         match self {
             Self::Jobs(ids) => ids.get(usize::try_from(slot).ok()?).cloned(),
-            Self::Array(array) => Some(SchedulerId { id: format!("{array}_{slot}"), ..array.clone() }),
+            Self::Array(array) => {
+                Some(SchedulerId { id: format!("{array}_{slot}"), ..array.clone() })
+            }
         }
     }
 
@@ -176,7 +178,9 @@ pub enum Control {
     Hold,
     Release,
     /// Stops a running job and queues it again. It never revives one that has ended.
-    Requeue { hold: bool },
+    Requeue {
+        hold: bool,
+    },
     /// Sends a signal to every process that the supervisor has started, and to the supervisor.
     Signal(i32),
     /// Changes what is set here, all or nothing, in a job that has not started.

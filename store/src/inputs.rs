@@ -44,15 +44,15 @@ impl InputWriter {
         })
     }
 
-    /// Adds the input that `encode` appends to the buffer it is given.
-    pub fn push(&mut self, encode: impl FnOnce(&mut Vec<u8>) -> Result<()>) -> Result<()> {
+    pub fn push(&mut self, encoded: &[u8]) -> Result<()> {
         if self.len.is_multiple_of(STRIDE) {
             self.index.extend((self.flushed + self.buffer.len() as u64).to_le_bytes());
         }
         // The record names its item, so that a damaged index cannot hand out another's input.
         records::frame(&mut self.buffer, |buffer| {
             buffer.extend(self.len.to_le_bytes());
-            encode(buffer)
+            buffer.extend(encoded);
+            Ok(())
         })?;
         self.len += 1;
         if self.buffer.len() >= 256 << 10 { self.flush() } else { Ok(()) }
@@ -123,9 +123,7 @@ mod tests {
         let input = |item: u64| item.to_string().repeat(item as usize % 300).into_bytes();
         let mut writer = InputWriter::create(&path).unwrap();
         for item in 0..1000 {
-            let encode =
-                |buffer: &mut Vec<u8>| buffer.write_all(&input(item)).doing("write", &path);
-            writer.push(encode).unwrap();
+            writer.push(&input(item)).unwrap();
         }
         assert_eq!(writer.finish().unwrap(), 1000);
         let (mut inputs, mut random) = (Inputs::open(&path).unwrap(), fastrand::Rng::with_seed(2));

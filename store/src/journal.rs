@@ -16,14 +16,14 @@ use crate::{Cause, Failure, Result, error::Doing, files};
 #[serde(tag = "entry", rename_all = "snake_case")]
 pub enum Entry {
     Checkpoint,
-    /// The first request to stop.
+    /// A request to stop; again if its cause changes.
     Interrupt {
         cause: Cause,
     },
     /// The task's processes are gone.
     End {
         ending: Ending,
-        usage: Usage,
+        usage: Option<Usage>,
     },
     /// The unit is in the queue again.
     Requeue {
@@ -95,16 +95,16 @@ impl Journal {
         Ok(Self(String::from_utf8_lossy(&bytes).lines().filter_map(parse).collect()))
     }
 
-    pub fn end(&self) -> Option<(Timestamp, &Ending, Usage)> {
+    pub fn end(&self) -> Option<(Timestamp, &Ending, Option<Usage>)> {
         self.0.iter().find_map(|line| match &line.entry {
             Entry::End { ending, usage } => Some((line.time, ending, *usage)),
             _ => None,
         })
     }
 
-    pub fn interruption(&self) -> Option<(Timestamp, Cause)> {
-        self.0.iter().find_map(|line| match line.entry {
-            Entry::Interrupt { cause } => Some((line.time, cause)),
+    pub fn last_cause(&self) -> Option<Cause> {
+        self.0.iter().rev().find_map(|line| match line.entry {
+            Entry::Interrupt { cause } => Some(cause),
             _ => None,
         })
     }

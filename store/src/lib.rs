@@ -12,6 +12,7 @@ pub mod format;
 pub mod id;
 pub mod inputs;
 pub mod journal;
+pub mod notice;
 pub mod packed;
 pub mod process;
 mod records;

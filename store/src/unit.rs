@@ -223,6 +223,10 @@ fn result_name(attempt: u32, rank: u32) -> String {
 pub struct Listing(Vec<String>);
 
 impl Listing {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn numbers<T: Numbered>(&self) -> impl Iterator<Item = u32> {
         self.0.iter().filter_map(|name| {
             let number = name.strip_prefix(T::NAME)?.strip_prefix('.')?.strip_suffix(".json")?;

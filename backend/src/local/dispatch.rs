@@ -109,7 +109,7 @@ fn start_what_fits(disk: &Disk, queue: &mut Queue, now: i64) {
                 return log::debug!("local job {} stays queued: {error}", entry.name());
             }
             Err(error) => {
-                log::warn!("local job {} cannot start: {error}", entry.name());
+                sendoff_store::warn!("local job {} cannot start: {error}", entry.name());
                 if let Ok(mut log) = disk.spec(entry.id).and_then(|spec| spec.log(entry.name())) {
                     let _ = writeln!(log, "sendoff: {error}");
                 }
@@ -173,7 +173,7 @@ fn rebuild(disk: &Disk, damaged: Option<&[u8]>) -> Result<Queue> {
     if let Some(text) = damaged {
         let copy = disk.0.join("queue.damaged");
         Draft::holding(&copy, READABLE, text)?.replace()?;
-        log::warn!(
+        sendoff_store::warn!(
             "the local queue was damaged, and is kept as {}; restart the jobs that were pending",
             copy.display()
         );

@@ -170,7 +170,7 @@ pub fn lend_slot() -> Option<Guard> {
     }
     place
         .change(PATIENCE, lend)
-        .inspect_err(|error| log::warn!("this job keeps its CPUs: {error}"))
+        .inspect_err(|error| sendoff_store::warn!("this job keeps its CPUs: {error}"))
         .ok()??;
     Some(Guard(place))
 }

@@ -72,7 +72,7 @@ pub fn warn_of_ignored(settings: &Settings) {
     let names = ignored(settings);
     if !names.is_empty() {
         WARNING.call_once(|| {
-            log::warn!("local jobs run on this machine, and ignore: {}", names.join(", "))
+            sendoff_store::warn!("local jobs run on this machine, and ignore: {}", names.join(", "))
         });
     }
 }

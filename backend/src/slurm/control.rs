@@ -250,7 +250,10 @@ fn update(cluster: Option<&str>, batches: &[Vec<String>], changes: &[Change]) ->
         for (pair, ids) in old {
             let pair = [pair];
             if let Err(error) = ids.chunks(BATCH).try_for_each(|ids| set(ids, &pair)) {
-                log::warn!("could not put back {} after a refused update: {error}", pair[0]);
+                sendoff_store::warn!(
+                    "could not put back {} after a refused update: {error}",
+                    pair[0]
+                );
             }
         }
     }

@@ -57,7 +57,7 @@ impl Allocation for Job {
         }
         match client::failure(&output, "requeue the job") {
             refusal if refusal.kind() == ErrorKind::Refused => {
-                log::info!("{refusal}");
+                sendoff_store::info!("{refusal}");
                 Ok(false)
             }
             silence => Err(silence),

@@ -103,7 +103,7 @@ impl Backend for Slurm {
             parse::receipt(&output.stdout).filter(|_| output.code().is_none_or(|code| code == 0));
         match id {
             Some(id) => {
-                output.stderr.lines().for_each(|line| log::info!("{line}"));
+                output.stderr.lines().for_each(|line| sendoff_store::info!("{line}"));
                 Ok(Submitted::Accepted(receipt(launch, id)))
             }
             None if output.succeeded() => {

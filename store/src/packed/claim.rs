@@ -16,6 +16,7 @@ use crate::{
     error::{self, Doing},
     files::{self, Draft, READABLE},
     format,
+    journal::Ending,
     records::{self, FRAME_BYTES, Reader},
     unit::Stream,
 };
@@ -56,6 +57,16 @@ pub enum Setback {
     Failed(Failure),
     /// Its worker died without a word.
     WorkerLost,
+}
+
+impl From<&Setback> for Ending {
+    fn from(setback: &Setback) -> Self {
+        match setback {
+            Setback::Interrupted(cause) => Self::Interrupted(*cause),
+            Setback::Failed(failure) => Self::Failed(failure.clone()),
+            Setback::WorkerLost => Self::Interrupted(Cause::NodeFailure),
+        }
+    }
 }
 
 /// How many items have each outcome.

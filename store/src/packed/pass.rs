@@ -80,6 +80,10 @@ impl PassDir {
         }
     }
 
+    pub fn is_missing(&self) -> bool {
+        !self.dir.exists()
+    }
+
     pub fn claim(&self, pass: &Pass) -> Result<bool> {
         files::claim_json(&self.dir.join("pass.json"), pass)
     }

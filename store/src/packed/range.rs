@@ -15,6 +15,33 @@ pub enum Verdict {
     Cancelled,
 }
 
+impl Verdict {
+    pub fn of(failure: Option<&Failure>) -> Self {
+        match failure {
+            None => Self::Completed,
+            Some(Failure::Cancelled) => Self::Cancelled,
+            Some(_) => Self::Failed,
+        }
+    }
+}
+
+impl Tally {
+    pub fn count(&mut self, verdict: Option<Verdict>) {
+        match verdict {
+            Some(Verdict::Completed) => self.completed += 1,
+            Some(Verdict::Failed) => self.failed += 1,
+            Some(Verdict::Cancelled) => self.cancelled += 1,
+            None => {}
+        }
+    }
+
+    pub fn merge(&mut self, other: Tally) {
+        self.completed += other.completed;
+        self.failed += other.failed;
+        self.cancelled += other.cancelled;
+    }
+}
+
 /// An item's outcome. If it has two, the one in the earlier claim stands.
 #[derive(Clone, Copy, Debug)]
 pub struct ItemView {
@@ -88,11 +115,7 @@ impl RangeView {
             match (tag, verdict, self.items.get_mut(place)) {
                 (_, Some(verdict), Some(item @ None)) => {
                     *item = Some(ItemView { verdict, take: number, offset: take.sound });
-                    *match verdict {
-                        Verdict::Completed => &mut self.tally.completed,
-                        Verdict::Failed => &mut self.tally.failed,
-                        Verdict::Cancelled => &mut self.tally.cancelled,
-                    } += 1;
+                    self.tally.count(Some(verdict));
                 }
                 (tag::CLAIM, ..) => take.claim = serde_json::from_slice(payload).ok(),
                 (tag::SETBACK, ..) => {

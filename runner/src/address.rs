@@ -1,0 +1,81 @@
+//! Functions as offsets, so that another process of the same build can call them.
+//!
+//! # Safety argument
+//!
+//! A [`Code`] is made in two ways. [`Code::of`] takes two functions whose types agree, and both are
+//! in the program's own file, at a distance from `ANCHOR` that is the same in every process of this
+//! build. [`Code::read`] takes bytes that a `Code` once wrote: every caller has them from a file or
+//! a record whose checksum held, and `read` refuses those of any other build. Someone who forges
+//! such a file can also replace the snapshot beside it, so that is no new power.
+#![allow(unsafe_code)]
+
+use std::io::{Read, Write};
+
+use sendoff_store::{ErrorKind, Result, error, sealed::Label};
+
+use crate::{build, task::Body};
+
+/// A static, since a small function can have two addresses in a release build.
+static ANCHOR: u8 = 0;
+
+/// Decodes the captures `C` and has the first argument rebuild the closure `F` from them.
+pub(crate) type Entry<Rebuild> = fn(Rebuild, &Label, &mut dyn Read) -> Result<Body>;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Code {
+    entry: usize,
+    rebuild: usize,
+}
+
+fn anchor() -> usize {
+    (&raw const ANCHOR).expose_provenance()
+}
+
+impl Code {
+    pub fn of<C, F>(entry: Entry<fn(C) -> F>, rebuild: fn(C) -> F) -> Self {
+        Self { entry: entry as usize, rebuild: rebuild as usize }
+    }
+
+    pub fn write(self, to: &mut impl Write) -> Result<(), String> {
+        let mut bytes = build::identity().map_err(|why| why.to_string())?.to_vec();
+        for address in [self.entry, self.rebuild] {
+            if !build::owns(address).map_err(|why| why.to_string())? {
+                return Err(
+                    "the closure is in a shared library; link its crate into the program".into()
+                );
+            }
+            bytes.extend((address.wrapping_sub(anchor()) as u64).to_le_bytes());
+        }
+        to.write_all(&bytes).map_err(|why| why.to_string())
+    }
+
+    /// `from` must have passed its checksum.
+    pub fn read(from: &mut dyn Read) -> Result<Self> {
+        let (mut identity, mut offsets) = ([0; 32], [[0; 8]; 2]);
+        let read = from
+            .read_exact(&mut identity)
+            .and_then(|()| from.read_exact(offsets.as_flattened_mut()));
+        let [entry, rebuild] =
+            offsets.map(|offset| anchor().wrapping_add(u64::from_le_bytes(offset) as usize));
+        if read.is_err() || identity != build::identity()? {
+            let message = "the task is from another build than the program that was started for it; \
+                           submit it again, with resume_from to keep its checkpoint";
+            return Err(error::new(ErrorKind::Data, message));
+        }
+        Ok(Self { entry, rebuild })
+    }
+
+    pub fn enter(self, label: &Label, captures: &mut dyn Read) -> Result<Body> {
+        let [entry, rebuild] =
+            [self.entry, self.rebuild].map(std::ptr::with_exposed_provenance::<()>);
+        // SAFETY: both addresses are functions of this build, as argued above. `entry` takes
+        // `rebuild` at its true type, and all Rust function pointers are ABI-compatible as arguments.
+        let (entry, rebuild) = unsafe {
+            (
+                std::mem::transmute::<*const (), Entry<fn()>>(entry),
+                std::mem::transmute::<*const (), fn()>(rebuild),
+            )
+        };
+        entry(rebuild, label, captures)
+    }
+}

@@ -1,0 +1,241 @@
+//! Running a command as a task, and judging how it ended.
+
+use std::{
+    ffi::OsString,
+    fs,
+    os::unix::process::{CommandExt, ExitStatusExt},
+    path::{Path, PathBuf},
+    process::{Command, ExitStatus, Stdio},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use nix::{
+    sys::signal::{Signal, kill, killpg},
+    unistd::Pid,
+};
+use sendoff_backend::{Settings, tree};
+use sendoff_store::{
+    Cause, Codec, Failure, Result,
+    error::{self, Doing},
+    files,
+    journal::Ending,
+    unit::Stream,
+};
+
+use crate::{
+    Context,
+    command::{Line, Output},
+    job::environment,
+    lock,
+    supervisor::process::reap,
+    task::Delivery,
+    variables, wait_for,
+};
+
+/// A signal reaches a job's processes one by one, so the command may hear of a stop before we do.
+const SIGNAL_LAG: Duration = Duration::from_millis(200);
+/// How long the supervisor may take to learn why the job is being stopped.
+const VERDICT_LAG: Duration = Duration::from_secs(1);
+
+/// Lets the thread that hears the supervisor reach the running command.
+#[derive(Default)]
+pub(crate) struct Control {
+    /// Whether the scheduler signalled this process, and so the command too.
+    pub was_signalled: Arc<AtomicBool>,
+    is_cut_short: AtomicBool,
+    /// The command, until it has been told to stop.
+    untold: Mutex<Option<Pid>>,
+}
+
+impl Control {
+    /// Tells a resumable command to save and exit.
+    pub fn stop(&self, settings: &Settings) {
+        if settings.is_resumable() {
+            let chosen =
+                settings.stop_signal.and_then(|signal| Signal::try_from(signal.number()).ok());
+            self.signal(chosen.unwrap_or(Signal::SIGTERM));
+        }
+    }
+
+    pub fn cut_short(&self) {
+        self.is_cut_short.store(true, SeqCst);
+        self.signal(Signal::SIGTERM);
+    }
+
+    fn signal(&self, signal: Signal) {
+        let _ = match (lock(&self.untold).take(), signal) {
+            // A second one could break into the save that the first began.
+            (Some(_), Signal::SIGTERM) if self.was_signalled.load(SeqCst) => Ok(()),
+            (Some(command), Signal::SIGTERM) => killpg(command, signal),
+            // Any other would kill the subprocesses that do not expect it.
+            (Some(command), _) => kill(command, signal),
+            (None, _) => Ok(()),
+        };
+    }
+}
+
+pub(super) fn run(
+    line: &Line,
+    context: &Context,
+    control: Option<&Control>,
+    delivery: Delivery,
+) -> Result<Ending> {
+    let (shared, unit) = (&context.shared, context.unit());
+    let dir = context.make_dir()?;
+    let result_file =
+        unit.dir().join(format!("reported.{}.{}.json", context.attempt, context.rank()));
+    let mut command = describe(line, context, &dir, &result_file)?;
+    let program = PathBuf::from(command.get_program());
+    let status = match control {
+        Some(control) => supervise(&mut command, context, control),
+        None => {
+            let stderr = if shared.settings.merge_stderr == Some(true) {
+                Stream::Stdout
+            } else {
+                Stream::Stderr
+            };
+            command.envs(
+                environment::read(&shared.job.environment_path(context.index)?)?
+                    .into_iter()
+                    .filter(|(name, _)| {
+                        !line.env().any(|(own, _)| own == name)
+                            && !name.to_str().is_some_and(variables::is_set_by_jobs)
+                    }),
+            );
+            command.current_dir(shared.settings.cwd.as_deref().unwrap_or(Path::new(".")));
+            command
+                .stdout(files::append(&unit.log(Stream::Stdout, 0))?)
+                .stderr(files::append(&unit.log(stderr, 0))?);
+            command.status()
+        }
+    };
+    let reported = files::if_present(fs::read(&result_file), &result_file)?;
+    if shared.job.is_packed() {
+        // A million items must not leave a million empty folders.
+        let _ = fs::remove_file(&result_file);
+        let _ = fs::remove_dir(&dir).and_then(|()| fs::remove_dir(unit.dir()));
+    }
+    let status = status.doing("start", &program)?;
+    let value = reported.map(|text| {
+        serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text))
+    });
+
+    let is_resumable = shared.settings.is_resumable();
+    let is_interrupted = match (control, &value) {
+        (None, _) | (_, Some(Ok(_))) => false,
+        (Some(_), _) if is_resumable => wait_for(SIGNAL_LAG, || context.interrupted()),
+        (Some(control), _) => {
+            status.success()
+                && context.interrupted()
+                && wait_for(VERDICT_LAG, || control.is_cut_short.load(SeqCst))
+        }
+    };
+    let code = status.code().unwrap_or(128 + status.signal().unwrap_or(0));
+    Ok(match (value.transpose(), status.signal()) {
+        _ if is_interrupted => Ending::Interrupted(Cause::Yielded),
+        (Ok(value), _) if status.success() || value.is_some() && context.interrupted() => {
+            delivery.deliver(Codec::MessagePack, &Output { code, value })?;
+            Ending::Completed
+        }
+        (Err(why), _) if status.success() => {
+            let chain = vec![
+                format!("the file ${} does not hold JSON", variables::RESULT),
+                why.to_string(),
+            ];
+            Ending::Failed(Failure::Task { chain })
+        }
+        (_, Some(signal)) => Ending::Failed(Failure::Signal { signal }),
+        (_, None) => Ending::Failed(Failure::Exit { code }),
+    })
+}
+
+fn supervise(
+    command: &mut Command,
+    context: &Context,
+    control: &Control,
+) -> std::io::Result<ExitStatus> {
+    let pid = Pid::from_raw(command.process_group(0).spawn()?.id() as i32);
+    *lock(&control.untold) = Some(pid);
+    if context.interrupted() {
+        // The scheduler's signal came before the command could hear it.
+        control.was_signalled.store(false, SeqCst);
+        control.stop(&context.shared.settings);
+    }
+    // Orphans become this process's children, and are reaped along the way.
+    let status = std::iter::from_fn(|| reap(true))
+        .find(|(ended, _)| *ended == pid)
+        .map(|(_, status)| status);
+    *lock(&control.untold) = None;
+    if context.interrupted() && context.shared.settings.is_resumable() {
+        // A wrapper shell dies of the signal while the program under it is still saving.
+        wait_for(Duration::MAX, || {
+            while reap(false).is_some() {}
+            killpg(pid, None).is_err()
+        });
+    }
+    tree::kill_all();
+    status.ok_or_else(|| std::io::Error::other("its exit status was lost"))
+}
+
+fn describe(line: &Line, context: &Context, dir: &Path, result_file: &Path) -> Result<Command> {
+    let (job, settings, rank) =
+        (&context.shared.job, &context.shared.settings, context.shared.rank);
+    let launcher = settings.launcher.iter().flatten().map(OsString::from);
+    // A bare program name is looked up in PATH, not in the directory.
+    let is_path = |at: usize, word: &OsString| at > 0 || word.as_encoded_bytes().contains(&b'/');
+    let argv = line
+        .argv()
+        .enumerate()
+        .map(|(at, word)| if is_path(at, &word) { frozen(word, context) } else { word });
+    let mut words = launcher.chain(argv);
+    let mut command =
+        Command::new(words.next().ok_or_else(|| error::invalid("the command is empty"))?);
+    command.args(words).stdin(Stdio::null());
+    command
+        .env(variables::JOB_ID, context.job_id().to_string())
+        .env(variables::ATTEMPT, context.attempt.to_string());
+    command
+        .env(variables::DIR, dir)
+        .env(variables::RESULT, result_file)
+        .env(variables::PROGRESS, context.unit().progress());
+    command
+        .env(variables::RANK, rank.rank.to_string())
+        .env(variables::WORLD_SIZE, context.world_size().to_string());
+    if job.spec.shape.is_array() {
+        command.env(variables::INDEX, context.index.to_string());
+    }
+    // Some libraries go distributed as soon as these are set, so a plain job has none.
+    if settings.nodes.is_some() || settings.tasks_per_node.is_some() || context.world_size() > 1 {
+        let numbers =
+            [rank.rank, rank.local_rank, context.world_size(), rank.local_size, rank.node_rank];
+        let (host, port) = context.rendezvous();
+        let values =
+            numbers.map(|number| number.to_string()).into_iter().chain([host, port.to_string()]);
+        command.envs(variables::TORCH.into_iter().zip(values));
+    }
+    command.envs(line.env());
+    Ok(command)
+}
+
+/// Points a word that names a path of `snapshot`, or something inside one, at the copy.
+fn frozen(word: OsString, context: &Context) -> OsString {
+    let job = &context.shared.job;
+    let (Some(originals), Some(cwd)) = (&job.spec.options.snapshot, &job.spec.options.cwd) else {
+        return word;
+    };
+    let named: PathBuf = cwd.join(&word).components().collect();
+    let copy_of = |original: &PathBuf| {
+        let inside = named.strip_prefix(original).ok().filter(|_| !word.is_empty())?;
+        let copy: PathBuf = environment::frozen_dir(job.dir())
+            .join(original.file_name()?)
+            .join(inside)
+            .components()
+            .collect();
+        copy.exists().then(|| copy.into_os_string())
+    };
+    originals.iter().find_map(copy_of).unwrap_or(word)
+}

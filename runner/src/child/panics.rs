@@ -1,0 +1,74 @@
+//! Turning a panic into a `Failure`, also where it aborts.
+
+use std::{
+    any::Any,
+    backtrace::{Backtrace, BacktraceStatus},
+    cell::RefCell,
+    panic::{self, AssertUnwindSafe},
+    sync::{Once, OnceLock},
+};
+
+use sendoff_store::Failure;
+
+/// A message or a backtrace is cut to this, so that a failure stays small.
+const MAX_TEXT_BYTES: usize = 16 << 10;
+
+type Watcher = Box<dyn Fn(&Failure) + Send + Sync>;
+static WATCHER: OnceLock<Watcher> = OnceLock::new();
+
+thread_local! {
+    static LAST: RefCell<Option<Failure>> = const { RefCell::new(None) };
+}
+
+pub(super) fn shorten(mut text: String) -> String {
+    let end = (0..=MAX_TEXT_BYTES.min(text.len())).rfind(|end| text.is_char_boundary(*end));
+    text.truncate(end.unwrap_or(0));
+    text
+}
+
+fn message_of(payload: &(dyn Any + Send)) -> String {
+    let text = payload
+        .downcast_ref::<&str>()
+        .copied()
+        .or(payload.downcast_ref::<String>().map(String::as_str));
+    shorten(text.unwrap_or("a value that is not text").to_owned())
+}
+
+/// Has every panic of this process reported as it happens.
+pub(super) fn watch(watcher: impl Fn(&Failure) + Send + Sync + 'static) {
+    let _ = WATCHER.set(Box::new(watcher));
+}
+
+pub(super) fn catch<T>(call: impl FnOnce() -> T) -> Result<T, Failure> {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let earlier = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            // An inline task shares this hook with its submitter, whose panics should stay cheap.
+            let backtrace = if WATCHER.get().is_some() {
+                Backtrace::force_capture()
+            } else {
+                Backtrace::capture()
+            };
+            let failure = Failure::Panic {
+                message: message_of(info.payload()),
+                location: info.location().map(ToString::to_string),
+                backtrace: (backtrace.status() == BacktraceStatus::Captured)
+                    .then(|| shorten(backtrace.to_string())),
+            };
+            if let Some(watcher) = WATCHER.get() {
+                watcher(&failure);
+            }
+            let _ = LAST.try_with(|last| last.replace(Some(failure)));
+            earlier(info);
+        }));
+    });
+    panic::catch_unwind(AssertUnwindSafe(call)).map_err(|payload| {
+        // A panic from another thread, or past a hook of the task's own, has only its message.
+        let message = message_of(&*payload);
+        let hooked = LAST.take().filter(
+            |last| matches!(last, Failure::Panic { message: seen, .. } if *seen == message),
+        );
+        hooked.unwrap_or(Failure::Panic { message, location: None, backtrace: None })
+    })
+}

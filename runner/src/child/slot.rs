@@ -1,0 +1,200 @@
+//! A worker's slot: runs the items of the ranges that its supervisor claims for it.
+
+use std::{
+    collections::BTreeSet,
+    fs::File,
+    io::{self, Seek, Write},
+    sync::{
+        Arc, Mutex,
+        mpsc::{self, Receiver, RecvTimeoutError::Timeout},
+    },
+    time::{Duration, Instant},
+};
+
+use sendoff_backend::Settings;
+use sendoff_store::{
+    Cause, Failure, Result,
+    error::Doing,
+    files,
+    journal::Ending,
+    packed::{Claim, ClaimWriter, Pass, PassDir, RangeView, Setback},
+    unit::Stream,
+};
+
+use super::{print_to, wire::Note, work::Work};
+use crate::{
+    Context,
+    job::{Next, PackedReader, Spent},
+    lock,
+    task::Delivery,
+    wait_for,
+};
+
+/// Results reach the disk at least this often.
+const SYNC_EVERY: Duration = Duration::from_secs(1);
+/// Quick items share one look at the bans.
+const BANS_EVERY: Duration = Duration::from_millis(1);
+/// A scheduler signals a job's processes one by one, so an item's subprocess may die first.
+const SIGNAL_LAG: Duration = Duration::from_millis(200);
+
+/// Records an attempt at an item that gave no result, and says whether the item runs again.
+pub(crate) fn settle(
+    writer: &mut ClaimWriter,
+    place: usize,
+    (earlier, setback): (&[Setback], Setback),
+    settings: &Settings,
+) -> Result<bool> {
+    // An item may have begun late in its worker's time, so it gets more whether or not it saves.
+    match Spent::of_item(earlier).next(&Ending::from(&setback), true, settings) {
+        Next::Again => writer.setback(place, &setback).map(|()| true),
+        Next::Finish(failure) => {
+            writer.failure(place, &failure.unwrap_or(Failure::Cancelled)).map(|()| false)
+        }
+    }
+}
+
+pub(super) fn run(
+    work: &mut Work,
+    context: &mut Context,
+    claimed: &Receiver<(usize, u32)>,
+) -> Result<Ending> {
+    let job = context.shared.job.clone();
+    let pass = job.packed().pass_of_worker(context.index)?;
+    let passes = job.packed().passes()?.to_vec();
+    let mut slot = Slot {
+        work,
+        context,
+        dir: PassDir::of(job.dir(), pass.number),
+        pass,
+        passes,
+        result: Vec::new(),
+    };
+    let unsynced = &Mutex::new(None::<File>);
+    std::thread::scope(|scope| {
+        let (_running, ended) = mpsc::channel::<()>();
+        scope.spawn(move || {
+            while ended.recv_timeout(SYNC_EVERY) == Err(Timeout) {
+                let _ = lock(unsynced).as_ref().map(File::sync_data);
+            }
+        });
+        slot.context.shared.tell(&Note::Idle);
+        for (range, take) in claimed {
+            if let Some(ending) = slot.run_range(range, take, unsynced)? {
+                return Ok(ending);
+            }
+            slot.context.shared.tell(&Note::Idle);
+        }
+        Ok(Ending::Completed)
+    })
+}
+
+struct Slot<'a> {
+    work: &'a mut Work,
+    context: &'a mut Context,
+    pass: Arc<Pass>,
+    passes: Vec<Arc<Pass>>,
+    dir: PassDir,
+    result: Vec<u8>,
+}
+
+impl Slot<'_> {
+    /// Returns an ending if the slot was stopped. The supervisor records what it was stopped in.
+    fn run_range(
+        &mut self,
+        range: usize,
+        take: u32,
+        unsynced: &Mutex<Option<File>>,
+    ) -> Result<Option<Ending>> {
+        let shared = self.context.shared.clone();
+        let mut view = RangeView::new(&self.dir, &self.pass, range);
+        view.refresh(take)?;
+        let (path, mut writer) = (self.dir.claim_path(range, take), view.writer()?);
+        *lock(unsynced) = writer.file.try_clone().ok();
+
+        let open = |stream| files::append(&Claim::log(&path, stream));
+        let logs = [open(Stream::Stdout)?, open(Stream::Stderr)?];
+        let is_merged = shared.settings.merge_stderr == Some(true);
+        print_to(&logs[0], Some(&logs[usize::from(!is_merged)])).doing("print beside", &path)?;
+        let lengths = || {
+            let _ = io::stdout().flush();
+            logs.each_ref().map(|mut log| log.seek(io::SeekFrom::End(0)).unwrap_or(0))
+        };
+
+        let (mut marked, mut banned, mut looked) = (lengths(), BTreeSet::new(), None::<Instant>);
+        for (place, position) in
+            self.pass.range(range).enumerate().filter(|(place, _)| view.item(*place).is_none())
+        {
+            let item = self.pass.items.get(position).unwrap_or(position);
+            let mut setbacks = view.setbacks(place).to_vec();
+            let mut runs_again = true;
+            while runs_again {
+                if shared.is_stopping() {
+                    return Ok(Some(Ending::Completed));
+                }
+                if looked.is_none_or(|looked| looked.elapsed() >= BANS_EVERY) {
+                    (banned, looked) = (self.dir.banned()?, Some(Instant::now()));
+                }
+                let ending = match banned.contains(&item) {
+                    true => Ending::Interrupted(Cause::Cancelled),
+                    false => self.run_item(item, setbacks.len()),
+                };
+                if marked != lengths() {
+                    marked = lengths();
+                    writer.mark(place, marked)?;
+                }
+                let setback = match ending {
+                    Ending::Completed => writer
+                        .value(place, &self.result)
+                        .err()
+                        .map(|why| Setback::Failed(Failure::Task { chain: vec![why.to_string()] })),
+                    _ if shared.is_stopping() => {
+                        return writer.flush().map(|()| Some(Ending::Interrupted(Cause::Yielded)));
+                    }
+                    Ending::Failed(failure) => Some(Setback::Failed(failure)),
+                    Ending::Interrupted(cause) => Some(Setback::Interrupted(cause)),
+                };
+                runs_again = match setback {
+                    Some(setback) => {
+                        let again = settle(
+                            &mut writer,
+                            place,
+                            (&setbacks, setback.clone()),
+                            &shared.settings,
+                        )?;
+                        setbacks.push(setback);
+                        again
+                    }
+                    None => false,
+                };
+                // A write per item is what tells, after a crash, which item it was.
+                writer.flush()?;
+            }
+        }
+        Ok(None)
+    }
+
+    fn run_item(&mut self, item: u64, setbacks: usize) -> Ending {
+        let context = &mut *self.context;
+        (context.index, context.attempt) = (item, setbacks as u32 + 1);
+        context.life = PackedReader::life(&self.passes, self.pass.number, item);
+        self.result.clear();
+        let ending = self.work.run(context, Delivery::Buffer(&mut self.result));
+        if matches!(&ending, Ending::Failed(failure) if smells_of_a_signal(failure)) {
+            wait_for(SIGNAL_LAG, || context.interrupted());
+        }
+        ending
+    }
+}
+
+/// Only such failures wait to see whether a stop follows; a million others could not afford to.
+fn smells_of_a_signal(failure: &Failure) -> bool {
+    let words =
+        ["signal", "SIGTERM", "exit status", "ExitStatus", "143", "Broken pipe", "BrokenPipe"];
+    let mentions = |text: &String| words.iter().any(|word| text.contains(word));
+    match failure {
+        Failure::Signal { .. } | Failure::Exit { code: 128.. } => true,
+        Failure::Task { chain } => chain.iter().any(mentions),
+        Failure::Panic { message, .. } => mentions(message),
+        _ => false,
+    }
+}

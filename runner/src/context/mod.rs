@@ -1,0 +1,201 @@
+//! What a task knows of its job, and how it keeps its progress.
+
+mod lockstep;
+mod shared;
+
+use std::{
+    fmt,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use sendoff_store::{Error, ErrorKind, JobId, Result, error, files, sealed::Sealed, unit::Unit};
+use serde::{Serialize, de::DeserializeOwned};
+pub(crate) use shared::{Rank, Shared};
+
+use crate::job::environment::copy_tree;
+
+/// A task's view of its job: where it runs, how long it has, and its checkpoints.
+///
+/// A task is *resumable* once it calls [`restore`](Self::restore), [`checkpoint`](Self::checkpoint)
+/// or [`save`](Self::save).
+pub struct Context {
+    /// A copy of `shared.attention`, so that the quick path follows one pointer.
+    attention: Arc<AtomicBool>,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) index: u64,
+    pub(crate) attempt: u32,
+    pub(crate) life: u32,
+}
+
+impl Context {
+    pub(crate) fn new(shared: Arc<Shared>, index: u64) -> Self {
+        let (attempt, life) = (shared.attempt.number, shared.attempt.life);
+        Self { attention: shared.attention.clone(), shared, index, attempt, life }
+    }
+
+    pub(crate) fn unit(&self) -> Unit {
+        self.shared.job.item(self.index)
+    }
+
+    /// The id of this job, or of this item of an array.
+    pub fn job_id(&self) -> JobId {
+        self.shared.job.item_id(self.index)
+    }
+
+    /// How many times the task has been started, this one included: 1 at first.
+    pub fn attempt(&self) -> u32 {
+        self.attempt
+    }
+
+    /// This process's number in the job, from 0.
+    pub fn rank(&self) -> u32 {
+        self.shared.rank.rank
+    }
+
+    /// This process's number on its node, from 0.
+    pub fn local_rank(&self) -> u32 {
+        self.shared.rank.local_rank
+    }
+
+    /// How many ranks the job has.
+    pub fn world_size(&self) -> u32 {
+        self.shared.attempt.world_size
+    }
+
+    /// This node's position in [`hosts`](Self::hosts).
+    pub fn node_rank(&self) -> u32 {
+        self.shared.rank.node_rank
+    }
+
+    /// The scheduler's names for the job's nodes. Rank 0 is on the first.
+    pub fn hosts(&self) -> &[String] {
+        &self.shared.attempt.hosts
+    }
+
+    /// Where the ranks meet: rank 0's host, and a port that was free there when the attempt began.
+    ///
+    /// Rank 0 passes it to `TcpListener::bind` and the others to `TcpStream::connect`.
+    pub fn rendezvous(&self) -> (String, u16) {
+        self.shared.attempt.rendezvous.clone()
+    }
+
+    /// The time until this attempt's limit, or `None` if it has none.
+    pub fn time_left(&self) -> Option<Duration> {
+        self.shared.time_left()
+    }
+
+    /// A folder for the task's own files, which lasts across attempts and which all ranks share.
+    ///
+    /// If it cannot be made, using it gives the error.
+    pub fn dir(&self) -> PathBuf {
+        self.make_dir().unwrap_or_else(|_| self.unit().work_dir(self.life))
+    }
+
+    pub(crate) fn make_dir(&self) -> Result<PathBuf> {
+        let dir = self.unit().work_dir(self.life);
+        if self.life == 1
+            && let Some((source, life)) = self.shared.job.inheritance(self.index)?
+            && source.work_dir(life).exists()
+            && !dir.exists()
+        {
+            let copy = dir.with_extension(format!("copy.{}.{}", self.attempt, self.rank()));
+            copy_tree(&source.work_dir(life), &copy, &mut Vec::new())?;
+            if std::fs::rename(&copy, &dir).is_err() {
+                // Another rank's copy came first.
+                let _ = std::fs::remove_dir_all(&copy);
+            }
+        }
+        files::make_dir(&dir).map(|()| dir)
+    }
+
+    /// Reports that `done` of `total` steps are done. It is cheap; rank 0's reports are shown.
+    pub fn progress(&self, done: u64, total: u64) {
+        if self.rank() == 0 {
+            self.shared.report_progress(self.index, done, total);
+        }
+    }
+
+    /// Whether the job is being stopped.
+    #[inline]
+    pub fn interrupted(&self) -> bool {
+        self.shared.is_stopping()
+    }
+
+    /// The state that was last saved, or `None` if there is none yet.
+    ///
+    /// # Errors
+    ///
+    /// If the checkpoint is damaged or does not decode as `T`. It stays as it is.
+    pub fn restore<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+        self.shared.become_resumable();
+        let find =
+            |unit: Unit, life| unit.checkpoints(life).to_restore(self.rank(), self.world_size());
+        let path = match find(self.unit(), self.life)? {
+            Some(own) => Some(own),
+            None => match self.shared.job.inheritance(self.index)? {
+                Some((source, life)) => find(source, life)?,
+                None => None,
+            },
+        };
+        path.map(|path| Sealed::open(&path)?.decode()).transpose()
+    }
+
+    /// Marks a point from which the task could resume. Unless a save is due, it costs one atomic load.
+    ///
+    /// It saves `state` every `checkpoint_interval`, and when the job is being stopped.
+    ///
+    /// # Errors
+    ///
+    /// If the job is being stopped, or the save fails. Pass the error up with `?`.
+    #[inline]
+    pub fn checkpoint<T: Serialize + ?Sized>(&self, state: &T) -> Result<()> {
+        if self.attention.load(Ordering::Relaxed) { self.attend(state) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn attend<T: Serialize + ?Sized>(&self, state: &T) -> Result<()> {
+        let duty = self.shared.duty();
+        if duty.save {
+            self.save(state)?;
+        }
+        if duty.stop {
+            self.shared.await_other_ranks();
+            return Err(stopped());
+        }
+        Ok(())
+    }
+
+    /// Saves `state` now, in place of the previous checkpoint.
+    pub fn save<T: Serialize + ?Sized>(&self, state: &T) -> Result<()> {
+        self.shared.become_resumable();
+        let checkpoints = self.unit().checkpoints(self.life);
+        self.shared.save(&checkpoints, state)
+    }
+
+    /// The error with which a task stops early, to be started again: `return Err(ctx.stop())`.
+    ///
+    /// If the job was not being stopped, the requeue counts against `max_timeouts`.
+    pub fn stop(&self) -> anyhow::Error {
+        stopped().into()
+    }
+}
+
+fn stopped() -> Error {
+    error::new(ErrorKind::Stopped, "the task stopped, to be started again")
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Context");
+        fields
+            .field("job_id", &self.job_id())
+            .field("attempt", &self.attempt)
+            .field("rank", &self.rank());
+        fields.finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,231 @@
+//! The state of a task's process, which its threads, its items and its signal handlers share.
+
+use std::{
+    fs,
+    io::Write,
+    sync::{
+        Arc, Condvar, Mutex, OnceLock, PoisonError, Weak,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    thread::{self, Thread},
+    time::{Duration, Instant},
+};
+
+use sendoff_backend::Settings;
+use sendoff_store::{Result, checkpoints::Checkpoints, files, sealed, unit::Attempt};
+use serde::{Deserialize, Serialize};
+
+use super::lockstep::Lockstep;
+use crate::{child::wire::Note, job::StoredJob, lock};
+
+const TICK: Duration = Duration::from_millis(250);
+/// How long `time_left` waits for the supervisor to learn a limit that the user did not set.
+const LIMIT_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Rank {
+    pub rank: u32,
+    pub local_rank: u32,
+    pub local_size: u32,
+    pub node_rank: u32,
+}
+
+/// What a call of `checkpoint` has to do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Duty {
+    pub save: bool,
+    pub stop: bool,
+}
+
+pub(crate) struct Shared {
+    pub job: Arc<StoredJob>,
+    pub settings: Settings,
+    pub attempt: Attempt,
+    pub rank: Rank,
+    /// Whether `checkpoint` has anything to do or to find out.
+    pub attention: Arc<AtomicBool>,
+    pub stopping: Arc<AtomicBool>,
+    is_save_due: AtomicBool,
+    is_resumable: AtomicBool,
+    /// How many saves there have been. Held while one is written.
+    saves: Mutex<u64>,
+    last_save: Mutex<Instant>,
+    /// The outer `None` until the supervisor has said.
+    deadline: Mutex<Option<Option<Instant>>>,
+    deadline_known: Condvar,
+    progress: Mutex<Option<(u64, u64, u64)>>,
+    lockstep: Option<Lockstep>,
+    ticker: OnceLock<Option<Thread>>,
+    tell: Box<dyn Fn(&Note) + Send + Sync>,
+    this: Weak<Self>,
+}
+
+impl Shared {
+    pub fn new(
+        job: Arc<StoredJob>,
+        settings: Settings,
+        index: u64,
+        (attempt, rank): (Attempt, Rank),
+        tell: impl Fn(&Note) + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        let lockstep =
+            (attempt.world_size > 1).then(|| Lockstep::new(job.item(index), &attempt, rank.rank));
+        let shared = Arc::new_cyclic(|this| Self {
+            job,
+            settings,
+            attempt,
+            rank,
+            // The first call has to say that the task is resumable.
+            attention: Arc::new(AtomicBool::new(true)),
+            stopping: Default::default(),
+            is_save_due: Default::default(),
+            is_resumable: Default::default(),
+            saves: Mutex::new(0),
+            last_save: Mutex::new(Instant::now()),
+            deadline: Mutex::new(None),
+            deadline_known: Condvar::new(),
+            progress: Mutex::new(None),
+            lockstep,
+            ticker: OnceLock::new(),
+            tell: Box::new(tell),
+            this: this.clone(),
+        });
+        if shared.lockstep.is_some() {
+            shared.ticker();
+        }
+        shared
+    }
+
+    pub fn tell(&self, note: &Note) {
+        (self.tell)(note);
+    }
+
+    #[inline]
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.load(SeqCst)
+    }
+
+    pub fn stop(&self) {
+        self.stopping.store(true, SeqCst);
+        self.attention.store(true, SeqCst);
+        if let Some(Some(ticker)) = self.ticker.get() {
+            ticker.unpark();
+        }
+    }
+
+    pub fn set_time_left(&self, left: Option<Duration>) {
+        *lock(&self.deadline) = Some(left.and_then(|left| Instant::now().checked_add(left)));
+        self.deadline_known.notify_all();
+    }
+
+    pub(super) fn time_left(&self) -> Option<Duration> {
+        let waited =
+            self.deadline_known
+                .wait_timeout_while(lock(&self.deadline), LIMIT_PATIENCE, |at| at.is_none());
+        let deadline = (*waited.unwrap_or_else(PoisonError::into_inner).0.get_or_insert(None))?;
+        Some(deadline.saturating_duration_since(Instant::now()))
+    }
+
+    pub(super) fn become_resumable(&self) {
+        if !self.is_resumable.swap(true, SeqCst) {
+            self.tell(&Note::Resumable);
+            self.ticker();
+        }
+    }
+
+    pub(super) fn duty(&self) -> Duty {
+        self.become_resumable();
+        if let Some(lockstep) = &self.lockstep {
+            return lockstep.enter();
+        }
+        // Cleared before the flags are read, so that one set meanwhile is seen by the next call.
+        self.attention.store(false, SeqCst);
+        let stop = self.is_stopping();
+        if stop {
+            self.attention.store(true, SeqCst);
+        }
+        Duty { save: self.is_save_due.swap(false, SeqCst) || stop, stop }
+    }
+
+    pub(super) fn save<T: Serialize + ?Sized>(
+        &self,
+        checkpoints: &Checkpoints,
+        state: &T,
+    ) -> Result<()> {
+        let mut saves = lock(&self.saves);
+        // A save that fails uses up its number, or this rank's numbers would drift from the others'.
+        *saves += 1;
+        let number = match (&self.lockstep, self.job.is_packed()) {
+            (Some(_), _) => (self.attempt.number, *saves),
+            (None, false) => (self.attempt.number, 0),
+            // The attempts of different workers have no order, so a packed item has one file.
+            (None, true) => (0, 0),
+        };
+        let path = checkpoints.path(number, self.rank.rank, self.attempt.world_size);
+        sealed::write(&path, self.job.spec.result.codec, state)?;
+        *lock(&self.last_save) = Instant::now();
+        self.tell(&Note::Saved);
+        checkpoints.prune(self.rank.rank)
+    }
+
+    /// Keeps a rank that has saved from closing its sockets on one that has yet to.
+    pub(super) fn await_other_ranks(&self) {
+        if let Some(lockstep) = &self.lockstep {
+            lockstep.await_save(*lock(&self.saves));
+        }
+    }
+
+    pub(super) fn report_progress(&self, index: u64, done: u64, total: u64) {
+        *lock(&self.progress) = Some((index, done, total));
+        self.ticker();
+    }
+
+    /// Progress is a courtesy: it is not synced, and failing to write it fails nothing.
+    pub fn flush_progress(&self) {
+        static WRITING: Mutex<()> = Mutex::new(());
+        let _writing = lock(&WRITING);
+        let Some((index, done, total)) = lock(&self.progress).take() else { return };
+        let path = self.job.item(index).progress();
+        let draft = path.with_extension("new");
+        let _ = fs::remove_file(&draft);
+        if let Ok(mut file) = files::append(&draft) {
+            let _ = writeln!(file, "{done}/{total}").and_then(|()| fs::rename(draft, path));
+        }
+    }
+
+    /// Starts the thread that keeps time, if it is not running. It ends when the task has.
+    fn ticker(&self) {
+        let (this, pause) = (self.this.clone(), TICK.min(self.settings.checkpoint_every()));
+        let keep_time = move || {
+            thread::park_timeout(pause);
+            while this.upgrade().map(|shared| shared.tick()).is_some() {
+                thread::park_timeout(pause);
+            }
+        };
+        self.ticker.get_or_init(|| {
+            thread::Builder::new()
+                .name("sendoff-ticker".into())
+                .spawn(keep_time)
+                .ok()
+                .map(|ticker| ticker.thread().clone())
+        });
+    }
+
+    fn tick(&self) {
+        let is_due = lock(&self.last_save).elapsed() >= self.settings.checkpoint_every();
+        let is_taken_up = match &self.lockstep {
+            Some(lockstep) => lockstep.tick(is_due, self.is_stopping()),
+            // While a slow save is being written, the next is not yet due.
+            None if is_due && self.saves.try_lock().is_ok() => {
+                self.is_save_due.store(true, SeqCst);
+                self.attention.store(true, SeqCst);
+                true
+            }
+            None => false,
+        };
+        if is_taken_up {
+            *lock(&self.last_save) = Instant::now();
+        }
+        self.flush_progress();
+    }
+}

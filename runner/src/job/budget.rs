@@ -1,0 +1,138 @@
+//! Whether a run goes on after an attempt that gave no result.
+
+use sendoff_backend::Settings;
+use sendoff_store::{
+    Cause, Failure, Result,
+    journal::{Ending, Entry},
+    packed::Setback,
+    unit::Attempt,
+};
+
+use super::{StoredJob, View};
+
+/// A task that takes its node or its worker down must not do so for ever.
+const MAX_UNEXPLAINED_DEATHS: u32 = 5;
+
+/// How a run's earlier attempts ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Spent {
+    timeouts: u32,
+    preemptions: u32,
+    deaths: u32,
+    failures: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Next {
+    Again,
+    /// `None` if the run completed.
+    Finish(Option<Failure>),
+}
+
+impl Spent {
+    /// An attempt of which nothing was recorded died with its node.
+    fn add(&mut self, ending: Option<&Ending>) {
+        match ending {
+            Some(Ending::Failed(_)) => self.failures += 1,
+            Some(Ending::Interrupted(Cause::TimeLimit | Cause::Yielded)) => self.timeouts += 1,
+            Some(Ending::Interrupted(Cause::Preempted)) => self.preemptions += 1,
+            Some(Ending::Interrupted(Cause::NodeFailure)) | None => self.deaths += 1,
+            Some(_) => {}
+        }
+    }
+
+    pub fn of_item(setbacks: &[Setback]) -> Self {
+        let mut spent = Self::default();
+        setbacks.iter().for_each(|setback| spent.add(Some(&setback.into())));
+        spent
+    }
+
+    pub fn next(self, ending: &Ending, resumable: bool, settings: &Settings) -> Next {
+        let may_requeue =
+            settings.max_requeues.is_none_or(|most| self.preemptions + self.deaths < most);
+        let (again, failure) = match ending {
+            Ending::Completed => return Next::Finish(None),
+            Ending::Failed(failure) => {
+                (self.failures < settings.retries.unwrap_or(0), failure.clone())
+            }
+            Ending::Interrupted(Cause::Cancelled) => (false, Failure::Cancelled),
+            Ending::Interrupted(cause @ (Cause::TimeLimit | Cause::Yielded)) => {
+                let can_go_on = resumable || *cause == Cause::Yielded;
+                (can_go_on && self.timeouts < settings.timeouts_allowed(), Failure::TimedOut)
+            }
+            Ending::Interrupted(Cause::Preempted) => (may_requeue, Failure::Preempted),
+            Ending::Interrupted(Cause::NodeFailure) => {
+                (may_requeue && self.deaths < MAX_UNEXPLAINED_DEATHS, Failure::NodeFailure)
+            }
+            Ending::Interrupted(_) => return Next::Again,
+        };
+        if again { Next::Again } else { Next::Finish(Some(failure)) }
+    }
+}
+
+impl StoredJob {
+    /// What follows if `attempt`, the unit's last, ends in this way.
+    pub(crate) fn next(&self, view: &View, attempt: u32, ending: &Ending) -> Result<Next> {
+        if let Some(ban) = view.ban().filter(|_| *ending != Ending::Completed) {
+            return Ok(Next::Finish(Some(ban.into())));
+        }
+        // A worker's items have budgets of their own, so it is only charged for attempts in vain.
+        let has_progressed =
+            |attempt| Ok(self.is_packed() && view.journal(attempt)?.has(&Entry::Progress));
+        let mut settings = self.settings(view)?;
+        let mut spent = Spent::default();
+        if has_progressed(attempt)? {
+            (settings.max_timeouts, settings.max_requeues) = (Some(1), None);
+        } else {
+            for earlier in (1..attempt).rev() {
+                if view.unit.read::<Attempt>(earlier)?.run != view.ticket.run
+                    || has_progressed(earlier)?
+                {
+                    break;
+                }
+                spent.add(view.ending(earlier)?.as_ref());
+            }
+        }
+        if self.is_packed() && !matches!(ending, Ending::Failed(Failure::Launch { .. })) {
+            settings.retries = Some(MAX_UNEXPLAINED_DEATHS);
+        }
+        let resumable = self.is_packed() || settings.is_resumable() || view.listing.is_resumable();
+        Ok(spent.next(ending, resumable, &settings))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many attempts a run gets if each ends in the same way, and how it ends; at most 100.
+    fn run(ending: Ending, resumable: bool, settings: Settings) -> (u32, Option<Failure>) {
+        let mut spent = Spent::default();
+        for attempt in 1..100 {
+            match spent.next(&ending, resumable, &settings) {
+                Next::Again => spent.add(Some(&ending)),
+                Next::Finish(failure) => return (attempt, failure),
+            }
+        }
+        (100, None)
+    }
+
+    #[test]
+    fn each_way_to_end_has_its_own_budget() {
+        let (plain, stop) = (Settings::default, Ending::Interrupted);
+        let exit = Failure::Exit { code: 1 };
+        assert_eq!(run(stop(Cause::TimeLimit), true, plain()), (4, Some(Failure::TimedOut)));
+        assert_eq!(run(stop(Cause::TimeLimit), false, plain()), (1, Some(Failure::TimedOut)));
+        assert_eq!(run(stop(Cause::Yielded), false, plain()), (4, Some(Failure::TimedOut)));
+        assert_eq!(run(stop(Cause::Cancelled), true, plain()), (1, Some(Failure::Cancelled)));
+        assert_eq!(run(stop(Cause::Preempted), false, plain()), (100, None));
+        assert_eq!(run(stop(Cause::Requeued), false, plain()), (100, None));
+        assert_eq!(run(stop(Cause::NodeFailure), true, plain()), (6, Some(Failure::NodeFailure)));
+        assert_eq!(run(Ending::Failed(exit.clone()), true, plain()), (1, Some(exit.clone())));
+
+        let limited = || Settings { retries: Some(2), max_requeues: Some(1), ..plain() };
+        assert_eq!(run(Ending::Failed(exit.clone()), false, limited()), (3, Some(exit)));
+        assert_eq!(run(stop(Cause::Preempted), true, limited()), (2, Some(Failure::Preempted)));
+        assert_eq!(run(stop(Cause::Cancelled), true, limited()), (1, Some(Failure::Cancelled)));
+    }
+}

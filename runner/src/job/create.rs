@@ -1,0 +1,227 @@
+//! Writing a new job and queueing it, whole or not at all.
+
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use sendoff_backend::{Launch, Settings};
+use sendoff_store::{
+    Folder, JobId, Result, error, files,
+    folder::DESCRIPTION,
+    format, id,
+    inputs::InputWriter,
+    packed::{Pass, PassDir},
+    process::Process,
+    sealed::{self, Label},
+};
+
+use super::{Batch, Patience, Shape, Spec, StoredJob, dispatch::too_many_jobs, environment};
+use crate::{Kind, build, command::Line, task::Closure, variables};
+
+/// Appends the next input to the buffer, or says that there is none.
+pub type Feed<'a> = &'a mut dyn FnMut(&mut Vec<u8>) -> Result<bool>;
+
+pub enum Work<'a> {
+    Closure(Closure),
+    Command(Line),
+    Map(Closure, Feed<'a>),
+    Closures(Feed<'a>),
+    Commands(Feed<'a>),
+}
+
+/// A job that is not yet in the folder.
+pub struct Draft {
+    folder: Folder,
+    spec: Spec,
+}
+
+impl Draft {
+    /// Checks the settings. Nothing is written yet.
+    pub fn new(folder: &Folder, backend: Kind, mut options: Settings) -> Result<Self> {
+        options.validate()?;
+        options.cwd.get_or_insert_with(|| PathBuf::from("."));
+        environment::anchor_paths(&mut options)?;
+        options.validate()?;
+        backend.backend(folder).accept(&options)?;
+        if backend == Kind::Inline {
+            (options.workers, options.slots, options.hold) = (None, None, None);
+            options.max_jobs = Some(u64::MAX);
+        }
+        let nothing = Label::of::<()>(options.codec.unwrap_or_default());
+        let spec = Spec {
+            format: format::VERSION,
+            id: id::generate(),
+            key: None,
+            backend,
+            shape: Shape::Closure,
+            len: 1,
+            command: None,
+            input: nothing.clone(),
+            result: nothing,
+            options,
+            program: build::program(folder)?,
+            submitted: Timestamp::now(),
+            submitter: Process::current(),
+            owner: nix::unistd::getuid().as_raw(),
+        };
+        Ok(Self { folder: folder.clone(), spec })
+    }
+
+    /// What a job of these settings would be submitted as; `items` for an array.
+    pub fn launch(mut self, items: Option<u64>) -> Result<Launch> {
+        if let Some(items) = items {
+            (self.spec.shape, self.spec.len) = (Shape::Commands, items.max(1));
+        } else {
+            (self.spec.options.workers, self.spec.options.slots) = (None, None);
+        }
+        let env = environment::extract(environment::inherited(), &mut self.spec.options);
+        let job = StoredJob::new(&self.folder, self.spec);
+        let batch = job.first_batch()?;
+        if batch.units.len() > batch.options.jobs_allowed() {
+            return Err(too_many_jobs(batch.options.jobs_allowed()));
+        }
+        let count =
+            if batch.is_array { batch.units.len().min(job.backend.max_slots()?.max(1)) } else { 1 };
+        Ok(Launch { env, ..job.launch(&batch, 0, count)? })
+    }
+
+    /// Writes and queues the job, or finds the one that has its key. `true` if it is new.
+    pub fn submit(
+        mut self,
+        work: Work,
+        key: Option<String>,
+        input: Label,
+        result: Label,
+    ) -> Result<(StoredJob, bool)> {
+        let folder = self.folder.clone();
+        if let Some(key) = &key {
+            if key.is_empty() {
+                return Err(error::invalid(
+                    "a key is empty; give the job a name of its own, or no key",
+                ));
+            }
+            if let Some(existing) = folder.keyed(key)? {
+                return Ok((attach(&folder, existing, key)?, false));
+            }
+        }
+        (self.spec.key, self.spec.input, self.spec.result) = (key, input, result);
+        let id = folder.reserve()?;
+        self.spec.id = id;
+        let created = self.write(work).and_then(StoredJob::publish);
+        let is_new = created.as_ref().is_ok_and(|job| job.spec.id == id);
+        if !is_new {
+            let _ = folder.remove(id);
+        }
+        Ok((created?, is_new))
+    }
+
+    fn write(self, work: Work) -> Result<StoredJob> {
+        let mut job = StoredJob::new(&self.folder, self.spec);
+        job.check_references(&job.spec.options)?;
+        let (task, codec) = (job.task_path(), job.spec.input.codec);
+        let (shape, feed) = match work {
+            Work::Closure(closure) => {
+                closure.write(&task, codec).map(|()| (Shape::Closure, None))?
+            }
+            Work::Map(closure, feed) => {
+                closure.write(&task, codec).map(|()| (Shape::Map, Some(feed)))?
+            }
+            Work::Command(line) => {
+                job.spec.command = Some(line.words());
+                sealed::write(&task, codec, &line).map(|()| (Shape::Command, None))?
+            }
+            Work::Closures(feed) => (Shape::Closures, Some(feed)),
+            Work::Commands(feed) => (Shape::Commands, Some(feed)),
+        };
+        job.spec.shape = shape;
+        match feed {
+            Some(feed) => job.write_inputs(feed)?,
+            // One executor serves maps and single jobs alike.
+            None => (job.spec.options.workers, job.spec.options.slots) = (None, None),
+        }
+
+        let mut variables = environment::extract(environment::inherited(), &mut job.spec.options);
+        if let Some(paths) = &job.spec.options.snapshot {
+            environment::freeze(paths, &job.dir, job.folder.root())?;
+            variables.retain(|(name, _)| name != variables::SNAPSHOT);
+            variables.push((variables::SNAPSHOT.into(), environment::frozen_dir(&job.dir).into()));
+        }
+        environment::write(&job.dir.join(environment::FIRST_FILE), &variables)?;
+        if job.spec.backend != Kind::Inline {
+            build::snapshot(&job.folder)?;
+        }
+        job.spec.submitted = Timestamp::now();
+        Ok(job)
+    }
+}
+
+impl StoredJob {
+    fn write_inputs(&mut self, feed: Feed) -> Result<()> {
+        let allowed = self.spec.options.jobs_allowed();
+        let jobs_at_most = self.spec.options.workers.map_or(u64::MAX, u64::from);
+        let (mut writer, mut input, mut count) =
+            (InputWriter::create(&self.inputs_path())?, Vec::new(), 0);
+        while feed(&mut input)? {
+            if count == 0 && self.spec.shape == Shape::Commands {
+                self.spec.command =
+                    Some(self.spec.input.decode::<Line>(&input[..], &"the command")?.words());
+            }
+            count += 1;
+            if count.min(jobs_at_most) > allowed {
+                return Err(too_many_jobs(allowed));
+            }
+            writer.push(&input)?;
+            input.clear();
+        }
+        self.spec.len = writer.finish()?;
+        Ok(())
+    }
+
+    /// Makes the job visible and queues it. An error means that none of it is queued.
+    fn publish(self) -> Result<Self> {
+        let batch = self.first_batch()?;
+        let _in_hand = self.take_in_hand(&batch.name);
+        if self.is_packed() {
+            let pass = new_pass(1, (0..self.spec.len).into(), &batch);
+            PassDir::of(&self.dir, 1).claim(&pass)?;
+        }
+        files::claim_json(&self.dir.join(DESCRIPTION), &self.spec)?;
+        if let Some(key) = &self.spec.key {
+            let holder = self.folder.claim_key(key, self.spec.id)?;
+            if holder != self.spec.id {
+                return attach(&self.folder, holder, key);
+            }
+        }
+        if let Err(error) = self.dispatch(&batch, Patience::Wait) {
+            if !self.has_begun(&batch)? {
+                return Err(error);
+            }
+            // The handle of what was accepted is worth more than the error.
+            sendoff_store::warn!("job {}: only a part of it was queued: {error}", self.spec.id);
+            self.fail_rest(&batch, &error)?;
+        }
+        Ok(self)
+    }
+}
+
+pub(super) fn new_pass(number: u32, items: sendoff_store::Selection, batch: &Batch) -> Pass {
+    let slots = batch.units.len().saturating_mul(batch.options.slots.unwrap_or(1).into());
+    Pass {
+        number,
+        ends: Pass::cut(items.len(), slots),
+        items,
+        fresh: Default::default(),
+        workers: batch.units.spans().next().unwrap_or_default(),
+        batch: batch.name.clone(),
+        time: Timestamp::now(),
+    }
+}
+
+fn attach(folder: &Folder, id: JobId, key: &str) -> Result<StoredJob> {
+    sendoff_store::info!("the key {key:?} belongs to job {id}; attaching to it");
+    let job = StoredJob::open(folder, id)?;
+    let batch = job.first_batch()?;
+    if !job.is_dispatched(&batch)? {
+        job.adopt(&batch)?;
+    }
+    Ok(job)
+}

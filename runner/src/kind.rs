@@ -1,0 +1,72 @@
+//! The back ends by name. This is the only place that lists them.
+
+use std::{
+    collections::HashMap,
+    fmt,
+    sync::{Arc, LazyLock, Mutex},
+};
+
+use sendoff_backend::{Allocation, Backend, local, slurm};
+use sendoff_store::{Folder, Result, error};
+use serde::{Deserialize, Serialize};
+
+use crate::{inline::Inline, lock};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Slurm,
+    Local,
+    Inline,
+}
+
+impl Kind {
+    pub const ALL: [Kind; 3] = [Self::Slurm, Self::Local, Self::Inline];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Slurm => "slurm",
+            Self::Local => "local",
+            Self::Inline => "inline",
+        }
+    }
+
+    /// The scheduler that this machine has. A failing one still counts, so that work never lands
+    /// on a login node unasked.
+    pub fn detect() -> Self {
+        if slurm::Slurm::is_installed() { Self::Slurm } else { Self::Local }
+    }
+
+    pub(crate) fn script_extension(self) -> &'static str {
+        if self == Self::Slurm { "sbatch" } else { "sh" }
+    }
+
+    /// The process's one instance, so that all jobs share its queries.
+    pub fn backend(self, folder: &Folder) -> Arc<dyn Backend> {
+        type Instances = HashMap<(Kind, Option<Folder>), Arc<dyn Backend>>;
+        static INSTANCES: LazyLock<Mutex<Instances>> = LazyLock::new(Default::default);
+        let create = || -> Arc<dyn Backend> {
+            match self {
+                Self::Slurm => Arc::new(slurm::Slurm::new()),
+                Self::Local => Arc::new(local::Local::new(folder.root())),
+                Self::Inline => Arc::new(Inline),
+            }
+        };
+        let key = (self, (self == Self::Local).then(|| folder.clone()));
+        lock(&INSTANCES).entry(key).or_insert_with(create).clone()
+    }
+
+    pub(crate) fn allocation(self) -> Result<Box<dyn Allocation>> {
+        match self {
+            Self::Slurm => slurm::allocation(),
+            Self::Local => local::allocation(),
+            Self::Inline => Err(error::invalid("an inline job has no supervisor")),
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}

@@ -1,0 +1,50 @@
+//! What a program becomes when sendoff, and not its user, has started it.
+
+use std::io::Write;
+
+use sendoff_backend::{ROLE_MARKER, local};
+use sendoff_store::{Result, error};
+
+use crate::{build, child, supervisor};
+
+pub(crate) const SUPERVISOR: &str = "supervisor";
+pub(crate) const TASK: &str = "task";
+
+/// Returns in a program that its user started. In any other it plays the role and exits.
+pub fn init() {
+    build::note_way_in();
+    let args: Vec<String> =
+        std::env::args_os().skip(1).map(|arg| arg.to_string_lossy().into_owned()).collect();
+    // The marker is first, or follows the four arguments that select a test.
+    let words = match args.as_slice() {
+        [marker, words @ ..] if marker == ROLE_MARKER => words,
+        [_, exact, _, _, marker, words @ ..] if exact == "--exact" && marker == ROLE_MARKER => {
+            words
+        }
+        _ => return,
+    };
+    let code = play(words).unwrap_or_else(|error| {
+        say(format_args!("{error}"));
+        1
+    });
+    let _ = std::io::stdout().flush();
+    std::process::exit(code)
+}
+
+fn play(words: &[String]) -> Result<i32> {
+    match words.split_first().map(|(role, args)| (role.as_str(), args)) {
+        Some((SUPERVISOR, args)) => supervisor::main(args),
+        Some((TASK, _)) => child::main(),
+        Some((local::ROLE, args)) => Ok(local::main(args)),
+        _ => Err(error::invalid(format!("{words:?} is no role of this build"))),
+    }
+}
+
+/// Writes a line to this process's log. A full disk is no reason to panic, as `eprintln!` would.
+pub(crate) fn say(message: std::fmt::Arguments) {
+    let _ = std::io::stderr().write_all(log_line(message).as_bytes());
+}
+
+pub(crate) fn log_line(message: std::fmt::Arguments) -> String {
+    format!("sendoff: {:.3} {message}\n", jiff::Timestamp::now())
+}

@@ -1,0 +1,174 @@
+//! Whether a scheduler job that has started may run the task, and as which attempt.
+
+use std::{
+    net::TcpListener,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use sendoff_backend::{SchedulerId, Seat};
+use sendoff_store::{
+    Cause, Failure, Result, error,
+    journal::Ending,
+    unit::{Attempt, Numbered},
+};
+use serde::{Deserialize, Serialize};
+
+use super::signals::Signals;
+use crate::{
+    job::{Next, Parents, StoredJob, View},
+    role::say,
+};
+
+/// How long a job waits in place for a parent that is in no queue, before it queues again itself.
+const PARENT_PATIENCE: Duration = Duration::from_secs(60);
+/// How long a rank waits for rank 0 to begin the attempt.
+const LEADER_PATIENCE: Duration = Duration::from_secs(600);
+
+/// The scheduler started a run again after its outcome. Nothing ran.
+#[derive(Serialize, Deserialize)]
+pub struct Replay {
+    pub run: u32,
+    pub time: Timestamp,
+}
+
+impl Numbered for Replay {
+    const NAME: &str = "replay";
+}
+
+pub(super) enum Admission {
+    Run(Box<Attempt>),
+    /// Exit with this code.
+    Leave(i32),
+}
+
+/// A scheduler job that asks to run a unit.
+pub(super) struct Candidate<'a> {
+    pub job: &'a StoredJob,
+    pub index: u64,
+    pub batch: &'a str,
+    pub script: &'a str,
+    pub seat: &'a Seat,
+}
+
+pub(crate) fn free_port() -> u16 {
+    let bound = TcpListener::bind(("127.0.0.1", 0)).and_then(|listener| listener.local_addr());
+    bound.map_or(0, |address| address.port())
+}
+
+impl Candidate<'_> {
+    pub fn admit(&self, signals: &Signals) -> Result<Admission> {
+        let (began, is_leader) = (Instant::now(), self.seat.rank == 0);
+        loop {
+            let view = self.job.look(self.index)?;
+            let attempt = view.attempt()?;
+            let is_this_job = |attempt: &Attempt| attempt.scheduler_id == self.seat.id.id;
+            let is_this_start =
+                |attempt: &Attempt| is_this_job(attempt) && attempt.restarts == self.seat.restarts;
+            if let Some(outcome) = view.outcome()? {
+                if is_leader
+                    && attempt
+                        .as_ref()
+                        .is_some_and(|attempt| is_this_job(attempt) && !is_this_start(attempt))
+                {
+                    let replay = Replay { run: view.ticket.run, time: Timestamp::now() };
+                    view.unit.claim(view.listing.last::<Replay>() + 1, &replay)?;
+                }
+                return Ok(self.leave("has ended already", is_leader && outcome.failure.is_some()));
+            }
+            let place = self.job.place(&view)?;
+            if view.ticket.batch != self.batch
+                || place.is_some_and(|place| place.queued.id.id != self.seat.id.id)
+            {
+                return Ok(self.leave("is in the hands of another scheduler job", false));
+            }
+            match (attempt.filter(is_this_start), is_leader) {
+                (Some(attempt), false) => return Ok(Admission::Run(attempt.into())),
+                (Some(_), true) => {
+                    return Ok(self.leave("has been started by another process of this job", false));
+                }
+                (None, true) => {
+                    if let Some(admission) = self.lead(&view, began)? {
+                        return Ok(admission);
+                    }
+                }
+                (None, false) if began.elapsed() > LEADER_PATIENCE => {
+                    return Err(error::invalid(
+                        "rank 0 did not begin; do all nodes share the job's folder?",
+                    ));
+                }
+                (None, false) => {}
+            }
+            let pause = if is_leader { Duration::from_secs(2) } else { began.elapsed() / 8 };
+            signals
+                .sleep(Vec::new(), pause.clamp(Duration::from_millis(5), Duration::from_secs(2)));
+        }
+    }
+
+    fn leave(&self, why: &str, has_failed: bool) -> Admission {
+        say(format_args!("job {} {why}; its task is not run here", self.job.spec.id));
+        Admission::Leave(has_failed.into())
+    }
+
+    /// Rank 0's decision; `None` to look again.
+    fn lead(&self, view: &View, began: Instant) -> Result<Option<Admission>> {
+        let finish = |failure: Option<Failure>| {
+            self.job.commit(view, failure.clone())?;
+            Ok(Some(self.leave("needs no further attempt", failure.is_some())))
+        };
+        // A scheduler may requeue a job that had its result, or that has used up its requeues.
+        if let Some(last) = view.attempt()? {
+            if view.listing.has_results(&last) {
+                return finish(None);
+            }
+            let ending = view.ending(last.number)?;
+            let ending = ending.unwrap_or(Ending::Interrupted(Cause::NodeFailure));
+            if let Next::Finish(failure @ Some(_)) = self.job.next(view, last.number, &ending)? {
+                return finish(failure);
+            }
+        }
+        if let Some(ban) = view.ban() {
+            return finish(Some(ban.into()));
+        }
+        let settings = self.job.settings(view)?;
+        let has_begun = view.last_attempt()?.is_some_and(|last| last.run == view.ticket.run);
+        match if has_begun { Parents::Done } else { self.job.parents(&settings, true)? } {
+            Parents::Done => {}
+            Parents::Failed(failure) => return finish(Some(failure)),
+            Parents::Unfinished(jobs) if jobs.is_empty() && began.elapsed() < PARENT_PATIENCE => {
+                return Ok(None);
+            }
+            Parents::Unfinished(_) => {
+                self.job.resubmit(view, Vec::new(), false)?;
+                return Ok(Some(
+                    self.leave("is queued again behind a job that has not ended", false),
+                ));
+            }
+        }
+        if let Some(cwd) = settings.cwd.filter(|cwd| !cwd.is_dir()) {
+            let message = format!(
+                "its directory {} is not on this node; set `cwd` to one that is",
+                cwd.display()
+            );
+            return finish(Some(Failure::Launch { message }));
+        }
+
+        let SchedulerId { id, cluster } = self.seat.id.clone();
+        let queued = self.job.place(view)?.map(|place| place.queued.id.cluster);
+        let attempt = Attempt {
+            number: view.attempts() + 1,
+            run: view.ticket.run,
+            life: view.ticket.life,
+            ticket: view.ticket_number,
+            scheduler_id: id,
+            cluster: queued.unwrap_or(cluster),
+            script: self.script.to_owned(),
+            restarts: self.seat.restarts,
+            hosts: self.seat.hosts.clone(),
+            world_size: self.seat.world_size,
+            rendezvous: (self.seat.address.clone(), free_port()),
+            time: Timestamp::now(),
+        };
+        Ok(view.unit.claim(attempt.number, &attempt)?.then(|| Admission::Run(attempt.into())))
+    }
+}

@@ -1,0 +1,201 @@
+//! After the task: one ending for all ranks, and then an outcome or a requeue.
+
+use std::time::{Duration, Instant};
+
+use sendoff_backend::{Requeue, Verdict};
+use sendoff_store::{
+    Cause, Failure, Result,
+    journal::{Ending, Entry, Journal},
+    unit::{Ban, Halt},
+};
+
+use super::{Supervisor, TICK, complain, memory, policy::News};
+use crate::{job::Next, role::say};
+
+/// How long rank 0 waits for the others once one has stopped.
+const STRAGGLERS: Duration = Duration::from_secs(75);
+
+/// How long a rank holds its failure back, so that a peer's that caused it is recorded first.
+fn deference(failure: &Failure) -> Duration {
+    let words =
+        ["connection", "broken pipe", "brokenpipe", "eof", "fill whole buffer", "disconnect"];
+    let text = failure.to_string().to_lowercase();
+    Duration::from_millis(match failure {
+        Failure::Task { .. } | Failure::Panic { .. }
+            if words.iter().any(|word| text.contains(word)) =>
+        {
+            1500
+        }
+        Failure::Exit { code: 1 } | Failure::Signal { signal: 13 } => 200,
+        _ => 0,
+    })
+}
+
+impl Supervisor<'_> {
+    /// Returns the exit code. Only rank 0's can be other than 0, or the rest would be killed early.
+    pub(super) fn conclude(mut self, own: Ending) -> Result<i32> {
+        let usage = memory::usage();
+        let mut ending = self.judge(own);
+        if self.brief.attempt.world_size > 1 {
+            ending = self.join_ranks(ending)?;
+        }
+        self.note(Entry::End { ending: ending.clone(), usage });
+        if !self.is_leader() {
+            return Ok(0);
+        }
+        let failure = match self.next(&ending)? {
+            Next::Finish(failure) => failure,
+            Next::Again if self.requeue()? => return Ok(1),
+            Next::Again => Some(Failure::Cancelled),
+        };
+        let view = self.look()?;
+        if view.ticket.run == self.brief.attempt.run {
+            self.job.commit(&view, failure.clone())?;
+            if view.ticket_number != self.brief.attempt.ticket {
+                self.job.withdraw_if_unwanted(view.index)?;
+            }
+        }
+        Ok(match failure {
+            None => 0,
+            Some(Failure::Exit { code: code @ 1..=255 }) => code,
+            Some(_) => 1,
+        })
+    }
+
+    fn next(&self, ending: &Ending) -> Result<Next> {
+        self.job.next(&self.look()?, self.brief.attempt.number, ending)
+    }
+
+    fn judge(&mut self, own: Ending) -> Ending {
+        if own != Ending::Completed {
+            // The task's subprocess may have had a signal that is still on its way here.
+            self.looked = None;
+            self.step(Duration::ZERO);
+            if self.policy.cause().is_none() {
+                self.ask_and_hear();
+            }
+            self.hear_signals();
+        }
+        self.policy.judge(own)
+    }
+
+    /// Posts this rank's ending if it is the first without a result. Rank 0 then waits for all.
+    fn join_ranks(&mut self, own: Ending) -> Result<Ending> {
+        let (attempt, rank) = (self.brief.attempt.clone(), self.brief.rank);
+        if let Ending::Failed(failure) = &own {
+            std::thread::sleep(deference(failure));
+        }
+        if own != Ending::Completed {
+            let node = attempt.hosts.get(rank.node_rank as usize).cloned().unwrap_or_default();
+            self.unit
+                .claim(attempt.number, &Halt { rank: rank.rank, node, ending: own.clone() })?;
+        }
+        if !self.is_leader() {
+            return Ok(own);
+        }
+        let (mut awaited, mut halted) = (1, None);
+        loop {
+            while awaited < attempt.world_size
+                && Journal::read(&self.unit.journal(attempt.number, awaited))?.end().is_some()
+            {
+                awaited += 1;
+            }
+            let view = self.look()?;
+            if view.listing.has_results(&attempt) {
+                return Ok(Ending::Completed);
+            }
+            let stopped = self
+                .policy
+                .cause()
+                .filter(|_| self.policy.is_cutting_short())
+                .map(Ending::Interrupted);
+            if let Some(ending) = view.halt(attempt.number)?.map(|halt| halt.ending).or(stopped)
+                && (awaited == attempt.world_size
+                    || halted.get_or_insert_with(Instant::now).elapsed() > STRAGGLERS)
+            {
+                // A failure that came before any interruption stands.
+                return Ok(if matches!(ending, Ending::Failed(_)) {
+                    ending
+                } else {
+                    self.policy.judge(ending)
+                });
+            }
+            self.step(TICK);
+        }
+    }
+
+    /// Once the scheduler is ending the job, its SIGKILL may come before the task has saved.
+    pub(super) fn rescue_if_ending(&mut self) {
+        if let Verdict::Ending(Cause::Preempted | Cause::TimeLimit) | Verdict::Requeueing(_) =
+            self.policy.verdict()
+            && let Some(cause) = self.policy.cause()
+            && self.is_leader()
+            && !self.is_requeued
+            && self.next(&Ending::Interrupted(cause)).is_ok_and(|next| next == Next::Again)
+        {
+            complain(self.requeue().map(drop));
+        }
+    }
+
+    /// Has the job queued again. `false` if it turns out to be cancelled.
+    fn requeue(&mut self) -> Result<bool> {
+        if std::mem::replace(&mut self.is_requeued, true) {
+            return Ok(self.policy.cause() != Some(Cause::Cancelled));
+        }
+        let is_queued = self.have_scheduler_requeue() || self.submit_successor()?;
+        match is_queued && self.policy.cause() != Some(Cause::Cancelled) {
+            true => self.note(Entry::Requeue { held: false }),
+            false => self.unit.ban(self.brief.attempt.run, Ban::Cancelled)?,
+        }
+        Ok(is_queued && self.policy.cause() != Some(Cause::Cancelled))
+    }
+
+    /// The scheduler's word as of now. A rescue on an older one could revive a cancelled job.
+    fn current_verdict(&mut self) -> Option<Verdict> {
+        let verdict = self.ask()?;
+        self.policy.hear(News::Answer(verdict), Instant::now());
+        Some(verdict)
+    }
+
+    fn have_scheduler_requeue(&mut self) -> bool {
+        // A job can pass from its grace time to its end between the question and the request.
+        for _ in 0..3 {
+            let how = match self.current_verdict() {
+                Some(Verdict::Requeueing(_)) => return true,
+                _ if self.policy.cause() == Some(Cause::Cancelled) => return false,
+                Some(Verdict::Ending(_)) => Requeue::Rescue,
+                _ => Requeue::IfRunning,
+            };
+            match self.allocation.requeue(how, false) {
+                Ok(true) if how == Requeue::Rescue => return true,
+                Ok(true) => {}
+                Ok(false) => return false,
+                Err(error) => say(format_args!("{error}")),
+            }
+        }
+        false
+    }
+
+    fn submit_successor(&mut self) -> Result<bool> {
+        match self.current_verdict() {
+            _ if self.policy.cause() == Some(Cause::Cancelled) => return Ok(false),
+            Some(Verdict::Requeueing(_)) => return Ok(true),
+            Some(_) => {}
+            None => {
+                let message = "the scheduler does not say whether the job is cancelled, so a watcher will decide";
+                self.is_requeued = false;
+                return Err(sendoff_store::error::new(
+                    sendoff_store::ErrorKind::Unreachable,
+                    message,
+                ));
+            }
+        }
+        let view = self.look()?;
+        if view.ticket_number == self.brief.attempt.ticket {
+            self.job.resubmit(&view, vec![self.allocation.seat().id.clone()], false)?;
+        }
+        // A cancel of this scheduler job in the meantime was meant for its successor too.
+        self.current_verdict();
+        Ok(true)
+    }
+}

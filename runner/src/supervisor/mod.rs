@@ -1,0 +1,324 @@
+//! The supervisor: one per rank, between the scheduler and the task.
+//!
+//! It starts the task's processes, hears signals, asks the scheduler what they mean, records how the
+//! attempt ended and, as rank 0, commits the outcome or has the job queued again.
+
+pub(crate) mod admission;
+mod claims;
+mod clock;
+mod conclusion;
+mod memory;
+mod policy;
+pub(crate) mod process;
+pub(crate) mod signals;
+mod solo;
+mod worker;
+
+use std::{
+    io::Write,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use admission::{Admission, Candidate};
+use clock::{Clock, Hour};
+use policy::{News, Policy};
+use process::TaskProcess;
+use sendoff_backend::{Allocation, Verdict, tree};
+use sendoff_store::{
+    Cause, Failure, Folder, Result,
+    error::{self, Doing},
+    files,
+    journal::{Ending, Entry, JournalWriter},
+    unit::{Ban, Stream, Unit},
+};
+use signals::Signals;
+
+use crate::{
+    child::wire::{Brief, Note, Order},
+    context::Rank,
+    job::{StoredJob, View},
+    role::{log_line, say},
+};
+
+/// How often the clock is read.
+const TICK: Duration = Duration::from_millis(100);
+/// How often the folder is read for a cancel or for another rank's end, and memory is measured.
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+
+pub(crate) fn main(args: &[String]) -> Result<i32> {
+    let signals = Signals::install().doing("handle signals in", Path::new("the supervisor"))?;
+    let started = Instant::now();
+    tree::adopt_orphans();
+    let [folder, id, batch, first, script] = args else {
+        return Err(error::invalid(format!("a supervisor cannot be started with {args:?}")));
+    };
+    let job = StoredJob::open(&Folder::new(Path::new(folder))?, id.parse()?)?;
+    let allocation = job.spec.backend.allocation()?;
+    let seat = allocation.seat().clone();
+    let position = first.parse::<u64>().ok().and_then(|first| first.checked_add(seat.slot));
+    let units = &job.batch(batch)?.units;
+    let index = position.and_then(|position| units.get(position));
+    let index = index.ok_or_else(|| {
+        error::invalid(format!("job {id} has no slot {} after {first}", seat.slot))
+    })?;
+
+    let attempt =
+        match (Candidate { job: &job, index, batch, script, seat: &seat }).admit(&signals)? {
+            Admission::Run(attempt) => *attempt,
+            Admission::Leave(code) => return Ok(code),
+        };
+    let view = job.look(index)?;
+    let settings = job.settings(&view)?;
+    let rank = Rank {
+        rank: seat.rank,
+        local_rank: seat.local_rank,
+        local_size: seat.local_size,
+        node_rank: seat.node_rank,
+    };
+    let supervisor = Supervisor {
+        journal: JournalWriter::open(&view.unit.journal(attempt.number, seat.rank))?,
+        policy: Policy::new(
+            settings.is_resumable() || view.listing.is_resumable(),
+            job.is_packed(),
+        ),
+        clock: Clock::new(started, &settings),
+        brief: Brief {
+            folder: folder.into(),
+            job: job.spec.id,
+            unit: index,
+            settings,
+            attempt,
+            rank,
+        },
+        unit: view.unit,
+        job: &job,
+        allocation,
+        signals,
+        processes: Vec::new(),
+        looked: None,
+        told: Told::default(),
+        forced: None,
+        is_requeued: false,
+    };
+    supervisor.run()
+}
+
+/// What the task's processes and the journal have been told.
+#[derive(Default)]
+struct Told {
+    stop: bool,
+    cut_short: bool,
+    cause: Option<Cause>,
+    limit: bool,
+}
+
+struct Supervisor<'a> {
+    job: &'a StoredJob,
+    unit: Unit,
+    brief: Brief,
+    allocation: Box<dyn Allocation>,
+    signals: Signals,
+    journal: JournalWriter,
+    policy: Policy,
+    clock: Clock,
+    /// One for a job; for a worker, one per slot.
+    processes: Vec<TaskProcess>,
+    looked: Option<Instant>,
+    told: Told,
+    /// Why the supervisor killed the processes, if not for an interruption.
+    forced: Option<Failure>,
+    is_requeued: bool,
+}
+
+impl Supervisor<'_> {
+    fn run(mut self) -> Result<i32> {
+        // A cancel that did not see the attempt begin is seen here, before the task starts.
+        self.step(Duration::ZERO);
+        let ran = match (self.policy.cause(), self.job.is_packed()) {
+            (Some(cause), _) => Ok(Ending::Interrupted(cause)),
+            (None, true) => worker::run(&mut self),
+            (None, false) => solo::run(&mut self),
+        };
+        tree::kill_all();
+        self.processes.clear();
+        let own = ran
+            .unwrap_or_else(|error| Ending::Failed(Failure::Launch { message: error.to_string() }));
+        self.conclude(own)
+    }
+
+    fn is_leader(&self) -> bool {
+        self.brief.rank.rank == 0
+    }
+
+    fn look(&self) -> Result<View> {
+        self.job.look(self.brief.unit)
+    }
+
+    /// A full disk must not stop the supervisor from saving or requeueing the job.
+    fn note(&self, entry: Entry) {
+        complain(self.journal.write(entry));
+    }
+
+    fn start_process(&self) -> Result<TaskProcess> {
+        let process = TaskProcess::start(self.job, &self.brief)?;
+        if self.told.limit || self.brief.settings.timeout.is_some() {
+            process.order(Order::TimeLeft(self.clock.left(Instant::now())));
+        }
+        Ok(process)
+    }
+
+    fn order(&self, order: Order) {
+        self.processes.iter().for_each(|process| process.order(order));
+    }
+
+    fn tell_to_stop(&mut self) {
+        if !std::mem::replace(&mut self.told.stop, true) {
+            self.order(Order::Stop);
+        }
+    }
+
+    fn kill(&self) {
+        self.processes
+            .iter()
+            .filter(|process| process.status.is_none())
+            .for_each(TaskProcess::kill);
+    }
+
+    fn ask(&mut self) -> Option<Verdict> {
+        let answer = self.allocation.ask().inspect_err(|error| say(format_args!("{error}"))).ok();
+        let (now, verdict) = (Instant::now(), answer.map(|standing| standing.verdict));
+        // Once a job is being stopped, the scheduler's end time is no longer its limit.
+        self.clock
+            .learn(answer.filter(|standing| standing.verdict == Verdict::Running).as_ref(), now);
+        self.told.limit = true;
+        self.order(Order::TimeLeft(self.clock.left(now)));
+        verdict
+    }
+
+    fn ask_and_hear(&mut self) {
+        if let Some(verdict) = self.ask() {
+            self.hear(News::Answer(verdict));
+        }
+    }
+
+    /// Waits for something to happen and sees to it. Returns the processes that have become idle.
+    fn step(&mut self, timeout: Duration) -> Vec<usize> {
+        self.signals
+            .sleep(self.processes.iter().filter_map(TaskProcess::socket).collect(), timeout);
+        while let Some((pid, status)) = process::reap(false) {
+            if let Some(process) = self.processes.iter_mut().find(|process| process.pid == pid) {
+                process.status = Some(status);
+            }
+        }
+        let mut idle = Vec::new();
+        for at in 0..self.processes.len() {
+            let notes = self.processes[at].notes();
+            if !self.policy.is_resumable && notes.iter().any(|note| matches!(note, Note::Resumable))
+            {
+                self.policy.is_resumable = true;
+                complain(self.unit.mark_resumable());
+            }
+            if !self.job.is_packed() && notes.iter().any(|note| matches!(note, Note::Saved)) {
+                self.note(Entry::Checkpoint);
+            }
+            idle.extend(notes.iter().any(|note| matches!(note, Note::Idle)).then_some(at));
+        }
+
+        self.hear_signals();
+        if self.clock.has_a_question(Instant::now()) {
+            self.ask_and_hear();
+        }
+        match self.clock.hour() {
+            Hour::Early => {}
+            Hour::Late => self.hear(News::Late),
+            Hour::Up => self.hear(News::TimeUp),
+        }
+        if self.looked.is_none_or(|looked| looked.elapsed() >= LOOK_EVERY) {
+            complain(self.look_around());
+        }
+        if self.policy.must_kill(Instant::now()) {
+            self.kill();
+        }
+        idle
+    }
+
+    fn hear_signals(&mut self) {
+        if self.signals.take_stop() {
+            self.tell_to_stop();
+            let verdict = self.ask();
+            self.hear(News::Signal(verdict));
+        }
+    }
+
+    fn look_around(&mut self) -> Result<()> {
+        self.looked = Some(Instant::now());
+        let view = match self.look() {
+            // Nobody can read the result of a job whose folder has been removed.
+            Err(error) if error.kind() == sendoff_store::ErrorKind::NotFound => {
+                self.forced = Some(Failure::Cancelled);
+                self.kill();
+                return Ok(());
+            }
+            view => view?,
+        };
+        let run = self.brief.attempt.run;
+        if view.listing.ban(run).is_some() || view.listing.has::<sendoff_store::unit::Outcome>(run)
+        {
+            self.hear(News::Banned);
+        }
+        match view.halt(self.brief.attempt.number)?.map(|halt| halt.ending) {
+            Some(Ending::Interrupted(cause)) => self.hear(News::PeerStopped(cause)),
+            Some(_) => self.kill(),
+            None => {}
+        }
+        let allowance = memory::allowance(&self.brief.settings)
+            .filter(|_| self.allocation.leaves_memory_unwatched());
+        if !self.processes.is_empty()
+            && allowance.is_some_and(|allowance| tree::resident_bytes() > allowance)
+        {
+            self.forced = Some(Failure::OutOfMemory);
+            self.kill();
+        }
+        Ok(())
+    }
+
+    fn hear(&mut self, news: News) {
+        self.policy.hear(news, Instant::now());
+        let Some(cause) = self.policy.cause() else { return };
+        self.tell_to_stop();
+        if self.policy.is_cutting_short() && !std::mem::replace(&mut self.told.cut_short, true) {
+            self.order(Order::CutShort);
+        }
+        if self.told.cause.replace(cause) != Some(cause) {
+            if self.policy.verdict() == Verdict::Ending(Cause::Cancelled) && self.is_leader() {
+                // If the supervisor is killed before the outcome, this still keeps the job down.
+                complain(self.unit.ban(self.brief.attempt.run, Ban::Cancelled));
+            }
+            self.note(Entry::Interrupt { cause });
+            self.log(format_args!(
+                "attempt {} was interrupted: {cause}",
+                self.brief.attempt.number
+            ));
+        }
+        self.rescue_if_ending();
+    }
+
+    /// Adds a line to the task's own log, where its user looks first.
+    fn log(&self, message: std::fmt::Arguments) {
+        let stream = if self.brief.settings.merge_stderr == Some(true) {
+            Stream::Stdout
+        } else {
+            Stream::Stderr
+        };
+        if let Ok(mut log) = files::append(&self.unit.log(stream, self.brief.rank.rank)) {
+            let _ = log.write_all(log_line(message).as_bytes());
+        }
+    }
+}
+
+fn complain(result: Result<()>) {
+    if let Err(error) = result {
+        say(format_args!("{error}"));
+    }
+}

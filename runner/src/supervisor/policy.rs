@@ -1,0 +1,197 @@
+//! Why an attempt is being stopped, and how long its task has. No I/O happens here.
+
+use std::time::{Duration, Instant};
+
+use sendoff_backend::Verdict;
+use sendoff_store::{Cause, journal::Ending};
+
+/// What a task that cannot save gets between being told and being killed.
+const COURTESY: Duration = Duration::from_secs(2);
+/// What a resumable task gets where no scheduler will kill it.
+const PAST_THE_LIMIT: Duration = Duration::from_secs(5);
+const TIME_TO_SAVE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum News {
+    /// A stop signal, and what the scheduler then said, if it answered.
+    Signal(Option<Verdict>),
+    /// What the scheduler said when it was asked for another reason.
+    Answer(Verdict),
+    /// The folder says that the run is cancelled.
+    Banned,
+    /// The time limit is near.
+    Late,
+    TimeUp,
+    /// Another rank has stopped, so this attempt cannot complete.
+    PeerStopped(Cause),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Policy {
+    pub is_resumable: bool,
+    /// A worker stops taking items when time is short, whether or not they can save.
+    is_worker: bool,
+    cause: Option<Cause>,
+    verdict: Verdict,
+    /// A signal came, and the scheduler has not answered since.
+    is_unexplained: bool,
+    /// Since when the attempt cannot run to its end, and how long a resumable task then has.
+    doom: Option<(Instant, Duration)>,
+}
+
+impl Policy {
+    pub fn new(is_resumable: bool, is_worker: bool) -> Self {
+        Self {
+            is_resumable,
+            is_worker,
+            cause: None,
+            verdict: Verdict::Running,
+            is_unexplained: false,
+            doom: None,
+        }
+    }
+
+    pub fn cause(&self) -> Option<Cause> {
+        self.cause
+    }
+
+    pub fn verdict(&self) -> Verdict {
+        self.verdict
+    }
+
+    pub fn hear(&mut self, news: News, now: Instant) {
+        let (cause, patience) = match news {
+            News::Signal(None) => {
+                self.is_unexplained = true;
+                (Cause::Signal, None)
+            }
+            News::Signal(Some(verdict)) | News::Answer(verdict) => {
+                (self.verdict, self.is_unexplained) = (verdict, false);
+                match verdict {
+                    Verdict::Running if matches!(news, News::Answer(_)) => return,
+                    Verdict::Running => (Cause::Signal, None),
+                    Verdict::Notice => (Cause::Preempted, None),
+                    Verdict::Requeueing(cause) | Verdict::Ending(cause) => {
+                        (cause, Some(TIME_TO_SAVE))
+                    }
+                }
+            }
+            News::Banned => (Cause::Cancelled, Some(TIME_TO_SAVE)),
+            News::Late if self.is_resumable || self.is_worker => (Cause::TimeLimit, None),
+            News::Late => return,
+            // In the grace time the scheduler's end is the preemption's, and it sees to that itself.
+            News::TimeUp if self.cause == Some(Cause::Preempted) => return,
+            News::TimeUp => (Cause::TimeLimit, Some(PAST_THE_LIMIT)),
+            News::PeerStopped(cause) => (cause, Some(TIME_TO_SAVE)),
+        };
+        if cause == Cause::Cancelled || matches!(self.cause, None | Some(Cause::Signal)) {
+            self.cause = Some(cause);
+        }
+        self.doom = self.doom.or(patience.map(|patience| (now, patience)));
+    }
+
+    /// Whether a command that exits now was cut short, whatever its code.
+    pub fn is_cutting_short(&self) -> bool {
+        self.doom.is_some() && matches!(self.cause, Some(Cause::Cancelled | Cause::TimeLimit))
+    }
+
+    pub fn must_kill(&self, now: Instant) -> bool {
+        self.doom.is_some_and(|(since, patience)| match (self.is_resumable, self.verdict) {
+            (false, _) => now >= since + COURTESY,
+            (true, Verdict::Running | Verdict::Notice) => now >= since + patience,
+            // The scheduler will kill it, and until then every second may complete the save.
+            (true, _) => false,
+        })
+    }
+
+    /// What the attempt's ending is, given the task's own.
+    pub fn judge(&self, own: Ending) -> Ending {
+        match (own, self.cause) {
+            (own @ Ending::Completed, _) | (own, None) => own,
+            // Nothing was stopping the job, and a task that cannot resume was simply killed.
+            (own @ Ending::Failed(_), Some(Cause::Signal))
+                if !self.is_resumable && !self.is_worker && !self.is_unexplained =>
+            {
+                own
+            }
+            (_, Some(cause)) => Ending::Interrupted(cause),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sendoff_store::Failure;
+
+    use super::{
+        Cause::{Cancelled, Preempted, Requeued, TimeLimit, Yielded},
+        News::{Answer, Banned, Late, PeerStopped, TimeUp},
+        Verdict::{Notice, Requeueing, Running},
+        *,
+    };
+
+    fn after(is_resumable: bool, news: &[News]) -> (Option<Cause>, bool) {
+        let (mut policy, now) = (Policy::new(is_resumable, false), Instant::now());
+        news.iter().for_each(|news| policy.hear(*news, now));
+        assert_eq!(policy.judge(Ending::Completed), Ending::Completed);
+        let cause = match policy.judge(Ending::Failed(Failure::Signal { signal: 15 })) {
+            Ending::Interrupted(cause) => Some(cause),
+            _ => None,
+        };
+        (cause, policy.must_kill(now + Duration::from_secs(10)))
+    }
+
+    #[test]
+    fn every_row_of_the_table() {
+        let signal = |verdict| News::Signal(Some(verdict));
+        let ending = Verdict::Ending;
+        // The news; then for a resumable task and for another, what a crash counts as and whether it is killed.
+        let table: [(&[News], _, _); 10] = [
+            (&[signal(Notice)], (Some(Preempted), false), (Some(Preempted), false)),
+            (&[signal(Notice), TimeUp], (Some(Preempted), false), (Some(Preempted), false)),
+            (
+                &[signal(Notice), signal(ending(Preempted))],
+                (Some(Preempted), false),
+                (Some(Preempted), true),
+            ),
+            (
+                &[signal(Notice), signal(ending(Cancelled))],
+                (Some(Cancelled), false),
+                (Some(Cancelled), true),
+            ),
+            (&[signal(Requeueing(Requeued))], (Some(Requeued), false), (Some(Requeued), true)),
+            (&[Late], (Some(TimeLimit), false), (None, false)),
+            (&[Late, TimeUp], (Some(TimeLimit), true), (Some(TimeLimit), true)),
+            (&[signal(Running)], (Some(Cause::Signal), false), (None, false)),
+            (&[News::Signal(None)], (Some(Cause::Signal), false), (Some(Cause::Signal), false)),
+            (&[Answer(Running)], (None, false), (None, false)),
+        ];
+        for (news, resumable, other) in table {
+            assert_eq!((after(true, news), after(false, news)), (resumable, other), "{news:?}");
+        }
+    }
+
+    #[test]
+    fn nothing_undoes_a_cancel() {
+        let verdicts = [
+            Running,
+            Notice,
+            Requeueing(Preempted),
+            Verdict::Ending(Preempted),
+            Verdict::Ending(TimeLimit),
+        ];
+        let mut others = vec![News::Signal(None), Late, TimeUp, PeerStopped(Yielded)];
+        others.extend(
+            verdicts.iter().flat_map(|verdict| [News::Signal(Some(*verdict)), Answer(*verdict)]),
+        );
+        let mut random = fastrand::Rng::with_seed(3);
+        for _ in 0..2000 {
+            let mut news: Vec<News> =
+                (0..random.usize(..6)).map(|_| others[random.usize(..others.len())]).collect();
+            let cancel =
+                if random.bool() { Banned } else { News::Signal(Some(Verdict::Ending(Cancelled))) };
+            news.insert(random.usize(..=news.len()), cancel);
+            assert_eq!(after(random.bool(), &news).0, Some(Cancelled), "{news:?}");
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! Things that a user should hear of though nothing has failed.
+
+use std::{io::Write, sync::Mutex};
+
+pub use log::Level;
+
+/// Logs a line. In a program without a logger it goes to standard error, unless SENDOFF_QUIET is set.
+pub fn say(level: Level, message: String) {
+    static LAST: Mutex<String> = Mutex::new(String::new());
+    if log::max_level() != log::LevelFilter::Off {
+        log::log!(target: "sendoff", level, "{message}");
+    } else if let Ok(mut last) = LAST.lock()
+        && *last != message
+        && std::env::var_os("SENDOFF_QUIET").is_none_or(|quiet| quiet.is_empty())
+    {
+        let _ = writeln!(std::io::stderr(), "sendoff: {}", printable(&message));
+        *last = message;
+    }
+}
+
+/// Text whose control characters, other than newlines and tabs, cannot drive a terminal.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::new();
+    for character in text.chars() {
+        match character.is_control() && !matches!(character, '\n' | '\t') {
+            true => shown.extend(character.escape_default()),
+            false => shown.push(character),
+        }
+    }
+    shown
+}
+
+#[macro_export]
+macro_rules! info {
+    ($($message:tt)+) => { $crate::notice::say($crate::notice::Level::Info, format!($($message)+)) };
+}
+
+#[macro_export]
+macro_rules! warn {
+    ($($message:tt)+) => { $crate::notice::say($crate::notice::Level::Warn, format!($($message)+)) };
+}
