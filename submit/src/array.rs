@@ -1,0 +1,152 @@
+//! The handle of an array.
+
+use std::{fmt, marker::PhantomData, sync::Arc};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{
+    Completions, Event, Info, Job, JobId, Options, Result, ResultStream, Results, State, Value,
+    completion::Feed, controls::controls, core::Core,
+};
+
+/// A task over many items, each with an `R` or a failure of its own.
+///
+/// Dropping it does nothing to the array. Its controls apply to the items that they suit.
+pub struct Array<R> {
+    core: Arc<Core>,
+    result: PhantomData<fn() -> R>,
+}
+
+impl<R> Array<R> {
+    pub(crate) fn new(core: Arc<Core>) -> Self {
+        Self { core, result: PhantomData }
+    }
+
+    pub(crate) fn target(&self) -> (&Arc<Core>, Option<u64>) {
+        (&self.core, None)
+    }
+
+    controls!("array");
+
+    /// How many items there are.
+    pub fn len(&self) -> usize {
+        self.core.spec().len as usize
+    }
+
+    /// Whether there are no items. Such an array is complete.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The item at `index`, if there is one.
+    pub fn get(&self, index: usize) -> Option<Job<R>> {
+        (index < self.len()).then(|| Job::new(self.core.clone(), index as u64))
+    }
+
+    /// How many items are in each state.
+    pub fn counts(&self) -> Result<Counts> {
+        self.core.counts()
+    }
+
+    /// Each item's input as JSON, in order. For a command it is its [`input`](crate::Command::input),
+    /// or else its words; for a closure of [`submit_all`](crate::Executor::submit_all) it is null.
+    pub fn inputs(&self) -> impl Iterator<Item = Result<Value>> + use<R> {
+        self.core.inputs()
+    }
+
+    /// Restarts the items that have failed or were cancelled, with `options` on top of those that
+    /// they had, and returns how many that is. They go on from their checkpoints.
+    pub fn restart_failed(&self, options: Options) -> Result<usize> {
+        let failed = self.core.failed_items()?;
+        self.core.restart(&failed, options.into()).map(|()| failed.len() as usize)
+    }
+}
+
+impl<R: DeserializeOwned> Array<R> {
+    /// Each item's result, in order. It waits for each as it is asked for, and keeps none.
+    pub fn results(&self) -> Results<R> {
+        Results(Feed::in_order(&self.core))
+    }
+
+    /// Each item's index and result, as the items finish.
+    pub fn as_completed(&self) -> Completions<R> {
+        Completions(Feed::as_completed(&self.core))
+    }
+
+    /// [`as_completed`](Self::as_completed) as a `Stream`, for any runtime.
+    pub fn stream(&self) -> ResultStream<R> {
+        self.as_completed().into_stream()
+    }
+}
+
+impl<R> Clone for Array<R> {
+    fn clone(&self) -> Self {
+        Self::new(self.core.clone())
+    }
+}
+
+impl<R> fmt::Debug for Array<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Array").field("id", &self.id()).field("len", &self.len()).finish()
+    }
+}
+
+impl<R> From<&Array<R>> for JobId {
+    fn from(array: &Array<R>) -> Self {
+        array.id()
+    }
+}
+
+/// How many of an array's items are in each [`State`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub struct Counts {
+    pub pending: usize,
+    pub held: usize,
+    pub running: usize,
+    pub suspended: usize,
+    pub completed: usize,
+    pub failed: usize,
+    pub cancelled: usize,
+}
+
+impl Counts {
+    /// The items that have an outcome.
+    pub fn finished(&self) -> usize {
+        self.completed + self.failed + self.cancelled
+    }
+
+    /// All items.
+    pub fn total(&self) -> usize {
+        self.finished() + self.pending + self.held + self.running + self.suspended
+    }
+
+    pub(crate) fn add(&mut self, state: State, items: usize) {
+        *match state {
+            State::Held => &mut self.held,
+            State::Running => &mut self.running,
+            State::Suspended => &mut self.suspended,
+            State::Completed => &mut self.completed,
+            State::Failed => &mut self.failed,
+            State::Cancelled => &mut self.cancelled,
+            _ => &mut self.pending,
+        } += items;
+    }
+
+    /// The state of the whole.
+    pub(crate) fn state(&self) -> State {
+        let by_precedence = [
+            (self.running, State::Running),
+            (self.suspended, State::Suspended),
+            (self.pending, State::Pending),
+            (self.held, State::Held),
+            (self.failed, State::Failed),
+            (self.cancelled, State::Cancelled),
+        ];
+        by_precedence
+            .into_iter()
+            .find(|(items, _)| *items > 0)
+            .map_or(State::Completed, |(_, state)| state)
+    }
+}

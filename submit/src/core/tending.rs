@@ -1,0 +1,276 @@
+//! The thread that asks the schedulers about all of this process's unfinished jobs, in one query each.
+//!
+//! It is apart from the watcher, so that a scheduler that hangs delays no result.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+    },
+    time::{Duration, Instant},
+};
+
+use sendoff_backend::{Backend, Phase, Queued, Report, local};
+use sendoff_runner::{
+    job::{Seen, apply},
+    lock,
+};
+
+use super::Core;
+use crate::{
+    Error, Result,
+    watcher::{self, Background},
+};
+
+/// While nothing changes, a scheduler is asked up to this many times less often than it may be.
+const MOST_BACKOFF: u32 = 6;
+/// A folder that cannot be read or written this many times in a row ends the waits on it.
+const FAILURES_BEFORE_FAULT: u32 = 3;
+
+static NEWCOMERS: Mutex<Vec<Weak<Core>>> = Mutex::new(Vec::new());
+static IS_HURRIED: AtomicBool = AtomicBool::new(false);
+static TENDER: Background = Background::new("sendoff-tender", tend);
+
+#[derive(Default)]
+pub(super) struct Tending {
+    is_enrolled: AtomicBool,
+    waiters: AtomicUsize,
+    fault: Mutex<Option<Error>>,
+}
+
+impl Tending {
+    pub fn fault(&self) -> Option<Error> {
+        lock(&self.fault).clone()
+    }
+}
+
+/// Someone waits for a job. Inside a local job, that frees its CPUs for the job waited for.
+pub(crate) struct Waiting {
+    core: Arc<Core>,
+    _lent: Option<local::Guard>,
+}
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.core.tending.waiters.fetch_sub(1, SeqCst);
+    }
+}
+
+impl Core {
+    pub(super) fn tend(self: &Arc<Self>) {
+        if !self.tending.is_enrolled.swap(true, SeqCst) {
+            lock(&NEWCOMERS).push(Arc::downgrade(self));
+            TENDER.wake();
+        }
+    }
+
+    pub fn begin_waiting(self: &Arc<Self>) -> Waiting {
+        self.tending.waiters.fetch_add(1, SeqCst);
+        self.tend();
+        Waiting { core: self.clone(), _lent: local::lend_slot() }
+    }
+}
+
+/// Ends the back-off, because something is about to change.
+pub(super) fn hurry() {
+    IS_HURRIED.store(true, SeqCst);
+    TENDER.wake();
+}
+
+/// A job, and what was last heard of each of its unfinished units.
+struct Ward {
+    core: Weak<Core>,
+    epoch: Option<usize>,
+    units: BTreeMap<u64, (Option<Queued>, Report)>,
+    /// Whether an unchanged report can still call for action.
+    has_deadline: bool,
+    failures: u32,
+    has_explained_hold: bool,
+}
+
+impl Ward {
+    /// Finds the units' scheduler jobs. That comes before the query, or a new one would seem gone.
+    fn prepare(&mut self, core: &Core) -> Result<()> {
+        let epoch = Some(core.job.epoch()?);
+        if self.epoch != epoch {
+            self.units =
+                (0..core.job.unit_count()?).map(|index| (index, (None, Report::Unseen))).collect();
+            self.epoch = epoch;
+        }
+        for (index, (queued, _)) in
+            self.units.iter_mut().filter(|(_, (queued, _))| queued.is_none())
+        {
+            let view = core.job.look(*index)?;
+            *queued = core.job.place(&view)?.map(|place| place.queued);
+            self.has_deadline |= core.job.batch(&view.ticket.batch)?.options.max_pending.is_some();
+        }
+        Ok(())
+    }
+
+    /// Acts on a report for each unit that has a scheduler job, and says whether any was news.
+    fn hear(&mut self, core: &Core, mut reports: impl Iterator<Item = Report>) -> Result<bool> {
+        let (mut seen, mut is_news) = (Vec::new(), false);
+        for (index, (queued, last)) in &self.units {
+            let report = queued.as_ref().and_then(|_| reports.next()).unwrap_or(Report::Unseen);
+            let is_alive = matches!(&report, Report::Known(status) if !matches!(status.phase, Phase::Ended(_)));
+            is_news |= report != *last;
+            // With ten thousand jobs in the queue, the folder is read only for those that have moved.
+            if report == *last && is_alive && !self.has_deadline {
+                continue;
+            }
+            let view = core.job.look(*index)?;
+            let now = core.job.place(&view)?.map(|place| place.queued);
+            let report = if now == *queued { report } else { Report::Unseen };
+            seen.push(Seen { job: &core.job, view, queued: now, report });
+        }
+        apply(&mut seen)?;
+        let had_units = !self.units.is_empty();
+        for seen in seen {
+            match seen.view.is_finished() {
+                true => self.units.remove(&seen.view.index),
+                false => self.units.insert(seen.view.index, (seen.queued, seen.report)),
+            };
+        }
+        if had_units && self.units.is_empty() && core.job.is_packed() {
+            // The last worker may have died between its own outcome and that of its pass.
+            let passes = core.job.packed().passes()?.to_vec();
+            passes.iter().try_for_each(|pass| core.job.close_if_over(pass.workers.start))?;
+        }
+        self.explain_hold(core);
+        Ok(is_news)
+    }
+
+    fn explain_hold(&mut self, core: &Core) {
+        let held = self.units.values().find_map(|(_, report)| match report {
+            Report::Known(status) if status.phase == Phase::Held => Some(status),
+            _ => None,
+        });
+        match held {
+            Some(status) if !self.has_explained_hold && core.tending.waiters.load(SeqCst) > 0 => {
+                let reason = status.reason.as_ref().unwrap_or(&status.state);
+                sendoff_store::warn!(
+                    "job {} is held ({reason}), and will not start until it is released",
+                    core.id(None)
+                );
+                self.has_explained_hold = true;
+            }
+            Some(_) => {}
+            None => self.has_explained_hold = false,
+        }
+    }
+
+    fn record(&mut self, core: &Core, result: Result<()>) {
+        self.failures = if result.is_ok() { 0 } else { self.failures + 1 };
+        *lock(&core.tending.fault) =
+            result.err().filter(|_| self.failures >= FAILURES_BEFORE_FAULT);
+    }
+
+    /// Lets go of a job that has finished and that nobody waits for.
+    fn is_wanted(&self) -> bool {
+        let Some(core) = self.core.upgrade() else { return false };
+        if self.failures > 0 || !self.units.is_empty() {
+            return true;
+        }
+        core.tending.is_enrolled.store(false, SeqCst);
+        let is_restarted = core.job.epoch().ok() != self.epoch;
+        (is_restarted || core.tending.waiters.load(SeqCst) > 0)
+            && !core.tending.is_enrolled.swap(true, SeqCst)
+    }
+}
+
+/// The jobs of one back end.
+struct Group {
+    backend: Arc<dyn Backend>,
+    wards: Vec<Ward>,
+    asked: Option<(Instant, Duration)>,
+    stirred: Instant,
+}
+
+impl Group {
+    fn due_in(&self) -> Duration {
+        let Some((asked, cost)) = self.asked else { return Duration::ZERO };
+        let pace = self.backend.pace();
+        let has_deadline = self.wards.iter().any(|ward| ward.has_deadline);
+        let quiet = asked.saturating_duration_since(self.stirred);
+        let backoff =
+            if has_deadline { pace } else { (quiet / 8).clamp(pace, pace * MOST_BACKOFF) };
+        backoff.max((cost * 10).min(Duration::from_secs(30))).saturating_sub(asked.elapsed())
+    }
+
+    fn round(&mut self) {
+        let (began, mut ready) = (Instant::now(), Vec::new());
+        for ward in &mut self.wards {
+            let Some(core) = ward.core.upgrade() else { continue };
+            match ward.prepare(&core) {
+                Ok(()) => ready.push((ward, core)),
+                failed => ward.record(&core, failed),
+            }
+        }
+        let placed = |ward: &Ward| {
+            ward.units.values().filter_map(|(queued, _)| queued.clone()).collect::<Vec<_>>()
+        };
+        let jobs: Vec<Queued> = ready.iter().flat_map(|(ward, _)| placed(ward)).collect();
+        let answer =
+            if jobs.is_empty() { Ok(Vec::new()) } else { self.backend.query(&jobs, false) };
+        let answer = answer
+            .inspect_err(|error| sendoff_store::warn!("keeping the last known states: {error}"));
+        let mut reports = answer.unwrap_or_default().into_iter();
+        let mut is_news = false;
+        for (ward, core) in ready {
+            let count = ward.units.values().filter(|(queued, _)| queued.is_some()).count();
+            let own: Vec<Report> = reports.by_ref().take(count).collect();
+            let heard = ward.hear(&core, own.into_iter()).map(|news| is_news |= news);
+            ward.record(&core, heard);
+        }
+        self.wards.retain(Ward::is_wanted);
+        if is_news {
+            self.stirred = Instant::now();
+            watcher::nudge();
+        }
+        self.asked = Some((Instant::now(), began.elapsed()));
+    }
+}
+
+fn tend() {
+    let mut groups: HashMap<usize, Group> = HashMap::new();
+    loop {
+        let now = Instant::now();
+        for core in std::mem::take(&mut *lock(&NEWCOMERS)).iter().filter_map(Weak::upgrade) {
+            let backend = core.job.backend.clone();
+            // A job that has just been submitted has nothing to report yet.
+            let asked = (core.tending.waiters.load(SeqCst) == 0).then_some((now, Duration::ZERO));
+            let key = Arc::as_ptr(&backend).addr();
+            let group = groups.entry(key).or_insert(Group {
+                backend,
+                wards: Vec::new(),
+                asked,
+                stirred: now,
+            });
+            let (core, units) = (Arc::downgrade(&core), BTreeMap::new());
+            group.wards.push(Ward {
+                core,
+                epoch: None,
+                units,
+                has_deadline: false,
+                failures: 0,
+                has_explained_hold: false,
+            });
+            group.stirred = now;
+        }
+        let is_hurried = IS_HURRIED.swap(false, SeqCst);
+        for group in groups.values_mut() {
+            if is_hurried {
+                group.stirred = now;
+            }
+            if group.due_in().is_zero() {
+                group.round();
+            }
+        }
+        groups.retain(|_, group| !group.wards.is_empty());
+        match groups.values().map(Group::due_in).min() {
+            Some(pause) => std::thread::park_timeout(pause),
+            None => std::thread::park(),
+        }
+    }
+}

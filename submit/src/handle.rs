@@ -1,0 +1,109 @@
+//! Jobs whose types are not known, and finding them by what people call them.
+
+use std::sync::Arc;
+
+use sendoff_store::{Folder, error};
+
+use crate::{
+    Array, ErrorKind, Event, Info, Job, JobId, Result, State, Value, controls::controls, core::Core,
+};
+
+/// A job or an array whose results are read as JSON.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Handle {
+    /// A single job, or an item of an array.
+    Job(Job<Value>),
+    /// A whole array.
+    Array(Array<Value>),
+}
+
+impl Handle {
+    fn new(core: Arc<Core>, index: Option<u64>) -> Self {
+        match (index, core.is_array()) {
+            (None, true) => Self::Array(Array::new(core)),
+            _ => Self::Job(Job::new(core, index.unwrap_or(0))),
+        }
+    }
+
+    pub(crate) fn target(&self) -> (&Arc<Core>, Option<u64>) {
+        match self {
+            Self::Job(job) => job.target(),
+            Self::Array(array) => array.target(),
+        }
+    }
+
+    controls!("job or array");
+}
+
+impl From<&Handle> for JobId {
+    fn from(handle: &Handle) -> Self {
+        handle.id()
+    }
+}
+
+pub(crate) fn newest_first(
+    folder: Folder,
+    prefix: &str,
+) -> impl Iterator<Item = Result<Handle>> + use<> {
+    folder.ids(prefix).flat_map(move |ids| {
+        let ids = match ids {
+            Ok(ids) => ids,
+            Err(error) => return vec![Err(error)],
+        };
+        let is_whole = |opened: &Result<_>| !matches!(opened, Err(error) if error.kind() == ErrorKind::NotFound);
+        let mut cores: Vec<_> = ids.into_iter().map(|id| Core::open(&folder, id)).filter(is_whole).collect();
+        cores.sort_by_key(|core| std::cmp::Reverse(core.as_ref().ok().map(|core| core.spec().submitted)));
+        cores.into_iter().map(|core| Ok(Handle::new(core?, None))).collect()
+    })
+}
+
+pub(crate) fn find(folder: &Folder, text: &str) -> Result<Handle> {
+    if let Ok(id) = text.parse::<JobId>()
+        && folder.has_job(id)?
+    {
+        return Ok(Handle::new(Core::open(folder, id)?, id.index()));
+    }
+    if let Some(found) = find_whole(folder, text)? {
+        return Ok(found);
+    }
+    if let Some((whole, Ok(index))) =
+        text.rsplit_once('_').map(|(whole, index)| (whole, index.parse()))
+        && let Some(found) = find_whole(folder, whole)?
+    {
+        return Ok(Handle::new(Core::open(folder, found.id().item(index))?, Some(index)));
+    }
+    let root = folder.root().display();
+    let message = format!(
+        "no job in {root} has the id, key, name or scheduler id {text:?}; is it the right folder?"
+    );
+    Err(error::new(ErrorKind::NotFound, message))
+}
+
+fn find_whole(folder: &Folder, text: &str) -> Result<Option<Handle>> {
+    if let Some(id) = folder.keyed(text)? {
+        return Ok(Some(Handle::new(Core::open(folder, id)?, None)));
+    }
+    let starting: Vec<Handle> = newest_first(folder.clone(), text).flatten().take(2).collect();
+    if let ([only], false) = (starting.as_slice(), text.is_empty()) {
+        return Ok(Some(only.clone()));
+    }
+    let may_be_a_schedulers = text.contains(|character: char| character.is_ascii_digit());
+    for handle in newest_first(folder.clone(), "").flatten() {
+        let (core, _) = handle.target();
+        if core.spec().options.name.as_deref() == Some(text) {
+            return Ok(Some(handle));
+        }
+        if may_be_a_schedulers && let Ok(Some(index)) = core.known_to_scheduler_as(text) {
+            return Ok(Some(Handle::new(core.clone(), index)));
+        }
+    }
+    match starting.as_slice() {
+        [one, another] => Err(error::invalid(format!(
+            "several ids start with {text:?}, such as {} and {}; give more of it",
+            one.id(),
+            another.id()
+        ))),
+        _ => Ok(None),
+    }
+}

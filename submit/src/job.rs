@@ -1,0 +1,165 @@
+//! The handle of one job.
+
+use std::{
+    fmt,
+    marker::PhantomData,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use sendoff_store::error;
+use serde::de::DeserializeOwned;
+
+use crate::{
+    Event, Info, JobId, Paths, Result, State, Stream, completion::Feed, controls::controls,
+    core::Core, watcher,
+};
+
+/// A job, or an item of an array, whose result is an `R`.
+///
+/// Dropping it does nothing to the job. `job.await` is [`result`](Self::result) under any runtime.
+pub struct Job<R> {
+    core: Arc<Core>,
+    index: u64,
+    result: PhantomData<fn() -> R>,
+}
+
+impl<R> Job<R> {
+    pub(crate) fn new(core: Arc<Core>, index: u64) -> Self {
+        Self { core, index, result: PhantomData }
+    }
+
+    pub(crate) fn whole(core: Arc<Core>) -> Result<Self> {
+        let id = core.id(None);
+        match core.is_array() {
+            true => Err(error::invalid(format!(
+                "job {id} is an array; use attach_array, or name an item, as in {id}_0"
+            ))),
+            false => Ok(Self::new(core, 0)),
+        }
+    }
+
+    pub(crate) fn target(&self) -> (&Arc<Core>, Option<u64>) {
+        (&self.core, Some(self.index))
+    }
+
+    controls!("job");
+
+    /// The scheduler's id for the job now, or for the worker that has claimed a packed item.
+    ///
+    /// It changes when the job is submitted again, and schedulers reuse their ids: keep [`id`](Self::id).
+    pub fn scheduler_id(&self) -> Result<Option<String>> {
+        self.core.scheduler_id(self.index)
+    }
+
+    /// Where the job's files are.
+    pub fn paths(&self) -> Result<Paths> {
+        self.core.paths(self.index)
+    }
+
+    /// What rank 0 has printed to standard output so far, in all attempts.
+    pub fn stdout(&self) -> Result<String> {
+        self.whole_log(Stream::Stdout)
+    }
+
+    /// What rank 0 has printed to standard error so far, in all attempts.
+    pub fn stderr(&self) -> Result<String> {
+        self.whole_log(Stream::Stderr)
+    }
+
+    /// Up to 1 MiB of a rank's log, from the byte `offset`. It is empty at the log's present end.
+    pub fn read_log(&self, stream: Stream, rank: u32, offset: u64) -> Result<Vec<u8>> {
+        self.core.read_log(self.index, stream, rank, offset)
+    }
+
+    fn whole_log(&self, stream: Stream) -> Result<String> {
+        let mut bytes = Vec::new();
+        while let more @ [_, ..] = &self.read_log(stream, 0, bytes.len() as u64)?[..] {
+            bytes.extend(more);
+        }
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+}
+
+impl<R: DeserializeOwned> Job<R> {
+    /// Waits for the job, and returns what rank 0 returned.
+    ///
+    /// # Errors
+    ///
+    /// If the job failed or was cancelled, when [`Error::failure`](crate::Error::failure) says why;
+    /// or if the result is damaged or does not decode as an `R`.
+    pub fn result(&self) -> Result<R> {
+        watcher::block_on(self.into_future())
+    }
+
+    /// Waits for the job, and returns what each rank returned.
+    pub fn results(&self) -> Result<Vec<R>> {
+        let first = self.result()?;
+        let rest = (1..self.core.ranks(self.index)?)
+            .map(|rank| self.core.result_of_rank(self.index, rank));
+        std::iter::once(Ok(first)).chain(rest).collect()
+    }
+}
+
+/// What `job.await` waits on.
+#[must_use = "a future does nothing until it is awaited"]
+pub struct JobFuture<R>(Feed<R>);
+
+impl<R: DeserializeOwned> Future for JobFuture<R> {
+    type Output = Result<R>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<R>> {
+        let again =
+            || Err(error::invalid("the job's future was polled after it had given its result"));
+        self.0.poll_next(context).map(|next| next.map_or_else(again, |(_, result)| result))
+    }
+}
+
+impl<R: DeserializeOwned> IntoFuture for &Job<R> {
+    type Output = Result<R>;
+    type IntoFuture = JobFuture<R>;
+
+    fn into_future(self) -> JobFuture<R> {
+        JobFuture(Feed::of_jobs([self]))
+    }
+}
+
+impl<R: DeserializeOwned> IntoFuture for Job<R> {
+    type Output = Result<R>;
+    type IntoFuture = JobFuture<R>;
+
+    fn into_future(self) -> JobFuture<R> {
+        (&self).into_future()
+    }
+}
+
+impl<R> Clone for Job<R> {
+    fn clone(&self) -> Self {
+        Self::new(self.core.clone(), self.index)
+    }
+}
+
+impl<R> AsRef<Job<R>> for Job<R> {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}
+
+impl<R> fmt::Debug for Job<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Job").field(&self.id()).finish()
+    }
+}
+
+impl<R> fmt::Debug for JobFuture<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("JobFuture").finish_non_exhaustive()
+    }
+}
+
+impl<R> From<&Job<R>> for JobId {
+    fn from(job: &Job<R>) -> Self {
+        job.id()
+    }
+}

@@ -1,0 +1,33 @@
+//! A progress bar for an array.
+
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::{Array, Result, State};
+
+impl<R> Array<R> {
+    /// [`wait`](Self::wait), with a bar on standard error if that is a terminal.
+    ///
+    /// It needs the cargo feature `progress`.
+    pub fn wait_with_progress(&self) -> Result<State> {
+        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg}, {eta} left");
+        let bar = ProgressBar::new(self.len() as u64).with_finish(ProgressFinish::Abandon);
+        bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+        loop {
+            let ended = self.wait_timeout(Duration::from_millis(500))?;
+            if !bar.is_hidden() {
+                let counts = self.counts()?;
+                bar.set_position(counts.finished() as u64);
+                bar.set_message(format!(
+                    "{} running, {} failed",
+                    counts.running,
+                    counts.failed + counts.cancelled
+                ));
+            }
+            if let Some(state) = ended {
+                return Ok(state);
+            }
+        }
+    }
+}

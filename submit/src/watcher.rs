@@ -1,0 +1,157 @@
+//! The thread that looks at the folder for everyone who waits, and wakes threads and futures alike.
+//!
+//! It polls, since a network file system tells nobody of another host's writes.
+
+use std::{
+    pin::{Pin, pin},
+    sync::{Arc, Mutex, Weak},
+    task::{Context, Poll, Wake, Waker},
+    thread::{self, Thread},
+    time::{Duration, Instant},
+};
+
+use sendoff_runner::lock;
+
+const SHORTEST_PAUSE: Duration = Duration::from_micros(300);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// While nothing happens, the pause grows to this many times the cost of one look at everything.
+const MOST_PAUSES_PER_LOOK: f64 = 300.0;
+
+#[derive(Default)]
+struct Bell {
+    has_rung: bool,
+    waker: Option<Waker>,
+}
+
+struct Probe {
+    is_ready: Box<dyn FnMut() -> bool + Send>,
+    bell: Weak<Mutex<Bell>>,
+}
+
+static NEW_PROBES: Mutex<Vec<Probe>> = Mutex::new(Vec::new());
+static WATCHER: Background = Background::new("sendoff-watcher", watch);
+
+/// A future that is ready once its probe has said so. Dropping it ends the probing.
+pub(crate) struct Watch(Arc<Mutex<Bell>>);
+
+impl Watch {
+    pub fn new(is_ready: impl FnMut() -> bool + Send + 'static) -> Self {
+        let bell = Arc::default();
+        lock(&NEW_PROBES).push(Probe { is_ready: Box::new(is_ready), bell: Arc::downgrade(&bell) });
+        WATCHER.wake();
+        Self(bell)
+    }
+}
+
+impl Future for Watch {
+    type Output = ();
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
+        let mut bell = lock(&self.0);
+        if bell.has_rung {
+            return Poll::Ready(());
+        }
+        bell.waker = Some(context.waker().clone());
+        Poll::Pending
+    }
+}
+
+fn pause(quiet: Duration, cost: Duration) -> Duration {
+    let pauses_per_look = (4.0 + 50.0 * quiet.as_secs_f64()).min(MOST_PAUSES_PER_LOOK);
+    (quiet / 16)
+        .clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
+        .max(cost.mul_f64(pauses_per_look).min(Duration::from_secs(60)))
+}
+
+fn watch() {
+    let (mut probes, mut stirred) = (Vec::new(), Instant::now());
+    loop {
+        let (began, known) = (Instant::now(), probes.len());
+        probes.append(&mut lock(&NEW_PROBES));
+        if probes.len() > known {
+            stirred = began;
+        }
+        probes.retain_mut(|probe| {
+            let Some(bell) = probe.bell.upgrade() else { return false };
+            if !(probe.is_ready)() {
+                return true;
+            }
+            let waker =
+                std::mem::replace(&mut *lock(&bell), Bell { has_rung: true, waker: None }).waker;
+            waker.into_iter().for_each(Waker::wake);
+            stirred = began;
+            false
+        });
+        let cost = began.elapsed();
+        // New watches cut a pause short, but must not keep the thread busy.
+        thread::sleep(cost.min(LONGEST_PAUSE) * 2);
+        match probes.is_empty() {
+            true => thread::park(),
+            false => thread::park_timeout(pause(stirred.elapsed(), cost)),
+        }
+    }
+}
+
+/// Has the watcher look now, because something has changed.
+pub(crate) fn nudge() {
+    WATCHER.wake();
+}
+
+/// A thread that starts when it is first needed, and lasts as long as the process.
+pub(crate) struct Background {
+    name: &'static str,
+    main: fn(),
+    thread: Mutex<Option<Thread>>,
+}
+
+impl Background {
+    pub const fn new(name: &'static str, main: fn()) -> Self {
+        Self { name, main, thread: Mutex::new(None) }
+    }
+
+    pub fn wake(&self) {
+        let mut running = lock(&self.thread);
+        // Nothing could end a wait without it, so at a limit on threads it waits for room.
+        while running.is_none() {
+            match thread::Builder::new().name(self.name.into()).spawn(self.main) {
+                Ok(started) => *running = Some(started.thread().clone()),
+                Err(cause) => {
+                    sendoff_store::warn!("cannot start a thread, and will try again: {cause}");
+                    thread::sleep(Duration::from_secs(1));
+                }
+            }
+        }
+        running.iter().for_each(Thread::unpark);
+    }
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
+    let mut future = pin!(future);
+    loop {
+        if let Some(output) = block_for(future.as_mut(), Duration::MAX) {
+            return output;
+        }
+    }
+}
+
+/// Runs a future in this thread, for `timeout` at the most.
+pub(crate) fn block_for<F: Future>(
+    mut future: Pin<&mut F>,
+    timeout: Duration,
+) -> Option<F::Output> {
+    let (began, waker) = (Instant::now(), Waker::from(Arc::new(Unpark(thread::current()))));
+    loop {
+        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return Some(output);
+        }
+        thread::park_timeout(timeout.checked_sub(began.elapsed())?.min(Duration::from_secs(3600)));
+    }
+}
