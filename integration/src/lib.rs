@@ -1,0 +1,149 @@
+//! What the conformance suite and the cluster tests share.
+
+mod node;
+
+use std::{
+    ops::Deref,
+    path::{Path, PathBuf},
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+pub use node::{Nodes, slurm};
+use sendoff::{Executor, Options};
+
+/// How long a test waits for anything. A busy cluster is slow, and a passing test never waits it out.
+pub const PATIENCE: Duration = Duration::from_secs(240);
+
+/// Polls until `condition` gives a value, and fails the test if it never does.
+#[track_caller]
+pub fn until_some<T>(what: &str, mut condition: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        if let Some(value) = condition() {
+            return value;
+        }
+        assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
+        sleep((began.elapsed() / 8).clamp(Duration::from_millis(5), Duration::from_millis(250)));
+    }
+}
+
+/// Polls until `condition` holds, and fails the test if it never does.
+#[track_caller]
+pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
+    until_some(what, || condition().then_some(()));
+}
+
+/// A setting that `integration/run` exports as `SENDOFF_IT_<name>`.
+pub fn setting(name: &str) -> Option<String> {
+    std::env::var(format!("SENDOFF_IT_{name}")).ok().filter(|value| !value.is_empty())
+}
+
+/// One test's executor, with a folder of its own. It cancels its jobs when it is dropped.
+pub struct Bed {
+    executor: Executor,
+    dir: PathBuf,
+    temporary: Option<tempfile::TempDir>,
+    /// Dropping it tells the watchdog that the test is over.
+    _running: std::sync::mpsc::Sender<()>,
+}
+
+impl Bed {
+    /// Calls `sendoff::init`, so it must be the first thing that a test does.
+    pub fn new(back_end: &str) -> Self {
+        sendoff::init();
+        let test = std::thread::current().name().unwrap_or("main").replace("::", ".");
+        let (dir, temporary) = match (back_end, setting("FOLDER")) {
+            ("local" | "inline", _) => {
+                let temporary = tempfile::Builder::new().prefix("sendoff-test-").tempdir().unwrap();
+                (temporary.path().to_owned(), Some(temporary))
+            }
+            (_, Some(shared)) => (folder_in(Path::new(&shared), &test), None),
+            (_, None) => panic!("this test needs a cluster; start it with integration/run"),
+        };
+        // Tests mostly sleep, so many share a small machine.
+        let mut options = Options::new().cwd(&dir).env("SENDOFF_LOCAL_CPUS", "16");
+        if back_end == "slurm" {
+            options = setting("PARTITION").into_iter().fold(options, Options::partition);
+            options = setting("ACCOUNT").into_iter().fold(options, Options::account);
+        }
+        let executor = Executor::named(back_end, dir.join("logs")).unwrap().with(options);
+        Self { _running: watchdog(test, executor.clone()), executor, dir, temporary }
+    }
+
+    /// A path that the test and its jobs share, and which is the jobs' directory.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.join(name)
+    }
+}
+
+/// A test's folder in a run's. All share one folder of snapshots.
+fn folder_in(shared: &Path, test: &str) -> PathBuf {
+    let dir = shared.join(test);
+    std::fs::create_dir_all(dir.join("logs"))
+        .and(std::fs::create_dir_all(shared.join("bin")))
+        .unwrap();
+    std::os::unix::fs::symlink("../../bin", dir.join("logs/bin")).unwrap();
+    dir
+}
+
+/// Cancels the jobs of a test that is stuck, which ends its waits and so fails it.
+fn watchdog(test: String, executor: Executor) -> std::sync::mpsc::Sender<()> {
+    let (running, over) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        let is_stuck = |patience| {
+            over.recv_timeout(patience) == Err(std::sync::mpsc::RecvTimeoutError::Timeout)
+        };
+        if is_stuck(2 * PATIENCE) {
+            cancel_all(&executor);
+            if is_stuck(PATIENCE / 4) {
+                eprintln!("{test} does not end");
+                std::process::exit(101);
+            }
+        }
+    });
+    running
+}
+
+fn cancel_all(executor: &Executor) {
+    executor.jobs().flatten().for_each(|job| drop(job.cancel()));
+}
+
+impl Deref for Bed {
+    type Target = Executor;
+
+    fn deref(&self) -> &Executor {
+        &self.executor
+    }
+}
+
+impl Drop for Bed {
+    fn drop(&mut self) {
+        cancel_all(&self.executor);
+        if std::thread::panicking() {
+            eprintln!("the test's files are in {}", self.dir.display());
+            let _ = self.temporary.take().map(tempfile::TempDir::keep);
+        }
+    }
+}
+
+/// Makes each function, which takes a [`Bed`], a test on every back end.
+///
+/// Those that need a scheduler are ignored, and `integration/run` runs them.
+#[macro_export]
+macro_rules! on_every_back_end {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            #[test]
+            fn local() -> anyhow::Result<()> {
+                super::$test(&$crate::Bed::new("local"))
+            }
+
+            #[test]
+            #[ignore = "needs Slurm: run integration/run"]
+            fn slurm() -> anyhow::Result<()> {
+                super::$test(&$crate::Bed::new("slurm"))
+            }
+        }
+    )*};
+}

@@ -1,0 +1,3 @@
+//! What every back end must do alike.
+
+mod basics;
