@@ -3,8 +3,10 @@
 //! This crate is internal and has no stable API. Depend on `sendoff` instead.
 
 mod command;
+mod components;
 mod environment;
 mod inside;
+mod license;
 pub mod local;
 mod options;
 mod outside;
@@ -18,6 +20,7 @@ mod validate;
 
 pub use environment::without_parent_job;
 pub use inside::{Allocation, Requeue, Seat, Standing, Verdict};
+pub use license::License;
 pub use options::{Options, options_of};
 pub use outside::{
     Backend, Control, End, Launch, Phase, Queued, Receipt, Report, SchedulerId, Status, Submitted,

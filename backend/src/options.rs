@@ -5,7 +5,7 @@ use std::{path::PathBuf, time::Duration};
 use sendoff_store::{Codec, JobId};
 use serde::{Deserialize, Serialize};
 
-use crate::{Memory, Settings, Signal};
+use crate::{License, Memory, Settings, Signal};
 
 /// What a job asks for, and how it is run.
 ///
@@ -119,6 +119,20 @@ impl Options {
         cwd(path: impl Into<PathBuf>);
         /// Whether to do without srun, for a command that calls mpirun or srun itself.
         no_srun(no_srun: bool);
+        /// A bash script that runs once on each node, before any of its ranks. If it fails, so does the attempt.
+        ///
+        /// The `NAME=VALUE` lines that it appends to the file `$SENDOFF_ENV` reach the task.
+        node_prolog(script: impl Into<String>);
+        /// A bash script that runs once on each node, after all of its ranks, however they ended.
+        ///
+        /// `$SENDOFF_ENDING` tells it how.
+        node_epilog(script: impl Into<String>);
+        /// Like [`node_prolog`](Self::node_prolog), but after it and once for each rank.
+        rank_prolog(script: impl Into<String>);
+        /// Like [`node_epilog`](Self::node_epilog), but before it and once for each rank.
+        rank_epilog(script: impl Into<String>);
+        /// How long each prolog and epilog may take before it is killed. The default is 5 minutes.
+        hook_timeout(limit: Duration);
         /// Whether standard error goes to the log of standard output.
         merge_stderr(merge: bool);
         /// How captures, checkpoints and results are encoded. The default is MessagePack.
@@ -141,6 +155,8 @@ impl Options {
         max_requeues(count: u32);
         /// How often a failed attempt is tried again. The default is 0.
         retries(count: u32);
+        /// How often a run is requeued for its exit code, held or not. The default is 10.
+        max_exit_requeues(count: u32);
         /// Starts from another job's last checkpoint.
         resume_from(job: impl Into<JobId>);
         /// Runs a map's items in this many scheduler jobs, instead of one job for each.
@@ -166,6 +182,39 @@ impl Options {
         after(job: impl Into<JobId>);
         /// Adds a job that must end, in any way, before this one starts.
         after_any(job: impl Into<JobId>);
+    }
+
+    /// Adds a licence or a hierarchical resource that the job must have to start.
+    pub fn license(mut self, license: License) -> Self {
+        self.0.licenses.get_or_insert_default().push(license);
+        self
+    }
+
+    /// Sets all of the job's licences. None takes back an earlier request.
+    pub fn licenses(mut self, licenses: impl IntoIterator<Item = License>) -> Self {
+        self.0.licenses = Some(licenses.into_iter().collect());
+        self
+    }
+
+    /// Adds a component to a heterogeneous job: ranks with `resources` on top of the job's options.
+    ///
+    /// Components are numbered from 0, and ranks run through them in that order.
+    pub fn component(mut self, resources: Options) -> Self {
+        self.0.components.get_or_insert_default().push(resources.into());
+        self
+    }
+
+    /// Exit codes after which the job is requeued, at most
+    /// [`max_exit_requeues`](Self::max_exit_requeues) times.
+    pub fn requeue_on_exit(mut self, codes: impl IntoIterator<Item = u8>) -> Self {
+        self.0.requeue_on_exit = Some(codes.into_iter().collect());
+        self
+    }
+
+    /// Like [`requeue_on_exit`](Self::requeue_on_exit), but the job is then held until it is released.
+    pub fn hold_on_exit(mut self, codes: impl IntoIterator<Item = u8>) -> Self {
+        self.0.hold_on_exit = Some(codes.into_iter().collect());
+        self
     }
 
     /// Has the scheduler mail `user` at the events in `types`, such as `"END,FAIL"`.

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use sendoff_store::{Codec, JobId};
 use serde::{Deserialize, Serialize};
 
-use crate::{Memory, Span};
+use crate::{License, Memory, Span};
 
 /// A node can die unannounced, so a task saves this often.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(600);
@@ -15,6 +15,10 @@ const WARNING_LEAD: Duration = Duration::from_secs(90);
 const MAX_TIMEOUTS: u32 = 3;
 /// More jobs than this hurt a scheduler, and belong in workers.
 const MAX_JOBS: u64 = 10_000;
+/// A task that always exits with a chosen code must not be requeued for ever.
+const MAX_EXIT_REQUEUES: u32 = 10;
+/// Time to stage data, yet an end to a hook that hangs.
+const HOOK_TIMEOUT: Duration = Duration::from_secs(300);
 
 macro_rules! settings {
     ($($(#[$doc:meta])* $field:ident: $kind:ty,)*) => {
@@ -70,6 +74,9 @@ settings! {
     /// As sbatch's `--begin` takes it.
     begin: String,
     hold: bool,
+    licenses: Vec<License>,
+    /// Each is laid over the other settings.
+    components: Vec<Settings>,
     /// Any other sbatch option by its long name; an empty value makes it a flag.
     sbatch: BTreeMap<String, String>,
 
@@ -77,6 +84,11 @@ settings! {
     cwd: PathBuf,
     setup: Vec<String>,
     teardown: Vec<String>,
+    node_prolog: String,
+    node_epilog: String,
+    rank_prolog: String,
+    rank_epilog: String,
+    hook_timeout: Span,
     /// The supervisor puts these words before the task or the command.
     launcher: Vec<String>,
     srun_args: Vec<String>,
@@ -94,6 +106,9 @@ settings! {
     /// How many preemptions and node failures a run survives.
     max_requeues: u32,
     retries: u32,
+    requeue_on_exit: Vec<u8>,
+    hold_on_exit: Vec<u8>,
+    max_exit_requeues: u32,
     resume_from: JobId,
 
     workers: u32,
@@ -148,7 +163,39 @@ impl Settings {
 
     /// The ranks of one attempt.
     pub fn ranks(&self) -> u32 {
+        if self.is_heterogeneous() {
+            return self.each_component().iter().map(Self::ranks).fold(0, u32::saturating_add);
+        }
         self.nodes.unwrap_or(1).saturating_mul(self.tasks_per_node.unwrap_or(1))
+    }
+
+    /// Whether a task that exits with `code` is requeued, and if so whether it is held.
+    pub fn requeue_after_exit(&self, code: i32) -> Option<bool> {
+        let has = |codes: &Option<Vec<u8>>| codes.iter().flatten().any(|&c| i32::from(c) == code);
+        let is_held = has(&self.hold_on_exit);
+        (is_held || has(&self.requeue_on_exit)).then_some(is_held)
+    }
+
+    /// How often a run is requeued for its exit code.
+    pub fn exit_requeues_allowed(&self) -> u32 {
+        self.max_exit_requeues.unwrap_or(MAX_EXIT_REQUEUES)
+    }
+
+    /// How long each prolog and epilog may take.
+    pub fn hook_limit(&self) -> Duration {
+        self.hook_timeout.map_or(HOOK_TIMEOUT, |span| span.0)
+    }
+
+    /// The hooks that are set, each with its option's name.
+    pub fn hooks(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        [
+            ("node_prolog", &self.node_prolog),
+            ("rank_prolog", &self.rank_prolog),
+            ("rank_epilog", &self.rank_epilog),
+            ("node_epilog", &self.node_epilog),
+        ]
+        .into_iter()
+        .filter_map(|(name, script)| Some((name, script.as_deref()?)))
     }
 
     /// The most scheduler jobs that one map may queue.

@@ -2,7 +2,7 @@
 
 use sendoff_store::{Result, error};
 
-use crate::{Memory, Settings, Signal, Span};
+use crate::{Memory, Settings, Signal, Span, license};
 
 /// sbatch options that sendoff must control, each with what to do instead.
 const RESERVED: &[(&str, &str)] = &[
@@ -24,6 +24,9 @@ const RESERVED: &[(&str, &str)] = &[
     ("usage", "remove it"),
     ("version", "remove it"),
 ];
+
+/// A hook is one argument of bash, and the kernel takes none of 128 KiB.
+const MAX_HOOK_BYTES: usize = 64 << 10;
 
 const MEMORY: &[&str] = &["memory", "memory_per_cpu", "memory_per_gpu"];
 const GPUS: &[&str] = &["gpus", "gpus_per_node", "gpus_per_task"];
@@ -56,6 +59,7 @@ const TYPED: &[(&str, &[&str])] = &[
     ("mail-type", &["mail_type"]),
     ("begin", &["begin"]),
     ("hold", &["hold"]),
+    ("licenses", &["licenses"]),
     ("dependency", &["after", "after_any"]),
 ];
 
@@ -80,6 +84,9 @@ impl Settings {
     /// Refuses the first wrong value or conflict, by name.
     pub fn validate(&self) -> Result<()> {
         self.validate_values()?;
+        if self.is_heterogeneous() {
+            return self.validate_components();
+        }
         self.validate_conflicts()
     }
 
@@ -87,6 +94,8 @@ impl Settings {
     pub(crate) fn validate_values(&self) -> Result<()> {
         self.validate_amounts()?;
         self.validate_text()?;
+        self.validate_hooks_and_codes()?;
+        license::validate(self.licenses.as_deref().unwrap_or_default())?;
         self.validate_sbatch()
     }
 
@@ -97,6 +106,7 @@ impl Settings {
             ("timeout", no_time(self.timeout)),
             ("checkpoint_interval", no_time(self.checkpoint_interval)),
             ("warning_lead", no_time(self.warning_lead)),
+            ("hook_timeout", no_time(self.hook_timeout)),
             ("max_pending", no_time(self.max_pending)),
             ("memory", no_memory(self.memory)),
             ("memory_per_cpu", no_memory(self.memory_per_cpu)),
@@ -196,6 +206,28 @@ impl Settings {
                     format_args!("gives {name} a zero byte; remove or encode it"),
                 );
             }
+        }
+        Ok(())
+    }
+
+    fn validate_hooks_and_codes(&self) -> Result<()> {
+        for (option, script) in self.hooks() {
+            if script.contains('\0') {
+                return refuse(option, "holds a zero byte; remove it");
+            }
+            if script.len() > MAX_HOOK_BYTES {
+                return refuse(option, "is longer than 64 KiB; put it in a file, and call that");
+            }
+        }
+        for (option, codes) in
+            [("requeue_on_exit", &self.requeue_on_exit), ("hold_on_exit", &self.hold_on_exit)]
+        {
+            if codes.iter().flatten().any(|&code| code == 0) {
+                return refuse(option, "holds 0, which is success; give codes from 1 to 255");
+            }
+        }
+        if self.workers.is_some() && self.hold_on_exit.iter().flatten().next().is_some() {
+            return refuse("hold_on_exit", "cannot hold one item of a worker; unset workers");
         }
         Ok(())
     }
@@ -325,6 +357,9 @@ mod tests {
             (new().no_srun(true).nodes(2), "no_srun cannot"),
             (new().no_srun(true).srun_args(["-l"]), "srun_args"),
             (new().slots(2), "set workers"),
+            (new().requeue_on_exit([3, 0]), "requeue_on_exit holds 0"),
+            (new().hold_on_exit([3]).workers(2), "cannot hold one item"),
+            (new().node_prolog("x".repeat(70_000)), "node_prolog is longer"),
             (new().workers(2).nodes(2), "workers runs"),
             (new().timeout(minute).warning_lead(minute), "warning_lead is 1m"),
             (new().stop_signal(Signal::KILL), "stop_signal is KILL"),

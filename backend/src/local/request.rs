@@ -29,6 +29,7 @@ const IGNORED: &[&str] = &[
     "nodelist",
     "exclude",
     "exclusive",
+    "licenses",
     "mail_user",
     "mail_type",
     "sbatch",
@@ -64,7 +65,11 @@ pub fn ignored(settings: &Settings) -> Vec<&'static str> {
     let sbatch_is_honoured = settings.sbatch.iter().flatten().all(|(name, _)| name == NO_REQUEUE);
     let is_ignored =
         |name: &&str| IGNORED.contains(name) && !(*name == "sbatch" && sbatch_is_honoured);
-    settings.names().into_iter().filter(is_ignored).collect()
+    let mut names = settings.names();
+    for name in settings.components.iter().flatten().flat_map(ignored) {
+        names.extend((!names.contains(&name)).then_some(name));
+    }
+    names.into_iter().filter(is_ignored).collect()
 }
 
 pub fn warn_of_ignored(settings: &Settings) {
@@ -103,6 +108,12 @@ pub fn entry(launch: &Launch, now: i64) -> Result<Entry> {
         ..Entry::default()
     };
     apply(&mut entry, &launch.settings, now)?;
+    if launch.settings.is_heterogeneous() {
+        // The queue counts alike for every rank, so it is given their mean.
+        let cpus = |own: &Settings| u64::from(own.cpus.unwrap_or(1)) * u64::from(own.ranks());
+        let all: u64 = launch.settings.each_component().iter().map(cpus).sum();
+        entry.cpus = all.div_ceil(entry.ranks.into()).try_into().unwrap_or(u32::MAX);
+    }
     Ok(entry)
 }
 

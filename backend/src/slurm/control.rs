@@ -16,7 +16,7 @@ use super::{
     parse::Id,
     query, render,
 };
-use crate::{Control, Phase, Queued, Settings, command};
+use crate::{Control, Phase, Queued, Settings, command, license};
 
 /// Stretches in one call, which keeps its arguments far below the kernel's limit.
 const BATCH: usize = 2_000;
@@ -174,6 +174,8 @@ fn changes(settings: &Settings) -> Result<Vec<Change>> {
     settings.validate_values()?;
     let mut rest = settings.clone();
     let size = |memory: crate::Memory| memory.whole_mib().to_string();
+    let named = rest.sbatch.as_mut().and_then(|named| named.remove("licenses"));
+    let licenses = rest.licenses.take().as_deref().map(license::join).or(named);
     let fields = [
         ("Name", Some('j'), rest.name.take()),
         ("Partition", Some('P'), rest.partition.take()),
@@ -185,7 +187,7 @@ fn changes(settings: &Settings) -> Result<Vec<Change>> {
         ("ReqNodeList", Some('n'), rest.nodelist.take()),
         ("ExcNodeList", Some('x'), rest.exclude.take()),
         ("Comment", Some('k'), rest.comment.take()),
-        ("Licenses", Some('W'), rest.sbatch.as_mut().and_then(|named| named.remove("licenses"))),
+        ("Licenses", Some('W'), licenses),
         ("MinMemoryNode", None, rest.memory.take().map(size)),
         ("MinMemoryCPU", None, rest.memory_per_cpu.take().map(size)),
         ("StartTime", None, rest.begin.take()),

@@ -5,7 +5,7 @@ use std::{ffi::OsString, path::Path};
 use sendoff_store::{Result, error};
 
 use super::parse::Id;
-use crate::{Launch, Memory, Settings, Span, script, validate::names_gpus};
+use crate::{Launch, Memory, Settings, Span, license, script, validate::names_gpus};
 
 /// Slurm turns minutes into seconds in a signed 32-bit number.
 const MAX_MINUTES: u128 = i32::MAX as u128 / 60 - 1;
@@ -144,6 +144,7 @@ fn directives(launch: &Launch) -> Result<Vec<(&str, String)>> {
         ("nodelist", settings.nodelist.clone()),
         ("exclude", settings.exclude.clone()),
         ("exclusive", flag(settings.exclusive == Some(true))),
+        ("licenses", settings.licenses.as_deref().map(license::join).filter(|l| !l.is_empty())),
         ("comment", settings.comment.clone()),
         ("mail-user", settings.mail_user.clone()),
         ("mail-type", settings.mail_type.clone()),
