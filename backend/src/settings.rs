@@ -30,6 +30,9 @@ macro_rules! settings {
         }
 
         impl Settings {
+            /// The names of all fields.
+            pub const NAMES: &[&str] = &[$(stringify!($field),)*];
+
             /// The names of the fields that are set.
             pub fn names(&self) -> Vec<&'static str> {
                 [$(self.$field.is_some().then_some(stringify!($field)),)*].into_iter().flatten().collect()

@@ -91,7 +91,7 @@ impl Settings {
     }
 
     /// The checks that also hold for a layer that is not complete.
-    pub(crate) fn validate_values(&self) -> Result<()> {
+    pub fn validate_values(&self) -> Result<()> {
         self.validate_amounts()?;
         self.validate_text()?;
         self.validate_hooks_and_codes()?;

@@ -17,7 +17,7 @@
 //! | To | Use |
 //! |---|---|
 //! | Choose where jobs run | [`Executor::auto`], [`Executor::slurm`], [`Executor::local`], [`Executor::inline`] |
-//! | Ask for resources | [`Options`] |
+//! | Ask for resources | [`Options`], or [`Executor::profile`] for those in `sendoff.toml` |
 //! | Run a closure, or a program | [`task!`] and [`Executor::submit`]; [`Executor::command`] |
 //! | Survive preemption and time limits | [`Context::restore`] and [`Context::checkpoint`] |
 //! | Run many items | [`Executor::map`], [`Options::workers`], [`Array`] |
@@ -31,6 +31,7 @@
 mod array;
 mod command;
 mod completion;
+mod config;
 mod controls;
 mod core;
 mod event;
@@ -39,6 +40,7 @@ mod handle;
 mod info;
 mod job;
 mod macros;
+mod profile;
 #[cfg(feature = "progress")]
 mod progress;
 mod rfc3339;
@@ -54,6 +56,7 @@ pub use handle::Handle;
 pub use info::{Info, Paths, Progress};
 pub use job::{Job, JobFuture};
 pub use sendoff_backend::{License, Memory, Options, Signal};
+pub use profile::Profile;
 pub use sendoff_runner::{
     Context,
     command::Output,

@@ -1,0 +1,181 @@
+//! Named sets of options, from `sendoff.toml`.
+
+use std::{
+    collections::BTreeSet,
+    ffi::OsString,
+    path::{Path, PathBuf},
+};
+
+use sendoff_backend::Settings;
+use sendoff_runner::Kind;
+use sendoff_store::error;
+
+use crate::{
+    Error, Executor, Options, Result,
+    config::{self, Config, Entry, Places},
+};
+
+const DEFAULT_NAME: &str = "default";
+const DEFAULT_FOLDER: &str = "logs";
+
+/// Names from sbatch and submitit, whose spelling is nearer to a wrong option than to the right one.
+const ELSEWHERE: &[(&str, &str)] = &[
+    ("cpus_per_task", "cpus"),
+    ("job_name", "name"),
+    ("chdir", "cwd"),
+    ("mem_gb", "memory"),
+    ("ntasks_per_node", "tasks_per_node"),
+    ("dependency", "after"),
+];
+
+/// A `[profile.NAME]` table of `sendoff.toml`: an executor, a folder and any [`Options`].
+///
+/// ```toml
+/// [profile.gpu]
+/// executor = "slurm"
+/// folder = "logs"
+/// partition = "gpu"
+/// timeout = "2h"
+/// ```
+///
+/// The project's file is the nearest one from the current directory upwards. The user's is
+/// `~/.config/sendoff/sendoff.toml`, or under `XDG_CONFIG_HOME`. Where both have the profile, the
+/// project's overrides the user's field by field. A file that someone else can write is ignored,
+/// with a notice.
+///
+/// [`Executor::profile`] is the short way to use one.
+#[derive(Clone, Debug, Default)]
+pub struct Profile {
+    executor: Option<String>,
+    folder: Option<PathBuf>,
+    settings: Settings,
+}
+
+impl Profile {
+    /// The profile with this name. The one named `default` is empty if no file has it.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such profile, a file is not TOML, or this profile has an unknown key or a
+    /// wrong value. The message gives the file and the line.
+    pub fn load(name: &str) -> Result<Self> {
+        Self::from_config(&Config::load(&Places::current())?, name)
+    }
+
+    /// The profile that `SENDOFF_PROFILE` names, or else the one named `default`.
+    pub fn current() -> Result<Self> {
+        Self::load(&variable("SENDOFF_PROFILE").unwrap_or(DEFAULT_NAME.into()).to_string_lossy())
+    }
+
+    /// For [`Executor::named`]: the profile's executor, unless `SENDOFF_EXECUTOR` names one, or else `auto`.
+    pub fn executor(&self) -> &str {
+        let is_overridden = variable("SENDOFF_EXECUTOR").is_some_and(|name| name != "auto");
+        self.executor.as_deref().filter(|_| !is_overridden).unwrap_or("auto")
+    }
+
+    /// `SENDOFF_FOLDER`, or else the profile's folder, or else `logs`.
+    pub fn folder(&self) -> PathBuf {
+        let chosen = variable("SENDOFF_FOLDER").map(PathBuf::from).or_else(|| self.folder.clone());
+        chosen.unwrap_or_else(|| DEFAULT_FOLDER.into())
+    }
+
+    /// The profile's options.
+    pub fn options(&self) -> Options {
+        sendoff_backend::options_of(self.settings.clone())
+    }
+
+    pub(crate) fn from_config(config: &Config, name: &str) -> Result<Self> {
+        let (mut profile, mut names) = (Self::default(), BTreeSet::new());
+        for file in &config.files {
+            let Some(profiles) = file.root()?.get("profile") else { continue };
+            for table in profiles.entries()? {
+                let entries = table.entries()?;
+                if table.key == name {
+                    profile.overlay(&entries)?;
+                }
+                names.insert(table.key);
+            }
+        }
+        match names.contains(name) || name == DEFAULT_NAME {
+            true => Ok(profile),
+            false => Err(missing(config, name, &names)),
+        }
+    }
+
+    fn overlay(&mut self, entries: &[Entry]) -> Result<()> {
+        // Within one table nothing overrides, so that a conflict there is refused and not hidden.
+        let mut layer = serde_json::Map::new();
+        for entry in entries {
+            match entry.key.as_str() {
+                "executor" => self.executor = Some(executor(entry)?),
+                "folder" => self.folder = Some(entry.anchor(&entry.read::<PathBuf>()?)?),
+                _ => layer.extend(option(entry)?),
+            }
+        }
+        let layer = serde_json::from_value(layer.into());
+        self.settings.overlay(layer.map_err(|why| error::invalid(why.to_string()))?);
+        Ok(())
+    }
+}
+
+impl Executor {
+    /// The executor, the folder and the options of a [`Profile`] in `sendoff.toml`.
+    ///
+    /// `SENDOFF_EXECUTOR` and `SENDOFF_FOLDER` override the profile. No other constructor reads the file.
+    pub fn profile(name: &str) -> Result<Self> {
+        let profile = Profile::load(name)?;
+        Ok(Self::named(profile.executor(), profile.folder())?.with(profile.options()))
+    }
+}
+
+fn variable(name: &str) -> Option<OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn executor(entry: &Entry) -> Result<String> {
+    let name: String = entry.read()?;
+    let valid = Kind::ALL.map(Kind::name);
+    if name == "auto" || valid.contains(&name.as_str()) {
+        return Ok(name);
+    }
+    Err(entry.fault(format_args!("executor is {name:?}; use one of auto, {}", valid.join(", "))))
+}
+
+/// The checked option, as a record of one field.
+fn option(entry: &Entry) -> Result<serde_json::Map<String, serde_json::Value>> {
+    if !Settings::NAMES.contains(&entry.key.as_str()) {
+        return Err(
+            match ELSEWHERE.iter().find(|(name, _)| *name == entry.key.replace('-', "_")) {
+                Some((_, ours)) => entry.unknown([*ours]),
+                None => {
+                    entry.unknown(Settings::NAMES.iter().copied().chain(["executor", "folder"]))
+                }
+            },
+        );
+    }
+    let mut settings: Settings = entry.read_as_field()?;
+    settings.validate_values().map_err(|wrong| entry.fault(wrong))?;
+    for path in settings.cwd.iter_mut().chain(settings.snapshot.iter_mut().flatten()) {
+        *path = entry.anchor(path)?;
+    }
+    serde_json::to_value(settings).and_then(serde_json::from_value).map_err(|why| entry.fault(why))
+}
+
+fn missing(config: &Config, name: &str, names: &BTreeSet<String>) -> Error {
+    let files: Vec<_> = config.files.iter().map(|file| file.path.as_path()).collect();
+    let files = files.into_iter().map(Path::to_string_lossy).collect::<Vec<_>>().join(" or ");
+    let mut message = match config::nearest(name, names.iter().map(String::as_str)) {
+        Some(nearest) => {
+            format!("there is no profile {name:?} in {files}; did you mean {nearest:?}?")
+        }
+        None if files.is_empty() => format!(
+            "there is no profile {name:?}: no sendoff.toml is here, above, or in ~/.config/sendoff"
+        ),
+        None => format!("there is no profile {name:?}; add it to {files} as [profile.NAME]"),
+    };
+    message.extend(config.ignored.iter().map(|why| format!("\n{why}")));
+    error::invalid(message)
+}
+
+#[cfg(test)]
+mod tests;
