@@ -5,6 +5,7 @@
 mod command;
 mod components;
 mod environment;
+pub mod finding;
 mod inside;
 mod license;
 pub mod local;

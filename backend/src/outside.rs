@@ -40,6 +40,12 @@ pub trait Backend: Send + Sync {
 
     /// Applies `control` to each job, in few calls. Cancelling a job that has ended is no error.
     fn control(&self, jobs: &[Queued], control: &Control) -> Result<()>;
+
+    /// For `doctor`: the site's facts that bear on jobs with these settings, under the checks
+    /// `scheduler`, `accounting`, `limits` and `preemption`. An error means that it did not answer.
+    fn examine(&self, _settings: &Settings) -> Result<Vec<crate::finding::Finding>> {
+        Ok(Vec::new())
+    }
 }
 
 /// One submission: a plain job, or an array whose elements are called slots.
