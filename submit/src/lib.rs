@@ -55,8 +55,8 @@ pub use executor::Executor;
 pub use handle::Handle;
 pub use info::{Info, Paths, Progress};
 pub use job::{Job, JobFuture};
-pub use sendoff_backend::{License, Memory, Options, Signal};
 pub use profile::Profile;
+pub use sendoff_backend::{License, Memory, Options, Signal};
 pub use sendoff_runner::{
     Context,
     command::Output,
