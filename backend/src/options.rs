@@ -105,6 +105,11 @@ impl Options {
         exclude(nodes: impl Into<String>);
         /// Whether the job has its nodes to itself.
         exclusive(exclusive: bool);
+        /// Works through ssh on this login node, given as `user@host` or as a host of ssh's configuration.
+        ///
+        /// The executor's folder and the job's directory are then paths there, and a relative one
+        /// starts at the login's home.
+        login(destination: impl Into<String>);
         /// A comment for the scheduler to keep with the job.
         comment(text: impl Into<String>);
         /// Who gets the scheduler's mail.

@@ -178,7 +178,7 @@ pub enum End {
     NeverStarted,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Control {
     Cancel,
     Hold,

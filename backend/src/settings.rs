@@ -83,6 +83,8 @@ settings! {
     /// Any other sbatch option by its long name; an empty value makes it a flag.
     sbatch: BTreeMap<String, String>,
 
+    /// Where the executor works, as ssh names it. It never reaches a back end.
+    login: String,
     env: BTreeMap<String, String>,
     cwd: PathBuf,
     setup: Vec<String>,

@@ -152,6 +152,7 @@ impl Settings {
             ("nodelist", &self.nodelist),
             ("exclude", &self.exclude),
             ("comment", &self.comment),
+            ("login", &self.login),
             ("mail_user", &self.mail_user),
             ("mail_type", &self.mail_type),
             ("begin", &self.begin),
@@ -163,6 +164,12 @@ impl Settings {
                 Some(text) => plain(option, text)?,
                 None => {}
             }
+        }
+        if self.login.as_ref().is_some_and(|login| login.starts_with('-') || login.contains(' ')) {
+            return refuse(
+                "login",
+                "is not one destination; give user@host, and put ssh's options in ~/.ssh/config",
+            );
         }
         if self.gpu_type.as_ref().is_some_and(|name| name.contains([':', ','])) {
             return refuse(

@@ -48,7 +48,8 @@ pub fn way_in() -> Result<Vec<String>> {
     })
 }
 
-fn open() -> Result<File> {
+/// This program's own bytes.
+pub fn open() -> Result<File> {
     File::open(OWN_BYTES).doing("read", Path::new(OWN_BYTES))
 }
 

@@ -10,8 +10,13 @@ use crate::{build, child, supervisor};
 pub(crate) const SUPERVISOR: &str = "supervisor";
 pub(crate) const TASK: &str = "task";
 
+/// A role's name, and its `main`.
+pub type Role = (&'static str, fn() -> Result<i32>);
+
 /// Returns in a program that its user started. In any other it plays the role and exits.
-pub fn init() {
+///
+/// `others` are the roles of the crates above this one.
+pub fn init(others: &[Role]) {
     build::note_way_in();
     let args: Vec<String> =
         std::env::args_os().skip(1).map(|arg| arg.to_string_lossy().into_owned()).collect();
@@ -23,7 +28,8 @@ pub fn init() {
         }
         _ => return,
     };
-    let code = play(words).unwrap_or_else(|error| {
+    let other = others.iter().find(|(name, _)| words.first().is_some_and(|role| role == name));
+    let code = other.map_or_else(|| play(words), |(_, main)| main()).unwrap_or_else(|error| {
         say(format_args!("{error}"));
         1
     });

@@ -1,36 +1,36 @@
 //! The handle of an array.
 
-use std::{fmt, marker::PhantomData, sync::Arc};
+use std::{fmt, marker::PhantomData};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     Completions, Event, Info, Job, JobId, Options, Result, ResultStream, Results, State, Value,
-    completion::Feed, controls::controls, core::Core,
+    completion::Feed, controls::controls, link::Link,
 };
 
 /// A task over many items, each with an `R` or a failure of its own.
 ///
 /// Dropping it does nothing to the array. Its controls apply to the items that they suit.
 pub struct Array<R> {
-    core: Arc<Core>,
+    link: Link,
     result: PhantomData<fn() -> R>,
 }
 
 impl<R> Array<R> {
-    pub(crate) fn new(core: Arc<Core>) -> Self {
-        Self { core, result: PhantomData }
+    pub(crate) fn new(link: Link) -> Self {
+        Self { link, result: PhantomData }
     }
 
-    pub(crate) fn target(&self) -> (&Arc<Core>, Option<u64>) {
-        (&self.core, None)
+    pub(crate) fn target(&self) -> (&Link, Option<u64>) {
+        (&self.link, None)
     }
 
     controls!("array");
 
     /// How many items there are.
     pub fn len(&self) -> usize {
-        self.core.spec().len as usize
+        self.link.spec().len as usize
     }
 
     /// Whether there are no items. Such an array is complete.
@@ -40,37 +40,45 @@ impl<R> Array<R> {
 
     /// The item at `index`, if there is one.
     pub fn get(&self, index: usize) -> Option<Job<R>> {
-        (index < self.len()).then(|| Job::new(self.core.clone(), index as u64))
+        (index < self.len()).then(|| Job::new(self.link.clone(), index as u64))
     }
 
     /// How many items are in each state.
     pub fn counts(&self) -> Result<Counts> {
-        self.core.counts()
+        self.link.counts()
     }
 
     /// Each item's input as JSON, in order. For a command it is its [`input`](crate::Command::input),
     /// or else its words; for a closure of [`submit_all`](crate::Executor::submit_all) it is null.
     pub fn inputs(&self) -> impl Iterator<Item = Result<Value>> + use<R> {
-        self.core.inputs()
+        let (link, mut next) = (self.link.clone(), 0);
+        let pages = std::iter::from_fn(move || {
+            let page = (next < link.spec().len).then(|| link.inputs(next))?;
+            let page = page.unwrap_or_else(|error| vec![Err(error.into())]);
+            next += page.len() as u64;
+            Some(page)
+        });
+        pages.flatten().map(|input| Ok(input?))
     }
 
     /// Restarts the items that have failed or were cancelled, with `options` on top of those that
     /// they had, and returns how many that is. They go on from their checkpoints.
     pub fn restart_failed(&self, options: Options) -> Result<usize> {
-        let failed = self.core.failed_items()?;
-        self.core.restart(&failed, options.into()).map(|()| failed.len() as usize)
+        let failed = self.link.failed_items()?;
+        let count = failed.len() as usize;
+        self.link.restart(failed, Box::new(options.into())).map(|()| count)
     }
 }
 
 impl<R: DeserializeOwned> Array<R> {
     /// Each item's result, in order. It waits for each as it is asked for, and keeps none.
     pub fn results(&self) -> Results<R> {
-        Results(Feed::in_order(&self.core))
+        Results(Feed::in_order(&self.link))
     }
 
     /// Each item's index and result, as the items finish.
     pub fn as_completed(&self) -> Completions<R> {
-        Completions(Feed::as_completed(&self.core))
+        Completions(Feed::as_completed(&self.link))
     }
 
     /// [`as_completed`](Self::as_completed) as a `Stream`, for any runtime.
@@ -81,7 +89,7 @@ impl<R: DeserializeOwned> Array<R> {
 
 impl<R> Clone for Array<R> {
     fn clone(&self) -> Self {
-        Self::new(self.core.clone())
+        Self::new(self.link.clone())
     }
 }
 

@@ -10,12 +10,13 @@ use std::{
     task::{Context, Poll, Waker, ready},
 };
 
-use sendoff_runner::{job::ItemOutcome, lock};
+use sendoff_runner::{job::Encoded, lock};
 use serde::de::DeserializeOwned;
 
 use crate::{
     Error, Job, Result,
-    core::{Core, Waiting},
+    core::Waiting,
+    link::Link,
     watcher::{self, Watch},
 };
 
@@ -29,7 +30,7 @@ pub fn as_completed<R: DeserializeOwned>(
 }
 
 struct Source {
-    core: Arc<Core>,
+    link: Link,
     /// What its item is reported as, if not by its index.
     position: Option<usize>,
 }
@@ -47,7 +48,7 @@ impl Scan {
         for (at, spans) in
             self.awaited.iter_mut().enumerate().filter(|(_, spans)| !spans.is_empty())
         {
-            match sources[at].core.first_unfinished(spans) {
+            match sources[at].link.first_unfinished(spans) {
                 Ok(firsts) => {
                     for (span, first) in
                         spans.iter_mut().zip(firsts).filter(|(span, first)| span.start < *first)
@@ -73,10 +74,10 @@ pub(crate) struct Feed<R> {
     sources: Arc<[Source]>,
     scan: Arc<Mutex<Scan>>,
     /// Outcomes that have been read and not yet given out: their source, and the first one's item.
-    read: (usize, u64, VecDeque<ItemOutcome>),
+    read: (usize, u64, VecDeque<Result<Encoded>>),
     left: usize,
     watch: Option<Watch>,
-    waiting: Vec<Waiting>,
+    waiting: Vec<Option<Waiting>>,
     result: PhantomData<fn() -> R>,
 }
 
@@ -96,18 +97,19 @@ impl<R: DeserializeOwned> Feed<R> {
         }
     }
 
-    pub fn in_order(core: &Arc<Core>) -> Self {
-        Self::new([(Source { core: core.clone(), position: None }, vec![core.items(None)])])
+    pub fn in_order(link: &Link) -> Self {
+        Self::new([(Source { link: link.clone(), position: None }, vec![link.items(None)])])
     }
 
-    pub fn as_completed(core: &Arc<Core>) -> Self {
-        Self::new([(Source { core: core.clone(), position: None }, core.strides())])
+    pub fn as_completed(link: &Link) -> Self {
+        let strides = link.strides().unwrap_or_else(|_| vec![link.items(None)]);
+        Self::new([(Source { link: link.clone(), position: None }, strides)])
     }
 
     pub fn of_jobs(jobs: impl IntoIterator<Item: AsRef<Job<R>>>) -> Self {
         Self::new(jobs.into_iter().enumerate().map(|(position, job)| {
-            let (core, item) = job.as_ref().target();
-            (Source { core: core.clone(), position: Some(position) }, vec![core.items(item)])
+            let (link, item) = job.as_ref().target();
+            (Source { link: link.clone(), position: Some(position) }, vec![link.items(item)])
         }))
     }
 
@@ -115,8 +117,8 @@ impl<R: DeserializeOwned> Feed<R> {
         while self.left > 0 {
             let (at, item, outcomes) = &mut self.read;
             if let Some(outcome) = outcomes.pop_front() {
-                let Source { core, position } = &self.sources[*at];
-                let next = (position.unwrap_or(*item as usize), core.decode(*item, outcome));
+                let Source { link, position } = &self.sources[*at];
+                let next = (position.unwrap_or(*item as usize), link.decode(*item, outcome));
                 (*item, self.left) = (*item + 1, self.left - 1);
                 return Poll::Ready(Some(next));
             }
@@ -141,7 +143,7 @@ impl<R: DeserializeOwned> Feed<R> {
             drop(scan);
             if self.waiting.is_empty() {
                 self.waiting =
-                    self.sources.iter().map(|source| source.core.begin_waiting()).collect();
+                    self.sources.iter().map(|source| source.link.begin_waiting()).collect();
             }
             let (scan, sources) = (self.scan.clone(), self.sources.clone());
             self.watch = Some(Watch::new(move || lock(&scan).run(&sources)));
@@ -149,7 +151,7 @@ impl<R: DeserializeOwned> Feed<R> {
         };
         let outcomes = match &error {
             Some(error) => vec![Err(error.clone())],
-            None => self.sources[at].core.outcomes(span.clone()),
+            None => self.sources[at].link.outcomes(span.clone(), 0),
         };
         let rest = span.start + outcomes.len() as u64..span.end;
         if outcomes.is_empty() {

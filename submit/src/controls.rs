@@ -1,12 +1,12 @@
 //! The methods that jobs and arrays share.
 
-/// Expands to methods of a type whose `target` gives its core and, for one item, that item's index.
+/// Expands to methods of a type whose `target` gives its link and, for one item, that item's index.
 macro_rules! controls {
     ($what:literal) => {
         #[doc = concat!("The id of this ", $what, ".")]
         pub fn id(&self) -> JobId {
-            let (core, item) = self.target();
-            core.id(item)
+            let (link, item) = self.target();
+            link.id(item)
         }
 
         /// The state now. A change that only the scheduler knows of may take a few seconds to show.
@@ -14,20 +14,20 @@ macro_rules! controls {
         /// An array has finished when all of its items have: `Failed` if any failed, or else
         /// `Cancelled` if any was cancelled.
         pub fn state(&self) -> Result<State> {
-            let (core, item) = self.target();
-            core.state(item)
+            let (link, item) = self.target();
+            link.state(item)
         }
 
         /// What the folder and the scheduler know: state and reason, nodes, attempts, times and usage.
         pub fn info(&self) -> Result<Info> {
-            let (core, item) = self.target();
-            core.info(item)
+            let (link, item) = self.target();
+            link.info(item)
         }
 
         /// The history so far, in order. It stays when the scheduler has forgotten the job.
         pub fn events(&self) -> Result<Vec<Event>> {
-            let (core, item) = self.target();
-            core.events(item)
+            let (link, item) = self.target();
+            link.events(item)
         }
 
         #[doc = concat!("Waits until this ", $what, " has finished, in any way, and returns its state.")]
@@ -41,8 +41,8 @@ macro_rules! controls {
 
         /// Like [`wait`](Self::wait), but returns `None` once `timeout` has passed.
         pub fn wait_timeout(&self, timeout: std::time::Duration) -> Result<Option<State>> {
-            let (core, item) = self.target();
-            core.wait(item, timeout)
+            let (link, item) = self.target();
+            link.wait(item, timeout)
         }
 
         /// Cancels what has not finished. It is never requeued after that; a resumable task saves first.
@@ -92,13 +92,13 @@ macro_rules! controls {
 
         /// Like [`restart`](Self::restart), with `options` on top of those that it had.
         pub fn restart_with(&self, options: $crate::Options) -> Result<()> {
-            let (core, item) = self.target();
-            core.restart(&core.items(item).into(), options.into())
+            let (link, item) = self.target();
+            link.restart(link.items(item).into(), Box::new(options.into()))
         }
 
         fn control(&self, control: sendoff_backend::Control) -> Result<()> {
-            let (core, item) = self.target();
-            core.control(item, &control)
+            let (link, item) = self.target();
+            link.control(item, control)
         }
     };
 }

@@ -1,12 +1,17 @@
 //! Where jobs are submitted and found.
 
-use std::{fmt, path::Path, sync::Arc};
+use std::{
+    fmt,
+    path::Path,
+    sync::{Arc, Mutex},
+};
 
 use sendoff_backend::{Settings, Slurm, options_of};
 use sendoff_runner::{
     Kind, build,
     command::Line,
     job::{Draft, Work},
+    lock,
     task::Closure,
 };
 use sendoff_store::{Folder, codec, error, sealed::Label};
@@ -14,7 +19,10 @@ use serde::Serialize;
 
 use crate::{
     Array, Codec, Command, ErrorKind, Handle, Job, JobId, MapTask, Options, Output, Result, Task,
-    core::Core, handle,
+    core::Core,
+    handle,
+    link::Link,
+    ssh::{Errand, Site},
 };
 
 /// Picks the back end for [`Executor::auto`].
@@ -27,34 +35,91 @@ const CHOICE: &str = "SENDOFF_EXECUTOR";
 #[derive(Clone, Debug)]
 pub struct Executor {
     folder: Folder,
-    backend: Kind,
+    /// The folder as it was given, which is what it means on a login node.
+    given: Arc<Path>,
+    /// `None` for whichever is installed, here or on the login node.
+    backend: Option<Kind>,
+    /// Why `auto` picks what it does, until that has been said.
+    unsaid: Arc<Mutex<Option<&'static str>>>,
     settings: Arc<Settings>,
     key: Option<String>,
 }
 
 impl Executor {
-    fn new(backend: Kind, folder: &Path) -> Result<Self> {
+    fn new(backend: impl Into<Option<Kind>>, folder: &Path) -> Result<Self> {
         build::way_in()?;
-        if backend == Kind::Slurm && !Slurm::is_installed() {
-            let message = "Slurm is not installed here (no `sbatch` in PATH); run this on a cluster's login node, \
-                           or use the local executor";
-            return Err(error::new(ErrorKind::Unreachable, message));
+        let (unsaid, settings, key) = Default::default();
+        Ok(Self {
+            folder: Folder::new(folder)?,
+            given: folder.into(),
+            backend: backend.into(),
+            unsaid,
+            settings,
+            key,
+        })
+    }
+
+    /// The executor that an agent does a client's work with.
+    pub(crate) fn on_login_node(
+        folder: &Path,
+        backend: Option<Kind>,
+        settings: Settings,
+    ) -> Result<Self> {
+        if backend == Some(Kind::Inline) {
+            return Err(error::invalid(
+                "the inline executor runs in this thread, so it cannot have a `login`",
+            ));
         }
-        Ok(Self { folder: Folder::new(folder)?, backend, settings: Default::default(), key: None })
+        Ok(Self { settings: Arc::new(settings), ..Self::new(backend, folder)? })
     }
 
     /// The back end that `SENDOFF_EXECUTOR` names, or else the scheduler that is installed, or else
     /// the local one. A scheduler that is installed is picked even if it is failing.
+    ///
+    /// It says which when it first submits.
     pub fn auto(folder: impl AsRef<Path>) -> Result<Self> {
         let chosen = std::env::var_os(CHOICE).map(|name| name.to_string_lossy().into_owned());
-        let (backend, why) = match chosen.filter(|name| !name.is_empty() && name != "auto") {
-            Some(name) => (kind(&name, CHOICE)?, "SENDOFF_EXECUTOR names it"),
-            None if Kind::detect() == Kind::Local => (Kind::Local, "no scheduler is installed"),
-            None => (Kind::detect(), "it is installed"),
-        };
-        let executor = Self::new(backend, folder.as_ref())?;
-        sendoff_store::info!("using the {backend} executor, since {why}");
+        let chosen = chosen.filter(|name| !name.is_empty() && name != "auto");
+        let executor =
+            Self::new(chosen.map(|name| kind(&name, CHOICE)).transpose()?, folder.as_ref())?;
+        *lock(&executor.unsaid) = Some(if executor.backend.is_some() {
+            "SENDOFF_EXECUTOR names it"
+        } else {
+            "it is installed"
+        });
         Ok(executor)
+    }
+
+    /// The agent's side of this executor, if it has a login.
+    pub(crate) fn site(&self) -> Option<Site> {
+        Some(Site::new(self.settings.login.as_ref()?, &self.given, self.backend, &self.settings))
+    }
+
+    pub(crate) fn kind(&self) -> Result<Kind> {
+        match (self.backend, self.site()) {
+            (Some(kind), _) => Ok(kind),
+            (None, Some(site)) => site.ask(Errand::Kind),
+            (None, None) => Ok(Kind::detect()),
+        }
+    }
+
+    fn announce(&self) -> Result<()> {
+        if let Some(why) = lock(&self.unsaid).take() {
+            let kind = self.kind()?;
+            let why = if self.backend.is_none() && kind == Kind::Local {
+                "no scheduler is installed"
+            } else {
+                why
+            };
+            let place = self
+                .settings
+                .login
+                .as_ref()
+                .map(|login| format!(" on {login}"))
+                .unwrap_or_default();
+            sendoff_store::info!("using the {kind} executor{place}, since {why}");
+        }
+        Ok(())
     }
 
     /// Submits to Slurm. Each job's sbatch file stays in its folder.
@@ -84,14 +149,15 @@ impl Executor {
         }
     }
 
-    /// The back end's name, such as `slurm` or `local`.
+    /// The back end's name, such as `slurm` or `local`; `auto` while a login node that would
+    /// decide it cannot be reached.
     pub fn name(&self) -> &'static str {
-        self.backend.name()
+        self.kind().map_or("auto", Kind::name)
     }
 
-    /// The folder, as an absolute path.
+    /// The folder, as an absolute path; with a [`login`](Options::login), as it was given.
     pub fn folder(&self) -> &Path {
-        self.folder.root()
+        if self.settings.login.is_some() { &self.given } else { self.folder.root() }
     }
 
     /// The options that this executor's jobs get.
@@ -117,18 +183,29 @@ impl Executor {
         self.settings.codec.unwrap_or_default()
     }
 
-    fn draft(&self) -> Result<Draft> {
-        Draft::new(&self.folder, self.backend, (*self.settings).clone())
+    pub(crate) fn draft(&self) -> Result<Draft> {
+        let kind = self.kind()?;
+        if kind == Kind::Slurm && !Slurm::is_installed() {
+            let message = "Slurm is not installed here (no `sbatch` in PATH); run this on a cluster's login node, \
+                           name one with `login`, or use the local executor";
+            return Err(error::new(ErrorKind::Unreachable, message));
+        }
+        Draft::new(&self.folder, kind, (*self.settings).clone())
     }
 
-    fn start(
-        &self,
-        work: Work,
-        key: Option<String>,
-        input: Label,
-        result: Label,
-    ) -> Result<Arc<Core>> {
-        Core::submit(self.draft()?, work, key.or_else(|| self.key.clone()), input, result)
+    fn start(&self, work: Work, key: Option<String>, input: Label, result: Label) -> Result<Link> {
+        let key = key.or_else(|| self.key.clone());
+        self.settings.validate()?;
+        self.announce()?;
+        match self.site() {
+            Some(site) => site.submit(work, key, input, result),
+            None => Core::submit(self.draft()?, work, key, input, result).map(Link::Here),
+        }
+    }
+
+    fn open(&self, id: JobId) -> Result<Link> {
+        self.site()
+            .map_or_else(|| Core::open(&self.folder, id).map(Link::Here), |site| site.open(id))
     }
 
     /// Queues a closure. The job goes on if its handle is dropped or this process exits.
@@ -219,43 +296,55 @@ impl Executor {
     /// decodes as `R` shows when it is read.
     pub fn attach<R>(&self, id: impl fmt::Display) -> Result<Job<R>> {
         let id: JobId = id.to_string().parse()?;
-        let core = Core::open(&self.folder, id)?;
+        let link = self.open(id)?;
         match id.index() {
-            Some(index) => Ok(Job::new(core, index)),
-            None => Job::whole(core),
+            Some(index) => Ok(Job::new(link, index)),
+            None => Job::whole(link),
         }
     }
 
     /// The handle of an array in this folder. A single job is an array of one.
     pub fn attach_array<R>(&self, id: impl fmt::Display) -> Result<Array<R>> {
-        Core::open(&self.folder, id.to_string().parse()?).map(Array::new)
+        self.open(id.to_string().parse()?).map(Array::new)
     }
 
     /// The folder's jobs and arrays, newest first. They are read as the iterator advances.
     pub fn jobs(&self) -> impl Iterator<Item = Result<Handle>> + use<> {
-        handle::newest_first(self.folder.clone(), "")
+        let here =
+            self.settings.login.is_none().then(|| handle::newest_first(self.folder.clone(), ""));
+        here.into_iter().flatten().chain(self.site().into_iter().flat_map(Site::jobs))
     }
 
     /// The job that `text` stands for: its id, its key, the start of its id, its name (the newest
     /// with that name), or its scheduler's id. Any of the first four may end in `_INDEX`.
     pub fn find(&self, text: &str) -> Result<Handle> {
-        handle::find(&self.folder, text)
+        self.site().map_or_else(|| handle::find(&self.folder, text), |site| site.find(text))
     }
 
     /// The script that a job with these options would be submitted with. Nothing is written.
     pub fn script(&self) -> Result<String> {
-        self.backend.backend(&self.folder).render(&self.draft()?.launch(None)?)
+        self.render(None)
     }
 
     /// The script that an array of `len` items, or its first part, would be submitted with.
     pub fn script_for_array(&self, len: usize) -> Result<String> {
-        self.backend.backend(&self.folder).render(&self.draft()?.launch(Some(len as u64))?)
+        self.render(Some(len as u64))
+    }
+
+    pub(crate) fn render(&self, items: Option<u64>) -> Result<String> {
+        match self.site() {
+            Some(site) => site.ask(Errand::Script(items)),
+            None => self.kind()?.backend(&self.folder).render(&self.draft()?.launch(items)?),
+        }
     }
 
     /// Asks the scheduler whether it would take a job with these options, and returns its words.
     /// Nothing is queued.
     pub fn check(&self) -> Result<String> {
-        self.backend.backend(&self.folder).check(&self.draft()?.launch(None)?)
+        match self.site() {
+            Some(site) => site.ask(Errand::Check),
+            None => self.kind()?.backend(&self.folder).check(&self.draft()?.launch(None)?),
+        }
     }
 }
 

@@ -1,11 +1,10 @@
 //! Jobs whose types are not known, and finding them by what people call them.
 
-use std::sync::Arc;
-
 use sendoff_store::{Folder, error};
 
 use crate::{
-    Array, ErrorKind, Event, Info, Job, JobId, Result, State, Value, controls::controls, core::Core,
+    Array, ErrorKind, Event, Info, Job, JobId, Result, State, Value, controls::controls,
+    core::Core, link::Link,
 };
 
 /// A job or an array whose results are read as JSON.
@@ -19,14 +18,14 @@ pub enum Handle {
 }
 
 impl Handle {
-    fn new(core: Arc<Core>, index: Option<u64>) -> Self {
-        match (index, core.is_array()) {
-            (None, true) => Self::Array(Array::new(core)),
-            _ => Self::Job(Job::new(core, index.unwrap_or(0))),
+    pub(crate) fn new(link: Link, index: Option<u64>) -> Self {
+        match (index, link.is_array()) {
+            (None, true) => Self::Array(Array::new(link)),
+            _ => Self::Job(Job::new(link, index.unwrap_or(0))),
         }
     }
 
-    pub(crate) fn target(&self) -> (&Arc<Core>, Option<u64>) {
+    pub(crate) fn target(&self) -> (&Link, Option<u64>) {
         match self {
             Self::Job(job) => job.target(),
             Self::Array(array) => array.target(),
@@ -47,22 +46,29 @@ pub(crate) fn newest_first(
     prefix: &str,
 ) -> impl Iterator<Item = Result<Handle>> + use<> {
     folder.ids(prefix).flat_map(move |ids| {
-        let ids = match ids {
-            Ok(ids) => ids,
-            Err(error) => return vec![Err(error)],
-        };
-        let is_whole = |opened: &Result<_>| !matches!(opened, Err(error) if error.kind() == ErrorKind::NotFound);
-        let mut cores: Vec<_> = ids.into_iter().map(|id| Core::open(&folder, id)).filter(is_whole).collect();
-        cores.sort_by_key(|core| std::cmp::Reverse(core.as_ref().ok().map(|core| core.spec().submitted)));
-        cores.into_iter().map(|core| Ok(Handle::new(core?, None))).collect()
+        ids.map_or_else(|error| vec![Err(error)], |ids| open_newest_first(&folder, ids))
     })
+}
+
+/// Opens the jobs among `ids` that have been written whole.
+pub(crate) fn open_newest_first(folder: &Folder, ids: Vec<JobId>) -> Vec<Result<Handle>> {
+    let is_whole = |opened: &Result<Handle>| !matches!(opened, Err(error) if error.kind() == ErrorKind::NotFound);
+    let mut handles: Vec<_> = ids.into_iter().map(|id| open(folder, id)).filter(is_whole).collect();
+    handles.sort_by_key(|handle| {
+        std::cmp::Reverse(handle.as_ref().ok().map(|handle| handle.target().0.spec().submitted))
+    });
+    handles
+}
+
+fn open(folder: &Folder, id: JobId) -> Result<Handle> {
+    Ok(Handle::new(Link::Here(Core::open(folder, id)?), id.index()))
 }
 
 pub(crate) fn find(folder: &Folder, text: &str) -> Result<Handle> {
     if let Ok(id) = text.parse::<JobId>()
         && folder.has_job(id)?
     {
-        return Ok(Handle::new(Core::open(folder, id)?, id.index()));
+        return open(folder, id);
     }
     if let Some(found) = find_whole(folder, text)? {
         return Ok(found);
@@ -71,7 +77,7 @@ pub(crate) fn find(folder: &Folder, text: &str) -> Result<Handle> {
         text.rsplit_once('_').map(|(whole, index)| (whole, index.parse()))
         && let Some(found) = find_whole(folder, whole)?
     {
-        return Ok(Handle::new(Core::open(folder, found.id().item(index))?, Some(index)));
+        return open(folder, found.id().item(index));
     }
     let root = folder.root().display();
     let message = format!(
@@ -82,7 +88,7 @@ pub(crate) fn find(folder: &Folder, text: &str) -> Result<Handle> {
 
 fn find_whole(folder: &Folder, text: &str) -> Result<Option<Handle>> {
     if let Some(id) = folder.keyed(text)? {
-        return Ok(Some(Handle::new(Core::open(folder, id)?, None)));
+        return open(folder, id).map(Some);
     }
     let starting: Vec<Handle> = newest_first(folder.clone(), text).flatten().take(2).collect();
     if let ([only], false) = (starting.as_slice(), text.is_empty()) {
@@ -90,12 +96,12 @@ fn find_whole(folder: &Folder, text: &str) -> Result<Option<Handle>> {
     }
     let may_be_a_schedulers = text.contains(|character: char| character.is_ascii_digit());
     for handle in newest_first(folder.clone(), "").flatten() {
-        let (core, _) = handle.target();
+        let (link @ Link::Here(core), _) = handle.target() else { continue };
         if core.spec().options.name.as_deref() == Some(text) {
             return Ok(Some(handle));
         }
         if may_be_a_schedulers && let Ok(Some(index)) = core.known_to_scheduler_as(text) {
-            return Ok(Some(Handle::new(core.clone(), index)));
+            return Ok(Some(Handle::new(link.clone(), index)));
         }
     }
     match starting.as_slice() {

@@ -4,7 +4,6 @@ use std::{
     fmt,
     marker::PhantomData,
     pin::Pin,
-    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -13,35 +12,35 @@ use serde::de::DeserializeOwned;
 
 use crate::{
     Event, Info, JobId, Paths, Result, State, Stream, completion::Feed, controls::controls,
-    core::Core, watcher,
+    link::Link, watcher,
 };
 
 /// A job, or an item of an array, whose result is an `R`.
 ///
 /// Dropping it does nothing to the job. `job.await` is [`result`](Self::result) under any runtime.
 pub struct Job<R> {
-    core: Arc<Core>,
+    link: Link,
     index: u64,
     result: PhantomData<fn() -> R>,
 }
 
 impl<R> Job<R> {
-    pub(crate) fn new(core: Arc<Core>, index: u64) -> Self {
-        Self { core, index, result: PhantomData }
+    pub(crate) fn new(link: Link, index: u64) -> Self {
+        Self { link, index, result: PhantomData }
     }
 
-    pub(crate) fn whole(core: Arc<Core>) -> Result<Self> {
-        let id = core.id(None);
-        match core.is_array() {
+    pub(crate) fn whole(link: Link) -> Result<Self> {
+        let id = link.id(None);
+        match link.is_array() {
             true => Err(error::invalid(format!(
                 "job {id} is an array; use attach_array, or name an item, as in {id}_0"
             ))),
-            false => Ok(Self::new(core, 0)),
+            false => Ok(Self::new(link, 0)),
         }
     }
 
-    pub(crate) fn target(&self) -> (&Arc<Core>, Option<u64>) {
-        (&self.core, Some(self.index))
+    pub(crate) fn target(&self) -> (&Link, Option<u64>) {
+        (&self.link, Some(self.index))
     }
 
     controls!("job");
@@ -50,12 +49,12 @@ impl<R> Job<R> {
     ///
     /// It changes when the job is submitted again, and schedulers reuse their ids: keep [`id`](Self::id).
     pub fn scheduler_id(&self) -> Result<Option<String>> {
-        self.core.scheduler_id(self.index)
+        self.link.scheduler_id(self.index)
     }
 
     /// Where the job's files are.
     pub fn paths(&self) -> Result<Paths> {
-        self.core.paths(self.index)
+        self.link.paths(self.index)
     }
 
     /// What rank 0 has printed to standard output so far, in all attempts.
@@ -70,7 +69,7 @@ impl<R> Job<R> {
 
     /// Up to 1 MiB of a rank's log, from the byte `offset`. It is empty at the log's present end.
     pub fn read_log(&self, stream: Stream, rank: u32, offset: u64) -> Result<Vec<u8>> {
-        self.core.read_log(self.index, stream, rank, offset)
+        Ok(self.link.read_log(self.index, stream, rank, offset)?.into_vec())
     }
 
     fn whole_log(&self, stream: Stream) -> Result<String> {
@@ -96,9 +95,15 @@ impl<R: DeserializeOwned> Job<R> {
     /// Waits for the job, and returns what each rank returned.
     pub fn results(&self) -> Result<Vec<R>> {
         let first = self.result()?;
-        let rest = (1..self.core.ranks(self.index)?)
-            .map(|rank| self.core.result_of_rank(self.index, rank));
+        let rest = (1..self.link.ranks(self.index)?).map(|rank| self.result_of(rank));
         std::iter::once(Ok(first)).chain(rest).collect()
+    }
+
+    fn result_of(&self, rank: u32) -> Result<R> {
+        let restarted =
+            || Err(error::invalid(format!("job {} was restarted while it was read", self.id())));
+        let encoded = self.link.outcomes(self.link.items(Some(self.index)), rank).pop();
+        self.link.decode(self.index, encoded.unwrap_or_else(restarted))
     }
 }
 
@@ -136,7 +141,7 @@ impl<R: DeserializeOwned> IntoFuture for Job<R> {
 
 impl<R> Clone for Job<R> {
     fn clone(&self) -> Self {
-        Self::new(self.core.clone(), self.index)
+        Self::new(self.link.clone(), self.index)
     }
 }
 

@@ -39,11 +39,13 @@ mod executor;
 mod handle;
 mod info;
 mod job;
+mod link;
 mod macros;
 mod profile;
 #[cfg(feature = "progress")]
 mod progress;
 mod rfc3339;
+mod ssh;
 mod value;
 mod watcher;
 
@@ -73,7 +75,7 @@ pub use serde_json::Value;
 /// started again: there `init` runs the task and never returns, so whatever comes before it runs
 /// in every job too.
 pub fn init() {
-    sendoff_runner::role::init();
+    sendoff_runner::role::init(&[(ssh::ROLE, ssh::serve)]);
 }
 
 #[doc(hidden)]

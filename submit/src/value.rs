@@ -8,7 +8,16 @@ use serde::{
     de::{DeserializeOwned, MapAccess, SeqAccess, Visitor},
 };
 
-use crate::{Result, Value};
+use crate::{JobId, Result, Value};
+
+/// Names a value in a message, without making the text unless there is one.
+pub(crate) struct Of(pub &'static str, pub JobId);
+
+impl fmt::Display for Of {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the {} of job {}", self.0, self.1)
+    }
+}
 
 pub(crate) fn decode<R: DeserializeOwned>(
     label: &Label,

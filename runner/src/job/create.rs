@@ -5,28 +5,16 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use sendoff_backend::{Launch, Settings};
 use sendoff_store::{
-    Folder, JobId, Result, error, files,
+    ErrorKind, Folder, JobId, Result, error, files,
     folder::DESCRIPTION,
     format, id,
-    inputs::InputWriter,
     packed::{Pass, PassDir},
     process::Process,
-    sealed::{self, Label},
+    sealed::Label,
 };
 
-use super::{Batch, Patience, Shape, Spec, StoredJob, dispatch::too_many_jobs, environment};
-use crate::{Kind, build, command::Line, task::Closure, variables};
-
-/// Appends the next input to the buffer, or says that there is none.
-pub type Feed<'a> = &'a mut dyn FnMut(&mut Vec<u8>) -> Result<bool>;
-
-pub enum Work<'a> {
-    Closure(Closure),
-    Command(Line),
-    Map(Closure, Feed<'a>),
-    Closures(Feed<'a>),
-    Commands(Feed<'a>),
-}
+use super::{Batch, Patience, Shape, Spec, StoredJob, Work, dispatch::too_many_jobs, environment};
+use crate::{Kind, build, variables};
 
 /// A job that is not yet in the folder.
 pub struct Draft {
@@ -93,18 +81,24 @@ impl Draft {
         result: Label,
     ) -> Result<(StoredJob, bool)> {
         let folder = self.folder.clone();
-        if let Some(key) = &key {
-            if key.is_empty() {
-                return Err(error::invalid(
-                    "a key is empty; give the job a name of its own, or no key",
-                ));
-            }
-            if let Some(existing) = folder.keyed(key)? {
-                return Ok((attach(&folder, existing, key)?, false));
-            }
+        if key.as_deref() == Some("") {
+            return Err(error::invalid(
+                "a key is empty; give the job a name of its own, or no key",
+            ));
         }
+        let id = match (&work, &key) {
+            // An agent died while it queued this upload.
+            (Work::Uploaded(id, _), key) if folder.has_job(*id)? => {
+                let holder = key.as_ref().map_or(Ok(*id), |key| folder.claim_key(key, *id))?;
+                return Ok((StoredJob::complete(&folder, holder)?, false));
+            }
+            (Work::Uploaded(id, _), _) => *id,
+            (_, Some(key)) if folder.keyed(key)?.is_some() => {
+                return Ok((StoredJob::keyed(&folder, key)?, false));
+            }
+            _ => folder.reserve()?,
+        };
         (self.spec.key, self.spec.input, self.spec.result) = (key, input, result);
-        let id = folder.reserve()?;
         self.spec.id = id;
         let created = self.write(work).and_then(StoredJob::publish);
         let is_new = created.as_ref().is_ok_and(|job| job.spec.id == id);
@@ -117,31 +111,17 @@ impl Draft {
     fn write(self, work: Work) -> Result<StoredJob> {
         let mut job = StoredJob::new(&self.folder, self.spec);
         job.check_references(&job.spec.options)?;
-        let (task, codec) = (job.task_path(), job.spec.input.codec);
-        let (shape, feed) = match work {
-            Work::Closure(closure) => {
-                closure.write(&task, codec).map(|()| (Shape::Closure, None))?
-            }
-            Work::Map(closure, feed) => {
-                closure.write(&task, codec).map(|()| (Shape::Map, Some(feed)))?
-            }
-            Work::Command(line) => {
-                job.spec.command = Some(line.words());
-                sealed::write(&task, codec, &line).map(|()| (Shape::Command, None))?
-            }
-            Work::Closures(feed) => (Shape::Closures, Some(feed)),
-            Work::Commands(feed) => (Shape::Commands, Some(feed)),
-        };
-        job.spec.shape = shape;
-        match feed {
-            Some(feed) => job.write_inputs(feed)?,
+        let contents =
+            work.write(&job.dir, job.folder.root(), &job.spec.options, &job.spec.input)?;
+        (job.spec.shape, job.spec.len, job.spec.command) =
+            (contents.shape, contents.len, contents.command);
+        if !job.spec.shape.is_array() {
             // One executor serves maps and single jobs alike.
-            None => (job.spec.options.workers, job.spec.options.slots) = (None, None),
+            (job.spec.options.workers, job.spec.options.slots) = (None, None);
         }
 
         let mut variables = environment::extract(environment::inherited(), &mut job.spec.options);
-        if let Some(paths) = &job.spec.options.snapshot {
-            environment::freeze(paths, &job.dir, job.folder.root())?;
+        if job.spec.options.snapshot.is_some() {
             variables.retain(|(name, _)| name != variables::SNAPSHOT);
             variables.push((variables::SNAPSHOT.into(), environment::frozen_dir(&job.dir).into()));
         }
@@ -155,25 +135,27 @@ impl Draft {
 }
 
 impl StoredJob {
-    fn write_inputs(&mut self, feed: Feed) -> Result<()> {
-        let allowed = self.spec.options.jobs_allowed();
-        let jobs_at_most = self.spec.options.workers.map_or(u64::MAX, u64::from);
-        let (mut writer, mut input, mut count) =
-            (InputWriter::create(&self.inputs_path())?, Vec::new(), 0);
-        while feed(&mut input)? {
-            if count == 0 && self.spec.shape == Shape::Commands {
-                self.spec.command =
-                    Some(self.spec.input.decode::<Line>(&input[..], &"the command")?.words());
-            }
-            count += 1;
-            if count.min(jobs_at_most) > allowed {
-                return Err(too_many_jobs(allowed));
-            }
-            writer.push(&input)?;
-            input.clear();
+    /// The job that has this key.
+    pub fn keyed(folder: &Folder, key: &str) -> Result<Self> {
+        let removed = || {
+            error::new(
+                ErrorKind::NotFound,
+                format!("the job with the key {key:?} has just been removed; submit again"),
+            )
+        };
+        let id = folder.keyed(key)?.ok_or_else(removed)?;
+        sendoff_store::info!("the key {key:?} belongs to job {id}; attaching to it");
+        Self::complete(folder, id)
+    }
+
+    /// Opens a job, and completes its submission if that was cut short.
+    fn complete(folder: &Folder, id: JobId) -> Result<Self> {
+        let job = Self::open(folder, id)?;
+        let batch = job.first_batch()?;
+        if !job.is_dispatched(&batch)? {
+            job.adopt(&batch)?;
         }
-        self.spec.len = writer.finish()?;
-        Ok(())
+        Ok(job)
     }
 
     /// Makes the job visible and queues it. An error means that none of it is queued.
@@ -188,7 +170,7 @@ impl StoredJob {
         if let Some(key) = &self.spec.key {
             let holder = self.folder.claim_key(key, self.spec.id)?;
             if holder != self.spec.id {
-                return attach(&self.folder, holder, key);
+                return Self::keyed(&self.folder, key);
             }
         }
         if let Err(error) = self.dispatch(&batch, Patience::Wait) {
@@ -214,14 +196,4 @@ pub(super) fn new_pass(number: u32, items: sendoff_store::Selection, batch: &Bat
         batch: batch.name.clone(),
         time: Timestamp::now(),
     }
-}
-
-fn attach(folder: &Folder, id: JobId, key: &str) -> Result<StoredJob> {
-    sendoff_store::info!("the key {key:?} belongs to job {id}; attaching to it");
-    let job = StoredJob::open(folder, id)?;
-    let batch = job.first_batch()?;
-    if !job.is_dispatched(&batch)? {
-        job.adopt(&batch)?;
-    }
-    Ok(job)
 }

@@ -2,6 +2,7 @@
 
 mod batch;
 mod budget;
+mod contents;
 mod control;
 mod create;
 mod dependencies;
@@ -21,7 +22,8 @@ use std::{
 
 pub use batch::{Batch, Place};
 pub(crate) use budget::{Next, Spent};
-pub use create::{Draft, Work};
+pub use contents::{Contents, Work};
+pub use create::Draft;
 pub(crate) use dependencies::Parents;
 pub use dispatch::Patience;
 pub use items::{Encoded, ItemOutcome};
@@ -84,6 +86,9 @@ impl Shape {
         matches!(self, Self::Command | Self::Commands)
     }
 }
+
+const TASK: &str = "task";
+const INPUTS: &str = "inputs";
 
 /// So many units share a folder.
 const SHARD: u64 = 1000;
@@ -175,11 +180,11 @@ impl StoredJob {
     }
 
     pub(crate) fn task_path(&self) -> PathBuf {
-        self.dir.join("task")
+        self.dir.join(TASK)
     }
 
     pub fn inputs_path(&self) -> PathBuf {
-        self.dir.join("inputs")
+        self.dir.join(INPUTS)
     }
 
     /// Where the scheduler, the script and the supervisor print.

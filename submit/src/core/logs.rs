@@ -3,6 +3,7 @@
 use std::{fs::File, ops::Range, os::unix::fs::FileExt, path::PathBuf};
 
 use sendoff_store::{error::Doing, files};
+use serde_bytes::ByteBuf;
 
 use super::Core;
 use crate::{Paths, Result, Stream};
@@ -30,7 +31,7 @@ impl Core {
         stream: Stream,
         rank: u32,
         mut offset: u64,
-    ) -> Result<Vec<u8>> {
+    ) -> Result<ByteBuf> {
         for (path, part) in self.log_parts(item, stream, rank)? {
             let Some(file) = files::if_present(File::open(&path), &path)? else { continue };
             let length = part
@@ -42,16 +43,16 @@ impl Core {
                 return file
                     .read_exact_at(&mut bytes, part.start + offset)
                     .doing("read", &path)
-                    .map(|()| bytes);
+                    .map(|()| bytes.into());
             }
             offset -= length;
         }
-        Ok(Vec::new())
+        Ok(ByteBuf::new())
     }
 
     pub fn paths(&self, item: u64) -> Result<Paths> {
         let (own, life) = self.job.latest_life(item)?;
-        let log = |stream| {
+        let log = |stream| -> Result<PathBuf> {
             Ok(self
                 .log_parts(item, stream, 0)?
                 .pop()

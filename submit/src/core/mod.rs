@@ -8,9 +8,7 @@ mod tending;
 
 use std::{
     ops::Range,
-    pin::pin,
     sync::{Arc, Mutex},
-    time::{Duration, Instant},
 };
 
 use sendoff_backend::{Control, Settings};
@@ -21,10 +19,7 @@ use sendoff_runner::{
 use sendoff_store::{Folder, Selection, packed::Verdict, process::Process, sealed::Label};
 pub(crate) use tending::Waiting;
 
-use crate::{
-    JobId, Result, State,
-    watcher::{self, Watch},
-};
+use crate::{JobId, Result, watcher};
 
 pub(crate) struct Core {
     job: Arc<StoredJob>,
@@ -43,6 +38,10 @@ impl Core {
 
     pub fn open(folder: &Folder, id: JobId) -> Result<Arc<Self>> {
         StoredJob::open(folder, id).map(Self::new)
+    }
+
+    pub fn keyed(folder: &Folder, key: &str) -> Result<Arc<Self>> {
+        StoredJob::keyed(folder, key).map(Self::new)
     }
 
     pub fn submit(
@@ -85,15 +84,17 @@ impl Core {
         item.map_or(0..self.spec().len, |index| index..index + 1)
     }
 
-    pub fn control(&self, item: Option<u64>, control: &Control) -> Result<()> {
-        let done = self.job.control(item, control);
+    pub fn control(&self, item: Option<u64>, control: Control) -> Result<()> {
+        let done = self.job.control(item, &control);
         tending::hurry();
         watcher::nudge();
         done
     }
 
-    pub fn restart(self: &Arc<Self>, items: &Selection, changes: Settings) -> Result<()> {
-        self.job.restart(items, changes)?.map_or(Ok(()), |batch| self.queued(&batch))
+    pub fn restart(self: &Arc<Self>, items: Selection, changes: Box<Settings>) -> Result<()> {
+        self.job
+            .restart(&items, Settings { login: None, ..*changes })?
+            .map_or(Ok(()), |batch| self.queued(&batch))
     }
 
     pub fn failed_items(&self) -> Result<Selection> {
@@ -115,30 +116,6 @@ impl Core {
                 Err(fault)
             }
             _ => Ok(firsts),
-        }
-    }
-
-    pub fn wait(self: &Arc<Self>, item: Option<u64>, timeout: Duration) -> Result<Option<State>> {
-        let (began, items) = (Instant::now(), self.items(item));
-        let mut waiting = None;
-        loop {
-            let (core, mut left) = (self.clone(), [items.clone()]);
-            let mut is_over = move || -> Result<bool> {
-                left[0].start = core.first_unfinished(&left)?[0];
-                Ok(left[0].is_empty())
-            };
-            if is_over()? {
-                // It may have been restarted in this very moment.
-                if let Some(state) = Some(self.state(item)?).filter(|state| state.is_finished()) {
-                    return Ok(Some(state));
-                }
-                continue;
-            }
-            waiting.get_or_insert_with(|| self.begin_waiting());
-            let watch = pin!(Watch::new(move || is_over().unwrap_or(true)));
-            if watcher::block_for(watch, timeout.saturating_sub(began.elapsed())).is_none() {
-                return Ok(None);
-            }
         }
     }
 }

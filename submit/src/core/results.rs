@@ -1,6 +1,6 @@
 //! Results and inputs, and the errors that stand in for results.
 
-use std::{fmt, ops::Range};
+use std::ops::Range;
 
 use sendoff_runner::{
     command::Line,
@@ -8,41 +8,33 @@ use sendoff_runner::{
     tail,
 };
 use sendoff_store::{error, inputs::Inputs, notice::printable, unit::Attempt};
-use serde::de::DeserializeOwned;
 
 use super::Core;
-use crate::{Error, Failure, JobId, Result, Stream, Value, value};
+use crate::{
+    Error, Failure, Result, Stream, Value,
+    ssh::SentError,
+    value::{self, Of},
+};
 
-/// Names a value in a message, without making the text unless there is one.
-struct Of(&'static str, JobId);
-
-impl fmt::Display for Of {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the {} of job {}", self.0, self.1)
-    }
-}
+/// How many inputs are read at once.
+const INPUTS_PER_PAGE: usize = 4096;
+const BYTES_PER_PAGE: usize = 4 << 20;
 
 impl Core {
     /// Spans that cover all items, within which items tend to finish in order.
-    pub fn strides(&self) -> Vec<Range<u64>> {
+    pub fn strides(&self) -> Result<Vec<Range<u64>>> {
         match self.job.is_packed() {
-            true => self.job.packed().strides().unwrap_or_else(|_| vec![self.items(None)]),
-            false => self.items(None).map(|item| item..item + 1).collect(),
+            true => self.job.packed().strides(),
+            false => Ok(self.items(None).map(|item| item..item + 1).collect()),
         }
     }
 
-    /// The outcomes of some of the first items, up to one that has none.
-    pub fn outcomes(&self, items: Range<u64>) -> Vec<ItemOutcome> {
-        self.job.outcomes(items, 0)
-    }
-
-    pub fn decode<R: DeserializeOwned>(&self, item: u64, outcome: ItemOutcome) -> Result<R> {
-        let what = Of("result", self.job.item_id(item));
-        match outcome? {
-            Ok(Encoded::Bytes(bytes)) => value::decode(&self.spec().result, &bytes[..], &what),
-            Ok(Encoded::File(file)) => value::decode(&file.label, file.body, &what),
-            Err(failure) => Err(self.explain(item, failure)),
-        }
+    /// The results of some of the first items, up to one that has no outcome, as `rank` has them.
+    pub fn outcomes(&self, items: Range<u64>, rank: u32) -> Vec<Result<Encoded>> {
+        let explained = |(item, outcome): (u64, ItemOutcome)| {
+            outcome?.map_err(|failure| self.explain(item, failure))
+        };
+        items.clone().zip(self.job.outcomes(items, rank)).map(explained).collect()
     }
 
     /// How many ranks a completed item has results from.
@@ -53,19 +45,6 @@ impl Core {
         let view = self.job.look(item)?;
         let attempt = view.outcome()?.and_then(|outcome| outcome.attempt);
         attempt.map_or(Ok(1), |number| Ok(view.unit.read::<Attempt>(number)?.world_size))
-    }
-
-    pub fn result_of_rank<R: DeserializeOwned>(&self, item: u64, rank: u32) -> Result<R> {
-        let restarted = || {
-            Err(error::invalid(format!(
-                "job {} was restarted while it was read",
-                self.id(Some(item))
-            )))
-        };
-        self.job
-            .outcomes(item..item + 1, rank)
-            .pop()
-            .map_or_else(restarted, |outcome| self.decode(item, outcome))
     }
 
     /// The error for a failed item: the job, the node, the cause, the log and the log's last lines.
@@ -111,20 +90,31 @@ impl Core {
         Ok(Some(line.words()))
     }
 
-    pub fn inputs(&self) -> impl Iterator<Item = Result<Value>> + use<> {
-        let job = self.job.clone();
-        let mut inputs = matches!(job.spec.shape, Shape::Map | Shape::Commands)
-            .then(|| Inputs::open(&job.inputs_path()));
-        self.items(None).map(move |item| {
-            let Some(inputs) = &mut inputs else { return Ok(job.spec.command.clone().into()) };
-            let bytes = inputs.as_mut().map_err(|error| error.clone())?.get(item)?;
-            let what = Of("input", job.item_id(item));
-            if job.spec.shape == Shape::Map {
-                return value::decode(&job.spec.input, bytes, &what);
+    /// The inputs of at least one item, from `first` on.
+    pub fn inputs(&self, first: u64) -> Result<Vec<Result<Value, SentError>>> {
+        let (spec, mut page, mut total) = (self.spec(), Vec::new(), 0);
+        let items = (first..spec.len).take(INPUTS_PER_PAGE);
+        if !matches!(spec.shape, Shape::Map | Shape::Commands) {
+            return Ok(items.map(|_| Ok(spec.command.clone().into())).collect());
+        }
+        let mut inputs = Inputs::open(&self.job.inputs_path())?;
+        for item in items {
+            let input = inputs.get(item).inspect(|bytes| total += bytes.len());
+            page.push(input.and_then(|bytes| self.show_input(item, bytes)).map_err(Into::into));
+            if total >= BYTES_PER_PAGE {
+                break;
             }
-            let line: Line = job.spec.input.decode(bytes, &what)?;
-            let recorded = line.input.as_ref().and_then(|text| serde_json::from_str(text).ok());
-            Ok(recorded.unwrap_or_else(|| line.words().into()))
-        })
+        }
+        Ok(page)
+    }
+
+    fn show_input(&self, item: u64, bytes: &[u8]) -> Result<Value> {
+        let (label, what) = (&self.spec().input, Of("input", self.job.item_id(item)));
+        if self.spec().shape == Shape::Map {
+            return value::decode(label, bytes, &what);
+        }
+        let line: Line = label.decode(bytes, &what)?;
+        let recorded = line.input.as_ref().and_then(|text| serde_json::from_str(text).ok());
+        Ok(recorded.unwrap_or_else(|| line.words().into()))
     }
 }

@@ -1,0 +1,89 @@
+//! Everything that an executor does, it does through a login.
+
+use std::{fs, time::Duration};
+
+use anyhow::Result;
+use sendoff::{Command, ErrorKind, Executor, Failure, Options, State, task};
+use sendoff_integration::{until, until_some};
+
+use super::login::as_client;
+
+#[test]
+#[ignore = "needs Slurm and sshd: run integration/run"]
+fn submit_logs_cancel_and_attach_share_one_connection() -> Result<()> {
+    as_client(|login| {
+        let executor = login.executor();
+        assert_eq!(executor.name(), "slurm");
+        assert!(executor.script()?.contains("#SBATCH"));
+        executor.check()?;
+
+        let bytes = serde_bytes::ByteBuf::from(vec![7; 9 << 20]);
+        let sum = executor.submit(
+            task!([bytes], |_| Ok(bytes.iter().map(|byte| u64::from(*byte)).sum::<u64>()))
+                .key("sum"),
+        )?;
+        let endless = executor.with(Options::new().name("endless")).command([
+            "sh",
+            "-c",
+            "echo up; sleep 600",
+        ])?;
+        let failing = executor.command(["sh", "-c", "echo broken >&2; exit 3"])?;
+
+        assert_eq!(sum.result()?, 63 << 20);
+        assert_eq!(sum.wait_timeout(Duration::ZERO)?, Some(State::Completed));
+        assert_eq!(login.executor().attach::<u64>(sum.id())?.result()?, 63 << 20);
+        assert_eq!(executor.submit(task!(|_| Ok(0_u64)).key("sum"))?.id(), sum.id());
+
+        let error = failing.result().unwrap_err();
+        assert_eq!(error.failure(), Some(&Failure::Exit { code: 3 }));
+        assert!(error.to_string().ends_with("broken"), "{error}");
+        failing.restart()?;
+        assert_eq!((failing.wait()?, failing.info()?.attempts), (State::Failed, 2));
+
+        until("it prints", || endless.stdout().unwrap() == "up\n");
+        assert_eq!(endless.wait_timeout(Duration::from_millis(50))?, None);
+        executor.find("endless")?.cancel()?;
+        assert_eq!(endless.wait()?, State::Cancelled);
+
+        let listed: Vec<_> = executor.jobs().map(|job| job.unwrap().id()).collect();
+        assert_eq!(listed, [failing.id(), endless.id(), sum.id()]);
+        let refused =
+            executor.with(Options::new().partition("nowhere")).command(["true"]).unwrap_err();
+        assert_eq!((refused.kind(), executor.jobs().count()), (ErrorKind::Refused, 3), "{refused}");
+        assert_eq!(login.connections().len(), 1);
+        assert_eq!(login.run("ls logs/bin | wc -l"), "1");
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs Slurm and sshd: run integration/run"]
+fn maps_stream_and_frozen_files_are_uploaded() -> Result<()> {
+    as_client(|login| {
+        let executor = Executor::slurm("logs")?.with(login.options());
+        let packed = executor.with(Options::new().workers(2)).map(
+            0..20_000_u64,
+            task!(|_, n| {
+                anyhow::ensure!(n != 77, "not that one");
+                Ok(n * 2)
+            }),
+        )?;
+
+        fs::create_dir("tools")?;
+        fs::write("tools/double.sh", "echo $(($1 * 2)) >\"$SENDOFF_RESULT\"")?;
+        let commands = (0..3)
+            .map(|n| Command::new("sh").arg("tools/double.sh").arg(n.to_string()).input(n.into()));
+        let doubled = executor.with(Options::new().snapshot(["tools"])).map_commands(commands)?;
+
+        for (n, result) in (0..).zip(packed.results()) {
+            assert_eq!(result.ok(), (n != 77).then_some(n * 2));
+        }
+        assert_eq!((packed.as_completed().count(), packed.counts()?.failed), (20_000, 1));
+        let values: Vec<_> =
+            doubled.results().map(|output| output.unwrap().value.unwrap()).collect();
+        assert_eq!(values, [0, 2, 4]);
+        assert_eq!(doubled.inputs().collect::<Result<Vec<_>, _>>()?, [0, 1, 2]);
+        until_some("the events are there", || doubled.events().unwrap().into_iter().nth(6));
+        Ok(())
+    })
+}

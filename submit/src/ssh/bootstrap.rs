@@ -1,0 +1,214 @@
+//! Starting ssh, and bringing the other end from a login shell to a running agent.
+
+use std::{
+    io::{self, BufRead, Write},
+    os::unix::process::CommandExt,
+    path::Path,
+    process::{Child, Command, Stdio},
+};
+
+use sendoff_backend::Program;
+use sendoff_runner::build;
+use sendoff_store::{Folder, error};
+
+use super::agent::{GREETING, ROLE};
+use crate::{Error, ErrorKind, Result};
+
+/// Replaces `ssh` with other words, as `GIT_SSH_COMMAND` does for git.
+const SSH_VARIABLE: &str = "SENDOFF_SSH";
+
+/// What the user's shell is given. It has only quoting that sh, csh and fish read alike.
+///
+/// A login shell has the PATH and the modules that the user has at a prompt. Its start-up files get
+/// no standard input, which is for the script that follows.
+const SHELL: &str = r#"sh -c 'SENDOFF_PATH=$PATH; export SENDOFF_PATH; exec bash -lc "echo; echo sendoff-shell; exec bash -s <&3 3<&-" 3<&0 </dev/null'"#;
+
+/// How much a banner and start-up files may print.
+const MAX_CHATTER: u64 = 16 << 20;
+
+pub(super) fn spawn_ssh(login: &str) -> Result<Child> {
+    let chosen = std::env::var(SSH_VARIABLE).ok().filter(|words| !words.trim().is_empty());
+    let words = shlex::split(chosen.as_deref().unwrap_or("ssh")).unwrap_or_default();
+    let Some((program, arguments)) = words.split_first() else {
+        return Err(error::invalid(format!(
+            "{SSH_VARIABLE} is not a command line; check its quotes"
+        )));
+    };
+    let mut ssh = Command::new(program);
+    ssh.args(arguments).args(["-T", "-x", "-e", "none"]);
+    for option in ["BatchMode=yes", "ClearAllForwardings=yes", "RemoteCommand=none"] {
+        ssh.args(["-o", option]);
+    }
+    // In a group of its own, it outlasts a Ctrl-C that this program handles.
+    ssh.args(["--", login, SHELL]).process_group(0);
+    ssh.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().map_err(
+        |cause| {
+            error::new(
+                ErrorKind::Unreachable,
+                format!("cannot run {program}: {cause}; install an OpenSSH client"),
+            )
+        },
+    )
+}
+
+/// The names that `uname -m` has for this build's architecture, as a shell pattern.
+fn architecture() -> &'static str {
+    match std::env::consts::ARCH {
+        "powerpc64" => "ppc64*",
+        "x86" => "i?86|x86_64",
+        "arm" => "arm*|aarch64",
+        other => other,
+    }
+}
+
+/// One compound command, so that the shell has read all of it before the program's bytes follow.
+fn script(program: &Program, folder: &Path, length: u64) -> Result<String> {
+    let quote = |word: &str| {
+        shlex::try_quote(word).map(String::from).map_err(|why| error::invalid(why.to_string()))
+    };
+    let words: Vec<String> =
+        program.argv(&[ROLE])[1..].iter().map(|word| quote(word)).collect::<Result<_>>()?;
+    let variables: Vec<String> = program
+        .env
+        .iter()
+        .map(|(name, value)| Ok(format!("{name}={} ", quote(value)?)))
+        .collect::<Result<_>>()?;
+    let dir = quote(&Path::new(".").join(folder).join("bin").to_string_lossy())?;
+    let name = program.path.file_name().unwrap_or_default().to_string_lossy();
+    let (architecture, variables, words) = (architecture(), variables.concat(), words.join(" "));
+    Ok(format!(
+        r#"{{
+PATH=$PATH:$SENDOFF_PATH; unset SENDOFF_PATH; umask go-w
+case $(uname -m) in {architecture}) ;; *) echo "sendoff-architecture $(uname -m)"; exit ;; esac
+dir={dir}; program=$dir/{name}
+if ! [ -f "$program" ] || [ "$(wc -c <"$program")" != {length} ]; then
+  mkdir -p "$dir" && draft=$(mktemp "$dir/.upload-XXXXXX") || exit
+  echo sendoff-upload
+  head -c {length} >"$draft" && [ "$(wc -c <"$draft")" = {length} ] && chmod +rx "$draft" && sync "$draft" && mv "$draft" "$program" || {{ rm -f "$draft"; exit 1; }}
+fi
+{variables}exec "$program" {words}
+}}
+"#
+    ))
+}
+
+/// Why the other end did not become an agent.
+pub(super) enum Setback {
+    /// ssh's standard error may say why.
+    Closed,
+    Final(Error),
+}
+
+impl From<io::Error> for Setback {
+    fn from(_: io::Error) -> Self {
+        Self::Closed
+    }
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        Self::Final(error)
+    }
+}
+
+/// Uploads this build unless `folder` has it, starts it, and returns once it has greeted.
+pub(super) fn start_agent(
+    login: &str,
+    folder: &Path,
+    mut to: impl Write,
+    from: impl BufRead,
+) -> Result<(), Setback> {
+    let program = build::program(&Folder::new(Path::new("/"))?)?;
+    let mut bytes = build::open()?;
+    let script = script(&program, folder, bytes.metadata()?.len())?;
+    for line in from.take(MAX_CHATTER).split(b'\n') {
+        match String::from_utf8_lossy(&line?).trim_end().split(' ').collect::<Vec<_>>().as_slice() {
+            ["sendoff-shell"] => to.write_all(script.as_bytes())?,
+            ["sendoff-upload"] => {
+                sendoff_store::info!("uploading this build to {login}");
+                io::copy(&mut bytes, &mut to)?;
+            }
+            ["sendoff-architecture", theirs] => {
+                let (ours, target) = (std::env::consts::ARCH, theirs.replace("ppc64", "powerpc64"));
+                return Err(error::invalid(format!(
+                    "this program is built for {ours}, and {login} is {theirs}; a job runs the very program that \
+                     submits it, so build it with `--target {target}-unknown-linux-musl` and run that on an \
+                     {theirs} machine or under qemu-user"
+                ))
+                .into());
+            }
+            [GREETING] => return Ok(()),
+            _ => {}
+        }
+    }
+    Err(Setback::Closed)
+}
+
+/// The error for a connection that closed, and whether trying again could help.
+pub(super) fn explain(login: &str, said: &str) -> (Error, bool) {
+    let has = |words: &[&str]| words.iter().any(|word| said.contains(word));
+    let rebuild = format!(
+        "build it with `cargo build --target {}-unknown-linux-musl`, which needs no library there, or on the cluster",
+        std::env::consts::ARCH
+    );
+    let (kind, what, may_pass) = if has(&["GLIBC_"]) {
+        (
+            ErrorKind::Invalid,
+            format!("{login} has an older glibc than this program needs; {rebuild}"),
+            false,
+        )
+    } else if has(&["error while loading shared libraries", "cannot execute", "Exec format error"])
+    {
+        (ErrorKind::Invalid, format!("{login} cannot run this program; {rebuild}"), false)
+    } else if has(&["Host key verification failed"]) {
+        (
+            ErrorKind::Unreachable,
+            format!("ssh does not trust {login}; run `ssh {login}` once, and check its key"),
+            false,
+        )
+    } else if has(&["Permission denied (", "Too many authentication failures"]) {
+        // Trying again could lock the account.
+        let cure = "it cannot ask for a password or a code, so load a key, or open a ControlMaster connection first";
+        (ErrorKind::Unreachable, format!("ssh cannot log in to {login}; {cure}"), false)
+    } else {
+        (ErrorKind::Unreachable, format!("cannot start sendoff on {login}"), true)
+    };
+    (error::new(kind, format!("{what}\n{said}").trim_end()), may_pass)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_network_fault_is_worth_another_try() {
+        let table = [
+            (
+                "./bin/x: /lib64/libc.so.6: version `GLIBC_2.34' not found (required by ./bin/x)",
+                "older glibc",
+                false,
+            ),
+            (
+                "./bin/x: error while loading shared libraries: libssl.so.3: cannot open",
+                "-linux-musl",
+                false,
+            ),
+            ("Host key verification failed.", "check its key", false),
+            (
+                "me@login: Permission denied (publickey,keyboard-interactive).",
+                "ControlMaster",
+                false,
+            ),
+            (
+                "ssh: connect to host login port 22: Network is unreachable",
+                "Network is unreachable",
+                true,
+            ),
+        ];
+        for (said, cure, may_pass) in table {
+            let (error, is_worth_it) = explain("login", said);
+            assert!(error.to_string().contains(cure), "{error}");
+            assert_eq!(is_worth_it, may_pass, "{said}");
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! Executors whose folder and scheduler are behind a login node.
+//!
+//! This build is uploaded and run there as an *agent*, which does through the ordinary core what it
+//! is asked over ssh's standard streams. Both ends are the same build, so the protocol has no versions.
+
+mod agent;
+mod bootstrap;
+mod connection;
+mod job;
+mod once;
+mod poller;
+mod site;
+mod wire;
+
+pub(crate) use agent::{ROLE, serve};
+pub(crate) use job::RemoteJob;
+pub(crate) use site::{Errand, Site};
+pub(crate) use wire::{SentError, encode};

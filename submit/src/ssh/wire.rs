@@ -1,0 +1,99 @@
+//! What travels over the connection: frames of a number, a length and MessagePack.
+
+use std::{
+    io::{self, Read, Write},
+    ops::Range,
+    path::PathBuf,
+};
+
+use sendoff_store::{Codec, codec, error};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::site::{Errand, Place};
+use crate::{Error, ErrorKind, Failure, JobId, Result, link::Call};
+
+/// The number of a frame that only shows that the agent is alive.
+pub(super) const HEARTBEAT: u64 = 0;
+
+/// A job, by its folder as the user gave it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Address {
+    pub folder: PathBuf,
+    pub id: JobId,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Request {
+    Errand(Box<Place>, Errand),
+    Call(Address, Call),
+    Outcomes(Address, Range<u64>, u32),
+    /// Everything that is waited for. The answer has each span's first unfinished item.
+    Poll(Vec<(Address, Vec<Range<u64>>)>),
+    /// Does the request once, however often it is sent under this token.
+    Once {
+        folder: PathBuf,
+        token: String,
+        request: Box<Request>,
+    },
+    /// The answer to that token has arrived.
+    Forget {
+        folder: PathBuf,
+        token: String,
+    },
+}
+
+pub(super) type Reply = Result<serde_bytes::ByteBuf, SentError>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct SentError {
+    kind: ErrorKind,
+    message: String,
+    failure: Option<Failure>,
+}
+
+impl From<Error> for SentError {
+    fn from(error: Error) -> Self {
+        Self { kind: error.kind(), message: error.to_string(), failure: error.failure().cloned() }
+    }
+}
+
+impl From<SentError> for Error {
+    fn from(sent: SentError) -> Self {
+        match sent.failure {
+            Some(failure) => error::failed(failure, sent.message),
+            None => error::new(sent.kind, sent.message),
+        }
+    }
+}
+
+fn garbled(why: String) -> Error {
+    error::new(ErrorKind::Data, format!("a message to or from the login node is garbled: {why}"))
+}
+
+pub(crate) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    codec::encode(Codec::MessagePack, value, &mut bytes).map_err(garbled).map(|()| bytes)
+}
+
+pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    codec::decode(Codec::MessagePack, bytes).map_err(garbled)
+}
+
+pub(super) fn write_frame(mut to: impl Write, number: u64, body: &[u8]) -> io::Result<()> {
+    to.write_all([number.to_le_bytes(), (body.len() as u64).to_le_bytes()].as_flattened())?;
+    to.write_all(body)
+}
+
+pub(super) fn read_frame(mut from: impl Read) -> io::Result<(u64, Vec<u8>)> {
+    let mut head = [[0; 8]; 2];
+    from.read_exact(head.as_flattened_mut())?;
+    let ([number, length], mut body) = (head.map(u64::from_le_bytes), Vec::new());
+    // A value has a limit, so a longer frame is a stream that something else has written into.
+    if length > 2 * codec::MAX_VALUE_BYTES {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    match from.take(length).read_to_end(&mut body)? as u64 == length {
+        true => Ok((number, body)),
+        false => Err(io::ErrorKind::UnexpectedEof.into()),
+    }
+}
