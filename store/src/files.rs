@@ -102,6 +102,15 @@ pub fn make_dir(path: &Path) -> Result<()> {
     DirBuilder::new().recursive(true).mode(RUNNABLE).create(path).doing("create the folder", path)
 }
 
+/// Takes from others the right to write a file that another program made, if that can be done.
+pub fn protect(path: &Path) {
+    if let Ok(mode) = fs::metadata(path).map(|found| found.mode())
+        && mode & 0o022 != 0
+    {
+        let _ = fs::set_permissions(path, Permissions::from_mode(mode & RUNNABLE));
+    }
+}
+
 /// Makes the names in a folder survive a loss of power, where the file system can.
 pub fn sync_dir(path: &Path) {
     let _ = File::open(path).and_then(|dir| dir.sync_all());

@@ -1,6 +1,7 @@
 //! The detached processes: a shepherd for each running job, and an alarm while a job awaits its `begin`.
 
 use std::{
+    io::Write,
     os::unix::process::{CommandExt, ExitStatusExt},
     path::Path,
     process::{Child, Command, ExitStatus, Stdio},
@@ -128,7 +129,9 @@ pub fn exit_code(status: ExitStatus) -> i32 {
 /// Runs the script, and returns when none of the job's processes is left.
 fn run(post: &Post, bell: &Bell, entry: Entry) -> Result<Fate> {
     let spec = post.disk.spec(entry.id)?;
-    let mut script = start(post.disk, &spec, &entry)?;
+    let mut script = start(post.disk, &spec, &entry).inspect_err(|error| {
+        let _ = spec.log(entry.name()).map(|mut log| writeln!(log, "{error}"));
+    })?;
     let limit = entry.limit_ms.map(|limit| Duration::from_millis(limit).saturating_add(OVERTIME));
     let mut backstop = limit.and_then(|limit| Instant::now().checked_add(limit));
     let signals = entry.run.map(|run| run.signals).unwrap_or_default();

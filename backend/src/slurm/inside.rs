@@ -4,6 +4,7 @@ use std::{
     env,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket},
     process::Command,
+    sync::OnceLock,
     time::Duration,
 };
 
@@ -26,10 +27,11 @@ const FIELDS: [&str; 7] =
 /// The Slurm job that this process is a rank of, read from the environment.
 pub fn allocation() -> Result<Box<dyn Allocation>> {
     let host = gethostname().unwrap_or_default();
-    Ok(Box::new(Job(seat(&|name| env::var(name).ok(), &host.to_string_lossy())?)))
+    Ok(Box::new(Job(seat(&|name| env::var(name).ok(), &host.to_string_lossy())?, OnceLock::new())))
 }
 
-struct Job(Seat);
+/// The seat, and the PreemptTime of the notice that began a grace time.
+struct Job(Seat, OnceLock<String>);
 
 impl Allocation for Job {
     fn seat(&self) -> &Seat {
@@ -41,9 +43,14 @@ impl Allocation for Job {
         if !output.succeeded() {
             return Err(client::failure(&output, "show the job"));
         }
-        output.stdout.lines().find_map(|row| standing(row, self.0.restarts)).ok_or_else(|| {
-            error::new(ErrorKind::Unreachable, format!("squeue does not list job {}", self.0.id))
-        })
+        output.stdout.lines().find_map(|row| standing(row, self.0.restarts, &self.1)).ok_or_else(
+            || {
+                error::new(
+                    ErrorKind::Unreachable,
+                    format!("squeue does not list job {}", self.0.id),
+                )
+            },
+        )
     }
 
     fn requeue(&self, how: Requeue, hold: bool) -> Result<bool> {
@@ -77,7 +84,7 @@ fn persist(command: &mut Command) -> Result<Output> {
 }
 
 /// What a row of [`FIELDS`] means to the attempt that started after `restarts` requeues.
-fn standing(row: &str, restarts: u32) -> Option<Standing> {
+fn standing(row: &str, restarts: u32, noticed: &OnceLock<String>) -> Option<Standing> {
     let [state, reason, count, preempt_time, end_time, limit, left] = parse::fields(row)?;
     let requeued = count.parse::<u32>().ok()? > restarts;
     let preempted = preempt_time.parse::<u64>().is_ok_and(|time| time > 0);
@@ -98,12 +105,22 @@ fn standing(row: &str, restarts: u32) -> Option<Standing> {
         "TIMEOUT" | "DEADLINE" => Verdict::Ending(Cause::TimeLimit),
         "NODE_FAIL" | "BOOT_FAIL" => Verdict::Ending(Cause::NodeFailure),
         "COMPLETED" | "FAILED" | "OUT_OF_MEMORY" => Verdict::Ending(Cause::Signal),
-        // A cancel during the grace time leaves PreemptTime earlier than EndTime.
-        "COMPLETING" if preempted && preempt_time == end_time => Verdict::Ending(Cause::Preempted),
+        // The end of the grace time sets PreemptTime anew. A cancel leaves it as the notice had it,
+        // which equals EndTime if both fell in one second.
+        "COMPLETING"
+            if preempted
+                && preempt_time == end_time
+                && noticed.get().is_none_or(|time| time != preempt_time) =>
+        {
+            Verdict::Ending(Cause::Preempted)
+        }
         "COMPLETING" => Verdict::Ending(explained.unwrap_or(Cause::Cancelled)),
         _ if preempted => Verdict::Notice,
         _ => Verdict::Running,
     };
+    if verdict == Verdict::Notice && preempt_time != end_time {
+        noticed.get_or_init(|| preempt_time.to_owned());
+    }
     let duration = |text: &str| text.parse().ok().map(|Span(duration)| duration);
     let limit = duration(limit);
     // Past the limit, what is left prints as INVALID.
@@ -179,7 +196,19 @@ mod tests {
     use crate::Verdict::*;
 
     fn read(row: &str) -> Standing {
-        standing(&row.replace('|', "\x1f"), 1).unwrap()
+        standing(&row.replace('|', "\x1f"), 1, &OnceLock::new()).unwrap()
+    }
+
+    #[test]
+    fn a_cancel_in_the_second_of_the_notice_is_a_cancel() {
+        let noticed = OnceLock::new();
+        let verdict = |row: &str| {
+            let row = format!("{row}|UNLIMITED|UNLIMITED|").replace('|', "\x1f");
+            standing(&row, 0, &noticed).unwrap().verdict
+        };
+        assert_eq!(verdict("RUNNING|None|0|100|105"), Notice);
+        assert_eq!(verdict("COMPLETING|None|0|100|100"), Ending(Cause::Cancelled));
+        assert_eq!(verdict("COMPLETING|None|0|105|105"), Ending(Cause::Preempted));
     }
 
     #[test]

@@ -28,6 +28,7 @@ use sendoff_store::{
 
 use crate::{
     Context,
+    child::wire::Note,
     command::{Line, Output},
     job::environment,
     lock,
@@ -47,6 +48,7 @@ pub(crate) struct Control {
     /// Whether the scheduler signalled this process, and so the command too.
     pub was_signalled: Arc<AtomicBool>,
     is_cut_short: AtomicBool,
+    is_settled: AtomicBool,
     /// The command, until it has been told to stop.
     untold: Mutex<Option<Pid>>,
 }
@@ -64,6 +66,24 @@ impl Control {
     pub fn cut_short(&self) {
         self.is_cut_short.store(true, SeqCst);
         self.signal(Signal::SIGTERM);
+    }
+
+    pub fn settle(&self) {
+        self.is_settled.store(true, SeqCst);
+    }
+
+    /// Whether the job was being stopped when its command exited.
+    fn was_stopping(&self, context: &Context) -> bool {
+        if wait_for(SIGNAL_LAG, || context.interrupted()) {
+            return true;
+        }
+        // On a busy node no pause is long enough, so the scheduler is asked; but not for each of
+        // a worker's many items.
+        if !context.shared.job.is_packed() {
+            context.shared.tell(&Note::Doubt);
+            wait_for(Duration::MAX, || self.is_settled.load(SeqCst));
+        }
+        context.interrupted()
     }
 
     fn signal(&self, signal: Signal) {
@@ -125,9 +145,16 @@ pub(super) fn run(
     });
 
     let is_resumable = shared.settings.is_resumable();
+    let is_banned = || {
+        !shared.job.is_packed()
+            && shared.job.look(context.index).is_ok_and(|view| view.ban().is_some())
+    };
+    let was_stopping = || control.is_some_and(|control| control.was_stopping(context));
     let is_interrupted = match (control, &value) {
         (None, _) | (_, Some(Ok(_))) => false,
-        (Some(_), _) if is_resumable => wait_for(SIGNAL_LAG, || context.interrupted()),
+        (Some(control), _) if is_resumable => control.was_stopping(context),
+        // The marker of a cancel comes before its signal.
+        (Some(_), _) if status.success() && is_banned() => true,
         (Some(control), _) => {
             status.success()
                 && context.interrupted()
@@ -137,7 +164,7 @@ pub(super) fn run(
     let code = status.code().unwrap_or(128 + status.signal().unwrap_or(0));
     Ok(match (value.transpose(), status.signal()) {
         _ if is_interrupted => Ending::Interrupted(Cause::Yielded),
-        (Ok(value), _) if status.success() || value.is_some() && context.interrupted() => {
+        (Ok(value), _) if status.success() || value.is_some() && was_stopping() => {
             delivery.deliver(Codec::MessagePack, &Output { code, value })?;
             Ending::Completed
         }

@@ -76,6 +76,7 @@ pub(crate) fn main() -> Result<i32> {
                     ranges = None;
                 }
                 Order::CutShort => commands.cut_short(),
+                Order::Settled => commands.settle(),
                 Order::TimeLeft(left) => listener.set_time_left(left),
                 Order::Range { range, take } => {
                     let _ = ranges.as_ref().map(|ranges| ranges.send((range, take)));

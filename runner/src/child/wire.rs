@@ -25,6 +25,8 @@ pub(crate) enum Order {
     Stop,
     /// The job is cancelled or out of time, so a command's exit proves nothing.
     CutShort,
+    /// The answer to [`Note::Doubt`]. If the job is being stopped, `Stop` has come before it.
+    Settled,
     TimeLeft(Option<Duration>),
     /// Run the items of a range that has been claimed.
     Range {
@@ -37,6 +39,8 @@ pub(crate) enum Order {
 pub(crate) enum Note {
     Resumable,
     Saved,
+    /// A command has exited, perhaps of a signal that has not yet reached the job's other processes.
+    Doubt,
     /// A thread has panicked. If the process then aborts, this is why.
     Panicked(Failure),
     /// A slot has loaded its task, or has nothing more to do in its range.

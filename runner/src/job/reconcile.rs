@@ -262,6 +262,7 @@ impl StoredJob {
             (Some(End::Cancelled), _) => Failure::Cancelled,
             (Some(End::TimedOut), _) => Failure::TimedOut,
             (Some(End::OutOfMemory), _) => Failure::OutOfMemory,
+            (Some(End::NeverStarted), Some(said)) if !said.is_empty() => launch(said),
             (Some(End::NeverStarted), _) => launch("the scheduler gave up on starting it".into()),
             (_, Some(said)) if said.is_empty() => {
                 launch("its script ended before the task began".into())

@@ -35,6 +35,11 @@ impl Supervisor<'_> {
     /// Returns the exit code. Only rank 0's can be other than 0, or the rest would be killed early.
     pub(super) fn conclude(mut self, own: Ending) -> Result<i32> {
         let usage = memory::usage();
+        // An outcome or a requeue from here would hit the attempt that has taken over.
+        if self.look().is_ok_and(|view| self.is_superseded(&view)) {
+            self.note(Entry::End { ending: Ending::Interrupted(Cause::NodeFailure), usage });
+            return Ok(1);
+        }
         let mut ending = self.judge(own);
         if self.brief.attempt.world_size > 1 {
             ending = self.join_ranks(ending)?;

@@ -56,6 +56,8 @@ pub(crate) fn main(args: &[String]) -> Result<i32> {
     let job = StoredJob::open(&Folder::new(Path::new(folder))?, id.parse()?)?;
     let allocation = job.spec.backend.allocation()?;
     let seat = allocation.seat().clone();
+    // The scheduler made it, with the submitter's umask.
+    files::protect(&job.scheduler_log(&seat.id.id));
     let position = first.parse::<u64>().ok().and_then(|first| first.checked_add(seat.slot));
     let units = &job.batch(batch)?.units;
     let index = position.and_then(|position| units.get(position));
@@ -155,6 +157,11 @@ impl Supervisor<'_> {
         self.job.look(self.brief.unit)
     }
 
+    /// A node that has lost touch with its scheduler runs on, while the job starts again elsewhere.
+    fn is_superseded(&self, view: &View) -> bool {
+        view.attempts() > self.brief.attempt.number
+    }
+
     /// A full disk must not stop the supervisor from saving or requeueing the job.
     fn note(&self, entry: Entry) {
         complain(self.journal.write(entry));
@@ -222,6 +229,11 @@ impl Supervisor<'_> {
             if !self.job.is_packed() && notes.iter().any(|note| matches!(note, Note::Saved)) {
                 self.note(Entry::Checkpoint);
             }
+            if notes.iter().any(|note| matches!(note, Note::Doubt)) {
+                self.ask_and_hear();
+                self.hear_signals();
+                self.processes[at].order(Order::Settled);
+            }
             idle.extend(notes.iter().any(|note| matches!(note, Note::Idle)).then_some(at));
         }
 
@@ -262,6 +274,12 @@ impl Supervisor<'_> {
             }
             view => view?,
         };
+        if self.is_superseded(&view) {
+            let message = "the scheduler gave this attempt up, and started another".into();
+            self.forced = Some(Failure::Lost { message });
+            self.kill();
+            return Ok(());
+        }
         let run = self.brief.attempt.run;
         if view.listing.ban(run).is_some() || view.listing.has::<sendoff_store::unit::Outcome>(run)
         {

@@ -15,12 +15,12 @@ use std::{
 };
 
 use nix::{
-    errno::Errno,
-    sys::{
-        signal::{Signal, killpg},
-        wait::{WaitPidFlag, WaitStatus, waitpid},
-    },
+    sys::signal::{Signal, killpg},
     unistd::Pid,
+};
+use rustix::{
+    io::retry_on_intr,
+    process::{WaitOptions, wait},
 };
 use sendoff_store::{Failure, Result, error::Doing, files, journal::Ending, unit::Stream};
 
@@ -36,17 +36,10 @@ const LINGER: Duration = Duration::from_secs(10);
 
 /// The next child that has ended. With `block`, `None` means that there is no child.
 pub(crate) fn reap(block: bool) -> Option<(Pid, ExitStatus)> {
-    loop {
-        return match waitpid(None, (!block).then_some(WaitPidFlag::WNOHANG)) {
-            Ok(WaitStatus::Exited(pid, code)) => Some((pid, ExitStatus::from_raw(code << 8))),
-            Ok(WaitStatus::Signaled(pid, signal, _)) => {
-                Some((pid, ExitStatus::from_raw(signal as i32)))
-            }
-            // EINVAL is a child killed by a real-time signal, which nix reaps but cannot name.
-            Err(Errno::EINTR | Errno::EINVAL) => continue,
-            _ => None,
-        };
-    }
+    // Not nix's `waitpid`, which reaps a child that a real-time signal killed and does not say which.
+    let options = if block { WaitOptions::empty() } else { WaitOptions::NOHANG };
+    let (pid, status) = retry_on_intr(|| wait(options)).ok()??;
+    Some((Pid::from_raw(pid.as_raw_nonzero().get()), ExitStatus::from_raw(status.as_raw())))
 }
 
 pub(super) struct TaskProcess {
