@@ -1,6 +1,8 @@
 //! What the conformance suite and the cluster tests share.
 
 mod node;
+pub mod probe;
+pub mod submitter;
 
 use std::{
     ops::Deref,

@@ -1,3 +1,33 @@
 //! What only a real Slurm can show. Tests in modules named `admin` need the throwaway cluster.
 
+use sendoff_integration::{slurm, until_some};
+
+/// Makes each function a test that `integration/run` runs.
+macro_rules! on_slurm {
+    ($(fn $test:ident() $body:block)*) => {$(
+        #[test]
+        #[ignore = "needs Slurm: run integration/run"]
+        fn $test() -> anyhow::Result<()> $body
+    )*};
+}
+
+mod faults;
+mod outside;
 mod preemption;
+mod submission;
+
+const SUBMITTER: &str = env!("CARGO_BIN_EXE_submitter");
+
+/// A field of squeue's for the job.
+fn field<R>(job: &sendoff::Job<R>, name: &str) -> anyhow::Result<String> {
+    let (id, format) = (job.scheduler_id()?.unwrap(), format!("{name}:"));
+    Ok(slurm(&["squeue", "-h", "-t", "all", "-j", &id, "-O", &format]))
+}
+
+/// Waits until Slurm will not run the job again, and returns its last state.
+fn await_the_end_in_slurm<R>(job: &sendoff::Job<R>) -> anyhow::Result<String> {
+    let ends = ["COMPLETED", "FAILED", "CANCELLED", "PREEMPTED", "TIMEOUT", "OUT_OF_MEMORY"];
+    Ok(until_some("Slurm is done with it", || {
+        Some(field(job, "State").unwrap()).filter(|state| ends.contains(&state.as_str()))
+    }))
+}

@@ -1,48 +1,188 @@
 //! A job of higher priority takes the node.
 
-use std::{thread::sleep, time::Duration};
+use std::time::SystemTime;
 
 use anyhow::Result;
-use sendoff::{Cause, EventKind, State, task};
-use sendoff_integration::{Bed, Nodes, until};
+use sendoff::{Cause, EventKind, Failure, Job, Options, State, Task, task};
+use sendoff_integration::{
+    Bed, Nodes,
+    probe::{Probe, failure_of, interruptions},
+    slurm, submitter, until,
+};
 
-#[test]
-#[ignore = "needs Slurm: run integration/run"]
-fn resumes_from_its_checkpoint() -> Result<()> {
-    let bed = Bed::new("slurm");
-    let node = Nodes::take(1);
-    let (working, gate) = (bed.path("working"), bed.path("gate"));
-    let low = bed.with(node.low()).submit(task!([working = working.clone()], |ctx| {
-        let (mut step, mut sum): (u64, u64) = ctx.restore()?.unwrap_or_default();
-        let first = step;
-        while ctx.attempt() == 1 || step < first + 10 {
-            (step, sum) = (step + 1, sum + step);
-            std::fs::write(&working, "")?;
-            ctx.checkpoint(&(step, sum))?;
-            sleep(Duration::from_millis(50));
-        }
-        Ok((first, step, sum))
-    }))?;
-    until("the first job works", || working.exists());
+/// A job that is at work on a node, and the job that has been sent to take it.
+struct Contest<R> {
+    low: Job<R>,
+    low_probe: Probe,
+    high: Job<u32>,
+    high_probe: Probe,
+}
 
-    let high = bed.with(node.high()).submit(task!([gate = gate.clone()], |_| {
-        until("the gate opens", || gate.exists());
-        Ok("high")
-    }))?;
-    until("the second job runs", || high.state().unwrap() == State::Running);
-    assert_eq!(low.state()?, State::Pending);
-    let interruptions: Vec<_> =
-        low.events()?.into_iter().filter(|event| event.event == EventKind::Interrupt).collect();
-    assert_eq!(
-        interruptions.iter().map(|event| event.cause).collect::<Vec<_>>(),
-        [Some(Cause::Preempted)]
-    );
-    assert_eq!(low.stderr()?.matches("was interrupted: preempted").count(), 1);
+impl<R> Contest<R> {
+    fn new(bed: &Bed, node: &Nodes, low: Options, task: fn(&Probe) -> Task<R>) -> Result<Self> {
+        let (low_probe, high_probe) = (Probe::new(bed, "low"), Probe::new(bed, "high"));
+        let low = bed.with(low).submit(task(&low_probe))?;
+        low_probe.await_attempt(1);
+        let high = bed.with(node.high()).submit(high_probe.plain())?;
+        Ok(Self { low, low_probe, high, high_probe })
+    }
 
-    std::fs::write(gate, "")?;
-    assert_eq!(bed.attach::<String>(high.id())?.result()?, "high");
-    let (first, steps, sum) = low.result()?;
-    assert!(first > 0, "it started over");
-    assert_eq!((sum, low.info()?.attempts), ((0..steps).sum(), 2));
+    /// Checks that the low job gave way once, then lets both end.
+    fn play_out(self) -> Result<Job<R>> {
+        self.high_probe.await_attempt(1);
+        assert_eq!(self.high.state()?, State::Running);
+        until("the first job waits again", || self.low.state().unwrap() == State::Pending);
+        assert_eq!(interruptions(&self.low), [Cause::Preempted]);
+
+        let log = self.low.stderr()?;
+        let lines: Vec<&str> = log.lines().filter(|line| line.contains("interrupted")).collect();
+        let [line] = lines[..] else { panic!("{log}") };
+        assert!(line.ends_with("attempt 1 was interrupted: preempted"), "{line}");
+        let logged = SystemTime::from(line.split(' ').nth(1).unwrap().parse::<jiff::Timestamp>()?);
+        assert!(
+            self.low.info()?.started < Some(logged) && Some(logged) < self.high.info()?.started
+        );
+
+        self.low_probe.open();
+        self.high_probe.open();
+        assert_eq!(self.high.result()?, 1);
+        assert_eq!((self.low.wait()?, self.low.info()?.attempts), (State::Completed, 2));
+        Ok(self.low)
+    }
+
+    /// Checks that Slurm is done with the low job, which ran once.
+    fn assert_it_stays_down(&self) -> Result<()> {
+        self.high_probe.await_attempt(1);
+        self.high_probe.open();
+        crate::await_the_end_in_slurm(&self.low)?;
+        assert_eq!(self.low.info()?.attempts, 1);
+        Ok(())
+    }
+}
+
+fn resumes(low: impl FnOnce(&Nodes) -> Options) -> Result<()> {
+    let (bed, node) = (Bed::new("slurm"), Nodes::take(1));
+    let job = Contest::new(&bed, &node, low(&node), Probe::counter)?.play_out()?;
+    assert!(job.result()?.has_resumed());
     Ok(())
+}
+
+fn starts_over(low: impl FnOnce(&Nodes) -> Options) -> Result<()> {
+    let (bed, node) = (Bed::new("slurm"), Nodes::take(1));
+    assert_eq!(Contest::new(&bed, &node, low(&node), Probe::plain)?.play_out()?.result()?, 2);
+    Ok(())
+}
+
+fn without_requeue(options: Options) -> Options {
+    options.sbatch("no-requeue", "")
+}
+
+on_slurm! {
+    fn resumes_from_its_checkpoint() {
+        resumes(Nodes::low)
+    }
+
+    fn a_task_without_checkpoints_starts_over() {
+        starts_over(Nodes::low)
+    }
+
+    fn resumes_where_requeue_is_refused() {
+        resumes(|node| without_requeue(node.low()))
+    }
+
+    fn resumes_without_srun() {
+        resumes(|node| node.low().no_srun(true))
+    }
+
+    fn resumes_behind_setup_and_teardown() {
+        resumes(|node| node.low().setup("true").teardown("true"))
+    }
+
+    fn max_requeues_bounds_it() {
+        let (bed, node) = (Bed::new("slurm"), Nodes::take(1));
+        let contest = Contest::new(&bed, &node, node.low().max_requeues(0), Probe::counter)?;
+        assert_eq!(failure_of(&contest.low), Failure::Preempted);
+        contest.assert_it_stays_down()
+    }
+
+    fn needs_no_submitter() {
+        let (bed, node) = (Bed::new("slurm"), Nodes::take(1));
+        // On the throwaway cluster, nothing but the supervisor would bring it back.
+        let low = bed.with(without_requeue(node.low()));
+        let id = submitter::output(&mut submitter::command(crate::SUBMITTER, &low, "submit"));
+        let running = bed.path(&format!("running.{id}"));
+        until("it runs", || running.exists());
+        bed.with(node.high()).command(["rm".as_ref(), running.as_os_str()])?.result()?;
+        until("it runs again", || running.exists());
+        std::fs::write(bed.path("gate"), "")?;
+        assert_eq!(bed.attach::<u32>(id)?.result()?, 12);
+        Ok(())
+    }
+}
+
+/// These need partitions of known modes and grace times.
+mod admin {
+    use super::*;
+
+    fn cancel_in_the_grace_time(partition: &str) -> Result<()> {
+        let (bed, node) = (Bed::new("slurm"), Nodes::take(1));
+        let contest = Contest::new(&bed, &node, node.filling(partition), Probe::plain)?;
+        let id = contest.low.scheduler_id()?.unwrap();
+        until("the notice comes", || contest.low.stderr().unwrap().contains("preempted"));
+        slurm(&["scancel", &id]);
+        assert_eq!(contest.low.wait()?, State::Cancelled);
+        contest.high_probe.await_attempt(1);
+        crate::await_the_end_in_slurm(&contest.low)?;
+        assert!(!contest.low_probe.has_run(2));
+        Ok(())
+    }
+
+    on_slurm! {
+        fn resumes_with_no_grace_time() {
+            resumes(|node| node.filling("low-nograce"))
+        }
+
+        fn resumes_when_preemption_cancels() {
+            resumes(|node| node.filling("scavenge"))
+        }
+
+        fn resumes_when_preemption_cancels_at_once() {
+            resumes(|node| node.filling("scavenge-nograce"))
+        }
+
+        fn resumes_when_it_comes_at_once_and_requeue_is_refused() {
+            resumes(|node| without_requeue(node.filling("low-nograce")))
+        }
+
+        fn starts_over_with_no_grace_time() {
+            starts_over(|node| node.filling("low-nograce"))
+        }
+
+        fn starts_over_when_preemption_cancels() {
+            starts_over(|node| node.filling("scavenge"))
+        }
+
+        fn a_bare_scancel_in_the_grace_time_stays() {
+            cancel_in_the_grace_time("low")
+        }
+
+        fn a_bare_scancel_in_the_grace_time_is_not_taken_for_the_preemption() {
+            cancel_in_the_grace_time("scavenge")
+        }
+
+        fn a_task_that_finishes_in_the_grace_time_runs_once() {
+            let (bed, node) = (Bed::new("slurm"), Nodes::take(1));
+            let contest = Contest::new(&bed, &node, node.low(), |probe| {
+                task!([probe = probe.clone()], |ctx| {
+                    probe.arrive(ctx)?;
+                    until("the notice comes", || ctx.interrupted());
+                    Ok(ctx.attempt())
+                })
+            })?;
+            assert_eq!(contest.low.result()?, 1);
+            contest.assert_it_stays_down()?;
+            assert!(contest.low.events()?.iter().all(|event| event.event != EventKind::Requeue));
+            Ok(())
+        }
+    }
 }

@@ -1,0 +1,39 @@
+//! A user's program, and a different build from the tests that start it: `submitter ACTION FOLDER [ID]`.
+
+use std::{env, path::Path};
+
+use anyhow::{Context, Result, bail};
+use sendoff::{Executor, Value, task};
+use sendoff_integration::until;
+
+fn main() -> Result<()> {
+    let args: Vec<String> = env::args().skip(1).collect();
+    if args.first().is_none_or(|action| action != "forget-init") {
+        sendoff::init();
+    }
+    let [action, folder, rest @ ..] = &args[..] else { bail!("give an action and a folder") };
+    let options = serde_json::from_str(&env::var("SUBMITTER_OPTIONS")?)?;
+    let executor = Executor::auto(folder)?.with(options);
+    let (a, b) = (5_u32, 7_u32);
+    let add = task!([a, b], |ctx| {
+        ctx.save(&a)?;
+        ctx.progress(1, 2);
+        std::fs::write(format!("running.{}", ctx.job_id()), "")?;
+        until("the gate opens", || Path::new("gate").exists());
+        Ok(a + b)
+    });
+    match action.as_str() {
+        "name" => println!("{}", executor.name()),
+        "submit" => println!("{}", executor.submit(add)?.id()),
+        "wait" => {
+            let job = executor.submit(add)?;
+            println!("{}", job.id());
+            println!("{}", job.result()?);
+        }
+        "result" => {
+            println!("{}", executor.attach::<Value>(rest.first().context("give an id")?)?.result()?)
+        }
+        _ => bail!("{action} is no action"),
+    }
+    Ok(())
+}

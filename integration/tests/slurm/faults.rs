@@ -1,0 +1,122 @@
+//! Nodes that fail, and memory that runs out.
+
+mod admin {
+    use std::{fs, hint::black_box, path::Path, time::Duration};
+
+    use anyhow::Result;
+    use nix::{
+        sys::signal::{Signal, kill},
+        unistd::Pid,
+    };
+    use sendoff::{Cause, Failure, Memory, Options, State, task};
+    use sendoff_integration::{
+        Bed, Nodes,
+        probe::{Probe, assert_says, echo, failure_of, refusal},
+        setting, slurm, until,
+    };
+
+    /// A node of the throwaway cluster that answers nobody until this is dropped. Its jobs run on.
+    struct Outage<'a>(&'a str, Pid);
+
+    impl<'a> Outage<'a> {
+        fn of(node: &'a str) -> Result<Self> {
+            let file =
+                Path::new(&setting("CLUSTER").unwrap()).join(format!("run/slurmd-{node}.pid"));
+            let outage = Self(node, Pid::from_raw(fs::read_to_string(file)?.trim().parse()?));
+            kill(outage.1, Signal::SIGSTOP)?;
+            slurm(&[
+                "scontrol",
+                "update",
+                &format!("NodeName={node}"),
+                "State=DOWN",
+                "Reason=test",
+            ]);
+            Ok(outage)
+        }
+    }
+
+    impl Drop for Outage<'_> {
+        fn drop(&mut self) {
+            let _ = kill(self.1, Signal::SIGCONT);
+            slurm(&["scontrol", "update", &format!("NodeName={}", self.0), "State=RESUME"]);
+        }
+    }
+
+    /// A job that may run on any of `nodes`, and on no other.
+    fn among(nodes: &Nodes) -> Options {
+        let all = slurm(&["sinfo", "-h", "-N", "-p", "high", "-o", "%N"]);
+        let others: Vec<&str> =
+            all.lines().filter(|node| !nodes.0.iter().any(|own| own == node)).collect();
+        Options::new().partition("high").exclude(others.join(","))
+    }
+
+    fn outlives_its_node(options: Options) -> Result<()> {
+        let (bed, nodes) = (Bed::new("slurm"), Nodes::take(2));
+        let options = options.merge(among(&nodes)).checkpoint_interval(Duration::from_millis(500));
+        let probe = Probe::new(&bed, "task");
+        let job = bed.with(options).submit(probe.counter())?;
+        let checkpoints = job.paths()?.checkpoints;
+        let saves = || fs::read_dir(&checkpoints).into_iter().flatten().flatten();
+        until("it has saved", || {
+            saves().any(|save| !save.file_name().as_encoded_bytes().starts_with(b"."))
+        });
+        let first = job.info()?.nodes.remove(0);
+        let _outage = Outage::of(&first)?;
+        probe.await_attempt(2);
+        let journal = job.paths()?.dir.join("journal.1.0.jsonl");
+        until("the first attempt has stood down", || {
+            fs::read_to_string(&journal).unwrap().contains("\"end\"")
+        });
+        probe.open();
+        assert!(job.result()?.has_resumed());
+        assert_eq!(job.info()?.attempts, 2);
+        assert_ne!(job.info()?.nodes, [first.clone()]);
+        assert!(job.events()?.iter().any(|event| event.cause == Some(Cause::NodeFailure)));
+        Ok(())
+    }
+
+    on_slurm! {
+        fn a_job_outlives_its_node() {
+            outlives_its_node(Options::new())
+        }
+
+        fn a_watcher_resubmits_what_slurm_does_not() {
+            outlives_its_node(Options::new().sbatch("no-requeue", ""))
+        }
+
+        fn a_node_failure_is_named_once_requeues_are_used_up() {
+            let (bed, node) = (Bed::new("slurm"), Nodes::take(1));
+            let probe = Probe::new(&bed, "task");
+            let options = node.high().max_requeues(0).sbatch("no-requeue", "");
+            let job = bed.with(options).submit(probe.plain())?;
+            probe.await_attempt(1);
+            let _outage = Outage::of(&node.0[0])?;
+            assert_eq!(failure_of(&job), Failure::NodeFailure);
+            assert_says(&refusal(job.result()), &[&format!("on {}", node.0[0])]);
+            Ok(())
+        }
+
+        fn a_job_that_cannot_open_its_log_never_started() {
+            let (bed, node) = (Bed::new("slurm"), Nodes::take(1));
+            let job = bed.with(node.high().hold(true)).submit(echo(1))?;
+            // So it is on a node that does not have the folder.
+            fs::remove_dir(job.paths()?.scheduler_log.unwrap().parent().unwrap())?;
+            job.release()?;
+            assert!(matches!(failure_of(&job), Failure::Launch { .. }));
+            assert_says(&refusal(job.result()), &["file system that the nodes share"]);
+            Ok(())
+        }
+
+        // `integration/run` skips it where the host cannot enforce memory.
+        fn an_oom_kill_is_named_and_more_memory_cures_it() {
+            let bed = Bed::new("slurm");
+            let small = bed.with(Options::new().memory(Memory::mib(60)));
+            let job = small.submit(task!(|_| Ok(black_box(vec![1_u8; 200 << 20]).len())))?;
+            let command = small.command(["sh", "-c", "head -c 200M /dev/zero | tail"])?;
+            assert_eq!([failure_of(&job), failure_of(&command)], [Failure::OutOfMemory, Failure::OutOfMemory]);
+            job.restart_with(Options::new().memory(Memory::mib(500)))?;
+            assert_eq!((job.result()?, job.state()?), (200 << 20, State::Completed));
+            Ok(())
+        }
+    }
+}
