@@ -1,7 +1,7 @@
 //! Nodes that fail, and memory that runs out.
 
 mod admin {
-    use std::{fs, hint::black_box, path::Path, time::Duration};
+    use std::{fs, hint::black_box, path::Path};
 
     use anyhow::Result;
     use nix::{
@@ -52,14 +52,20 @@ mod admin {
 
     fn outlives_its_node(options: Options) -> Result<()> {
         let (bed, nodes) = (Bed::new("slurm"), Nodes::take(2));
-        let options = options.merge(among(&nodes)).checkpoint_interval(Duration::from_millis(500));
         let probe = Probe::new(&bed, "task");
-        let job = bed.with(options).submit(probe.counter())?;
-        let checkpoints = job.paths()?.checkpoints;
-        let saves = || fs::read_dir(&checkpoints).into_iter().flatten().flatten();
-        until("it has saved", || {
-            saves().any(|save| !save.file_name().as_encoded_bytes().starts_with(b"."))
-        });
+        let job = bed.with(options.merge(among(&nodes))).submit(task!(
+            [probe = probe.clone()],
+            |ctx| {
+                let saved = ctx.restore::<u32>()?;
+                ctx.save(&ctx.attempt())?;
+                // It returns once the supervisor has asked Slurm, which it then has no cause to do again.
+                ctx.time_left();
+                probe.arrive(ctx)?;
+                until("the gate opens", || probe.is_open());
+                Ok(saved)
+            }
+        ))?;
+        probe.await_attempt(1);
         let first = job.info()?.nodes.remove(0);
         let _outage = Outage::of(&first)?;
         probe.await_attempt(2);
@@ -68,9 +74,9 @@ mod admin {
             fs::read_to_string(&journal).unwrap().contains("\"end\"")
         });
         probe.open();
-        assert!(job.result()?.has_resumed());
+        assert_eq!(job.result()?, Some(1));
         assert_eq!(job.info()?.attempts, 2);
-        assert_ne!(job.info()?.nodes, [first.clone()]);
+        assert_ne!(job.info()?.nodes, [first.as_str()]);
         assert!(job.events()?.iter().any(|event| event.cause == Some(Cause::NodeFailure)));
         Ok(())
     }
