@@ -44,6 +44,7 @@ mod macros;
 mod profile;
 #[cfg(feature = "progress")]
 mod progress;
+mod refresh;
 mod rfc3339;
 mod ssh;
 mod value;
@@ -76,6 +77,18 @@ pub use serde_json::Value;
 /// in every job too.
 pub fn init() {
     sendoff_runner::role::init(&[(ssh::ROLE, ssh::serve)]);
+}
+
+/// Reads a length of time as [`Options`] does in `sendoff.toml`: as Slurm writes it, or with units.
+///
+/// ```
+/// assert_eq!(sendoff::parse_duration("90")?, sendoff::parse_duration("1h30m")?);
+/// assert_eq!(sendoff::parse_duration("1-00:00:05")?.as_secs(), 86_405);
+/// assert!(sendoff::parse_duration("2h30").is_err());
+/// # anyhow::Ok(())
+/// ```
+pub fn parse_duration(text: &str) -> Result<std::time::Duration> {
+    text.parse().map(|sendoff_backend::Span(duration)| duration)
 }
 
 #[doc(hidden)]

@@ -29,7 +29,7 @@ pub use dispatch::Patience;
 pub use items::{Encoded, ItemOutcome};
 use jiff::Timestamp;
 pub use packed::{PackedItem, PackedReader};
-pub use reconcile::{Seen, apply, observe};
+pub use reconcile::{Seen, apply, locate, observe};
 use sendoff_backend::{Backend, Program, Settings};
 use sendoff_store::{
     ErrorKind, Folder, JobId, Result, error, files, folder::DESCRIPTION, format, process::Process,

@@ -60,6 +60,14 @@ pub fn observe<'a>(
     units: impl IntoIterator<Item = (&'a StoredJob, u64)>,
     fresh: bool,
 ) -> Result<Vec<Seen<'a>>> {
+    let mut seen = locate(units)?;
+    ask(seen.iter_mut(), fresh);
+    apply(&mut seen)?;
+    Ok(seen)
+}
+
+/// Looks at units, and finds the scheduler jobs of the unfinished ones.
+pub fn locate<'a>(units: impl IntoIterator<Item = (&'a StoredJob, u64)>) -> Result<Vec<Seen<'a>>> {
     let mut seen = Vec::new();
     for (job, index) in units {
         let view = job.look(index)?;
@@ -67,8 +75,6 @@ pub fn observe<'a>(
             if view.is_finished() { None } else { job.place(&view)?.map(|place| place.queued) };
         seen.push(Seen { job, view, queued, report: Report::Unseen });
     }
-    ask(seen.iter_mut(), fresh);
-    apply(&mut seen)?;
     Ok(seen)
 }
 

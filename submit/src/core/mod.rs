@@ -2,6 +2,7 @@
 
 mod history;
 mod logs;
+mod refresh;
 mod results;
 mod status;
 mod tending;
@@ -25,6 +26,7 @@ pub(crate) struct Core {
     job: Arc<StoredJob>,
     tending: tending::Tending,
     finished: Mutex<status::Finished>,
+    last_asked: refresh::LastAsked,
 }
 
 impl Core {
@@ -33,6 +35,7 @@ impl Core {
             job: Arc::new(job),
             tending: Default::default(),
             finished: Default::default(),
+            last_asked: Default::default(),
         })
     }
 

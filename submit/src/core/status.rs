@@ -6,14 +6,14 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use sendoff_backend::{Report, options_of};
+use sendoff_backend::options_of;
 use sendoff_runner::{
     job::{Seen, View, observe},
     lock,
 };
 use sendoff_store::{journal::Journal, packed::Verdict, unit::Attempt};
 
-use super::Core;
+use super::{Core, refresh::is_unaccounted_for};
 use crate::{Counts, Info, Progress, Result, State};
 
 /// The states of units that had finished, which hold until something is restarted.
@@ -143,10 +143,9 @@ impl Core {
             None => (0..self.job.unit_count()?).collect(),
         };
         let mut seen = self.observe(units.iter().copied(), false)?;
-        if seen.iter().any(|seen| {
-            seen.queued.is_some() && !seen.view.is_finished() && seen.report == Report::Unseen
-        }) {
+        if seen.iter().any(is_unaccounted_for) && !self.was_just_asked_in_vain() {
             seen = self.observe(units, true)?;
+            self.note_answer(&seen);
         }
         let (spec, counts) = (self.spec(), item.is_none().then(|| self.counts()).transpose()?);
         let state = match (counts, seen.first()) {

@@ -153,6 +153,12 @@ impl Agent {
                 encode(&(found.target().0.spec(), found.id().index()))
             }
             Errand::Jobs(before, size) => encode(&page(&folder, before, size)?),
+            Errand::Refresh(jobs) => {
+                let open = |(id, item)| {
+                    Some((self.core(&Address { folder: place.folder.clone(), id }).ok()?, item))
+                };
+                encode(&Core::refresh(&jobs.into_iter().filter_map(open).collect::<Vec<_>>())?)
+            }
             Errand::Prepare(key) => {
                 executor.draft()?;
                 match key {

@@ -55,6 +55,7 @@ pub(crate) enum Errand {
     Find(String),
     /// About this many jobs, of those that are older than the given one's moment.
     Jobs(Option<JobId>, usize),
+    Refresh(Vec<(JobId, Option<u64>)>),
     /// Checks the options before anything is uploaded, and gives the job that has the key.
     Prepare(Option<String>),
     Reserve,
