@@ -1,0 +1,55 @@
+//! The flags that every verb has, and the executor that they name.
+
+use std::path::PathBuf;
+
+use sendoff::{Executor, Handle, Options};
+
+use crate::exit::{Error, Exit, Result};
+
+#[derive(clap::Args)]
+pub struct Session {
+    /// The folder of jobs [default: $SENDOFF_FOLDER, or logs]
+    #[arg(long, global = true, value_name = "DIR")]
+    folder: Option<PathBuf>,
+    /// Where new jobs run: auto, slurm, flux or local [default: $SENDOFF_EXECUTOR, or auto]
+    #[arg(long, global = true, value_name = "NAME")]
+    executor: Option<String>,
+    /// Work through ssh on this login node, where the folder then is
+    #[arg(long, global = true, value_name = "[USER@]HOST")]
+    login: Option<String>,
+    /// Print JSON, one value on each line
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+impl Session {
+    pub fn executor(&self) -> Result<Executor> {
+        let inherited = std::env::var_os("SENDOFF_FOLDER").filter(|folder| !folder.is_empty());
+        let folder = self.folder.clone().or(inherited.map(Into::into)).unwrap_or("logs".into());
+        let executor = Executor::named(self.executor.as_deref().unwrap_or("auto"), folder)?;
+        Ok(executor.with(self.login.iter().fold(Options::new(), Options::login)))
+    }
+
+    /// The job that an id, the start of one, a name, a key or a scheduler's id stands for.
+    pub fn find(&self, id: &str) -> Result<Handle> {
+        Ok(self.executor()?.find(id)?)
+    }
+
+    /// Each job once. If one is unknown, that is the error, so nothing is done to the others.
+    pub fn find_all(&self, ids: &[String]) -> Result<Vec<Handle>> {
+        let (executor, mut seen) = (self.executor()?, std::collections::HashSet::new());
+        let mut jobs =
+            ids.iter().map(|id| executor.find(id)).collect::<sendoff::Result<Vec<_>>>()?;
+        jobs.retain(|job| seen.insert(job.id()));
+        Ok(jobs)
+    }
+
+    /// Asks the schedulers once about all of `jobs`. If one is silent it says so, and the verb can
+    /// go on with what the folder knows.
+    pub fn refresh(&self, jobs: &[Handle]) -> Result<Exit> {
+        Ok(self
+            .executor()?
+            .refresh(jobs)
+            .map_or_else(|error| Error::from(error).report(), |()| Exit::SUCCESS))
+    }
+}

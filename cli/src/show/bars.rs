@@ -1,0 +1,188 @@
+//! Progress bars on standard error: one for each job, and for a few of an array's running items.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    time::{Duration, Instant},
+};
+
+use console::{Alignment, Term, pad_str};
+use indicatif::{ProgressBar, ProgressStyle};
+use sendoff::{Array, Handle, Info, JobId, State, Value};
+
+use crate::{output::BARS, show};
+
+/// An array's running items that get a bar.
+const ITEMS_SHOWN: usize = 4;
+/// An array's items that are looked at for each picture, since it may have a million.
+const ITEMS_SEARCHED: usize = 64;
+/// The rate is that of the last so many changes.
+const CHANGES_KEPT: usize = 60;
+
+/// One line.
+struct Gauge {
+    /// `None` for the sum of all jobs.
+    id: Option<JobId>,
+    label: String,
+    steps: Option<(u64, u64)>,
+    words: String,
+}
+
+/// When the count of finished steps was seen to change, and to what.
+#[derive(Default)]
+struct Pace(VecDeque<(Instant, u64)>);
+
+impl Pace {
+    /// The rate and the time left, once the count has been seen to change twice: the first
+    /// change may have come after hours in the queue.
+    fn forecast(&mut self, now: Instant, done: u64, total: u64) -> Option<String> {
+        match self.0.back() {
+            Some((_, last)) if *last == done => {}
+            Some((_, last)) if *last > done => self.0 = [(now, done)].into(),
+            _ => self.0.push_back((now, done)),
+        }
+        self.0.drain(..self.0.len().saturating_sub(CHANGES_KEPT));
+        let &(then, before) = self.0.get(1).filter(|(_, before)| *before < done)?;
+        let per_second = (done - before) as f64 / (now - then).as_secs_f64();
+        let left =
+            Duration::try_from_secs_f64(total.saturating_sub(done) as f64 / per_second).ok()?;
+        let rate = match per_second {
+            1.0.. => format!("{per_second:.1}/s"),
+            0.02.. => format!("{:.1}/min", per_second * 60.0),
+            _ => format!("{:.1}/h", per_second * 3600.0),
+        };
+        Some(format!("{rate}, {} left", show::span(left)))
+    }
+}
+
+#[derive(Default)]
+pub struct Bars {
+    lines: Vec<ProgressBar>,
+    paces: HashMap<Option<JobId>, Pace>,
+    /// For each array, the items to look at first, and where the search for others goes on.
+    searches: HashMap<JobId, (Vec<usize>, usize)>,
+}
+
+impl Bars {
+    /// `None` unless standard error is a terminal.
+    pub fn new() -> Option<Self> {
+        (!BARS.is_hidden()).then(Self::default)
+    }
+
+    /// Draws the jobs that have not finished, as far as they fit, under a sum of `all` jobs.
+    pub fn draw(&mut self, unfinished: &[Handle], all: usize) {
+        let (height, width) = Term::stderr().size();
+        let room = usize::from(height).saturating_sub(2).max(1);
+        let mut gauges = Vec::new();
+        if all > 1 {
+            let steps = Some(((all - unfinished.len()) as u64, all as u64));
+            gauges.push(Gauge { id: None, label: "jobs".into(), steps, words: String::new() });
+        }
+        for job in unfinished.iter().take(room) {
+            let Ok(info) = job.info() else { continue };
+            gauges.push(gauge(&info, format!("{} {}", info.id, show::title(&info))));
+            if let (Handle::Array(array), State::Running) = (job, info.state) {
+                let items =
+                    self.running_items(array).into_iter().filter(|item| item.progress.is_some());
+                gauges.extend(items.map(|item| gauge(&item, format!("  {}", item.id))));
+            }
+        }
+        gauges.truncate(room);
+        self.paces.retain(|id, _| gauges.iter().any(|gauge| gauge.id == *id));
+        self.show(gauges, width.into());
+    }
+
+    fn running_items(&mut self, array: &Array<Value>) -> Vec<Info> {
+        let (shown, next) = self.searches.entry(array.id()).or_default();
+        let runs = |index: &usize| {
+            array
+                .get(*index)
+                .is_some_and(|item| item.state().is_ok_and(|state| state == State::Running))
+        };
+        shown.retain(runs);
+        for _ in 0..ITEMS_SEARCHED.min(array.len()) {
+            if shown.len() == ITEMS_SHOWN {
+                break;
+            }
+            if !shown.contains(next) && runs(next) {
+                shown.push(*next);
+            }
+            *next = (*next + 1) % array.len();
+        }
+        shown.sort_unstable();
+        shown.iter().filter_map(|index| array.get(*index)?.info().ok()).collect()
+    }
+
+    fn show(&mut self, gauges: Vec<Gauge>, width: usize) {
+        self.shrink_to(gauges.len());
+        self.lines.resize_with(gauges.len(), || BARS.add(ProgressBar::no_length()));
+        let longest = gauges.iter().map(|gauge| console::measure_text_width(&gauge.label)).max();
+        let label_width = longest.unwrap_or(0).min(width / 4).max(16);
+        for (line, Gauge { id, label, steps, words }) in self.lines.iter().zip(gauges) {
+            let mut parts = vec![words];
+            let mut template = "{prefix} {wide_msg}".to_owned();
+            if let Some((done, total)) = steps {
+                let forecast =
+                    self.paces.entry(id).or_default().forecast(Instant::now(), done, total);
+                parts.splice(..0, std::iter::once(format!("{done}/{total}")).chain(forecast));
+                template = format!("{{prefix}} {{bar:{}.cyan}} {{wide_msg}}", (width / 8).min(30));
+                line.update(|state| {
+                    state.set_len(total);
+                    state.set_pos(done);
+                });
+            }
+            parts.retain(|part| !part.is_empty());
+            if let Ok(style) = ProgressStyle::with_template(&template) {
+                line.set_style(style);
+            }
+            let cut = (console::measure_text_width(&label) > label_width).then_some("…");
+            line.set_prefix(pad_str(&label, label_width, Alignment::Left, cut).into_owned());
+            line.set_message(parts.join(", "));
+        }
+        // Drawing is rate limited, so without this the last lines could lag by a picture.
+        self.lines.last().into_iter().for_each(ProgressBar::force_draw);
+    }
+
+    fn shrink_to(&mut self, lines: usize) {
+        for line in self.lines.drain(lines.min(self.lines.len())..) {
+            line.finish_and_clear();
+            BARS.remove(&line);
+        }
+    }
+}
+
+fn gauge(info: &Info, label: String) -> Gauge {
+    let (steps, words) = match (&info.counts, info.progress) {
+        (Some(counts), _) if counts.running > 0 => {
+            // The bar says how many have finished, and a narrow terminal cuts the end off.
+            let mut rest = *counts;
+            (rest.completed, rest.pending) = (0, 0);
+            (Some((counts.finished() as u64, counts.total() as u64)), show::counts(&rest))
+        }
+        (Some(counts), _) => {
+            (Some((counts.finished() as u64, counts.total() as u64)), show::note(info))
+        }
+        (None, Some(progress)) if info.state == State::Running => {
+            (Some((progress.done, progress.total)), String::new())
+        }
+        (None, _) if info.state == State::Running => {
+            (None, format!("running for {}", show::span(show::elapsed(info).unwrap_or_default())))
+        }
+        (None, _) => (None, show::note(info)),
+    };
+    Gauge { id: Some(info.id), label, steps, words }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_forecast_leaves_out_the_queue_and_starts_over_with_the_task() {
+        let (mut pace, began) = (Pace::default(), Instant::now());
+        let mut at = |seconds, done| pace.forecast(began + Duration::from_secs(seconds), done, 100);
+        assert_eq!([at(0, 40), at(3600, 40), at(3601, 42)], [None, None, None]);
+        assert_eq!(at(3605, 50).unwrap(), "2.0/s, 25s left");
+        assert_eq!(at(3617, 50).unwrap(), "30.0/min, 1m40s left");
+        assert_eq!(at(3618, 0), None);
+    }
+}

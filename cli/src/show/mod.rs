@@ -1,0 +1,127 @@
+//! States, times and sizes, as people read them.
+
+pub mod bars;
+pub mod reasons;
+pub mod table;
+
+use std::{
+    borrow::Cow,
+    time::{Duration, SystemTime},
+};
+
+use console::style;
+use jiff::{Timestamp, tz::TimeZone};
+use sendoff::{Counts, Info, State};
+
+use crate::output::one_line;
+
+/// In colour, if standard output takes that.
+pub fn state(state: State) -> String {
+    let word = style(state);
+    let word = match state {
+        State::Completed => word.green(),
+        State::Failed => word.red(),
+        State::Running => word.cyan(),
+        State::Held | State::Suspended => word.yellow(),
+        _ => word,
+    };
+    word.to_string()
+}
+
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// In the two largest units, in a form that `--time` reads.
+pub fn span(span: Duration) -> String {
+    let (all, minute, hour, day) = (span.as_secs(), 60, 3600, 86_400);
+    match all {
+        0..10 => format!("{:.1}s", span.as_secs_f64()),
+        10..60 => format!("{all}s"),
+        60..3600 => format!("{}m{:02}s", all / minute, all % minute),
+        3600..86_400 => format!("{}h{:02}m", all / hour, all % hour / minute),
+        _ => format!("{}d{:02}h", all / day, all % day / hour),
+    }
+}
+
+/// In binary units, as `--mem` reads them.
+pub fn size(bytes: u64) -> String {
+    match bytes as f64 / f64::from(1 << 20) {
+        mib @ ..1024.0 => format!("{:.0}M", mib.ceil()),
+        mib => format!("{:.1}G", mib / 1024.0),
+    }
+}
+
+/// In this machine's time zone.
+pub fn time(time: SystemTime) -> String {
+    let local = Timestamp::try_from(time).map(|time| time.to_zoned(TimeZone::system()));
+    local.map(|time| time.strftime("%F %T").to_string()).unwrap_or_default()
+}
+
+/// From the first start to the end, or to now.
+pub fn elapsed(info: &Info) -> Option<Duration> {
+    Some(
+        info.ended
+            .unwrap_or_else(SystemTime::now)
+            .duration_since(info.started?)
+            .unwrap_or_default(),
+    )
+}
+
+/// Such as "3 completed, 1 failed, 2 running".
+pub fn counts(counts: &Counts) -> String {
+    let Counts { completed, failed, cancelled, running, suspended, pending, held, .. } = *counts;
+    let names = ["completed", "failed", "cancelled", "running", "suspended", "pending", "held"];
+    let numbers = [completed, failed, cancelled, running, suspended, pending, held];
+    let present = numbers.into_iter().zip(names).filter(|(number, _)| *number > 0);
+    let parts: Vec<String> = present.map(|(number, name)| format!("{number} {name}")).collect();
+    if parts.is_empty() { "no items".into() } else { parts.join(", ") }
+}
+
+/// Words as they would be typed.
+pub fn command(words: impl IntoIterator<Item: AsRef<str>>) -> String {
+    let is_plain = |word: &str| {
+        !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_=+.,/:@%".contains(c))
+    };
+    let quoted = |word: &str| match is_plain(word) {
+        true => word.to_owned(),
+        false => shlex::try_quote(word).unwrap_or(Cow::Borrowed(word)).into_owned(),
+    };
+    one_line(&words.into_iter().map(|word| quoted(word.as_ref())).collect::<Vec<_>>().join(" "))
+}
+
+/// What to call a job beside its id.
+pub fn title(info: &Info) -> String {
+    let given = info.name.as_ref().or(info.key.as_ref()).map(|name| one_line(name));
+    given.or(info.command.as_ref().map(command)).unwrap_or_default()
+}
+
+/// The one thing worth knowing beside a job's state.
+pub fn note(info: &Info) -> String {
+    let why = reasons::explain(info);
+    one_line(&match (&info.counts, &info.failure, info.progress) {
+        (Some(all), ..) if all.running > 0 => counts(all),
+        (Some(all), ..) => why.into_iter().fold(counts(all), |all, why| format!("{all}: {why}")),
+        (None, Some(failure), _) if info.state == State::Failed => failure.to_string(),
+        (None, _, Some(progress)) if info.state == State::Running => {
+            format!("at {} of {}", progress.done, progress.total)
+        }
+        _ => why.unwrap_or_default(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spans_and_sizes_read_back() {
+        for (seconds, text) in
+            [(0, "0.0s"), (59, "59s"), (61, "1m01s"), (9000, "2h30m"), (129_600, "1d12h")]
+        {
+            assert_eq!(span(Duration::from_secs(seconds)), text);
+            assert_eq!(sendoff::parse_duration(text).unwrap().as_secs(), seconds);
+        }
+        assert_eq!([1, 512 << 20, 3 << 29].map(size), ["1M", "512M", "1.5G"]);
+    }
+}

@@ -1,0 +1,88 @@
+//! Why a job is not running, in plain words.
+
+use sendoff::{Info, State};
+
+/// The start of a scheduler's reason, in lower case and with only its letters, and what it means.
+const MEANINGS: &[(&str, &str)] = &[
+    ("resources", "waiting for CPUs, memory or GPUs to come free"),
+    ("priority", "jobs of higher priority are ahead of it"),
+    ("dependencyneversatisfied", "a job that it needs can no longer succeed"),
+    ("dependency", "waiting for another job to end"),
+    ("begintime", "its start time has not come, which is usual just after a requeue"),
+    ("jobhelduser", "held by its owner; `sendoff release` lets it start"),
+    ("jobheldadmin", "held by an administrator, who must release it"),
+    ("jobholdmaxrequeue", "held after too many requeues; `sendoff release` lets it start"),
+    ("jobrequeuedinheldstate", "requeued with a hold; `sendoff release` lets it start"),
+    ("launchfailed", "held because a node failed to start it; `sendoff release` tries again"),
+    ("prolog", "a node's prolog is being run, or has failed"),
+    ("reservationdeleted", "its reservation is gone; give it another with `sendoff update`"),
+    ("reservation", "waiting for its reservation"),
+    ("licenses", "waiting for a licence"),
+    ("jobarraytasklimit", "as many of its items as allowed are running"),
+    ("reqnodenotavail", "a node that it needs is down, drained or reserved"),
+    ("nodesrequiredforjobare", "the nodes that it needs are down, drained or kept for other jobs"),
+    ("nodedown", "a node that it needs is down"),
+    ("partitiondown", "its partition is down"),
+    ("partitioninactive", "its partition starts no jobs"),
+    (
+        "partitiontimelimit",
+        "it asks for more time than its partition allows; lower that with `sendoff update`",
+    ),
+    ("partitionnodelimit", "its partition does not allow that number of nodes"),
+    ("partitionconfig", "it asks for more than its partition allows"),
+    ("badconstraints", "no node has the features that it asks for"),
+    ("invalidaccount", "its account is not valid"),
+    ("accountnotallowed", "its partition does not take its account"),
+    ("invalidqos", "its quality of service is not valid"),
+    ("qosnotallowed", "its partition does not take its quality of service"),
+    ("qos", "a limit of its quality of service is in the way"),
+    ("assoc", "a limit of its user or account is in the way"),
+    ("max", "a limit of the site is in the way"),
+    ("cleaning", "its last attempt is being cleaned up"),
+];
+
+/// `None` unless the job is pending, held or suspended.
+pub fn explain(info: &Info) -> Option<String> {
+    let otherwise = match info.state {
+        State::Pending => "waiting in the queue",
+        State::Held => "held; `sendoff release` lets it start",
+        State::Suspended => "paused by the scheduler",
+        _ => return None,
+    };
+    Some(info.reason.as_deref().and_then(translate).unwrap_or_else(|| otherwise.into()))
+}
+
+/// The scheduler's own word stays, since that is what a site's help desk knows.
+fn translate(reason: &str) -> Option<String> {
+    let letters: String = reason.to_lowercase().chars().filter(char::is_ascii_alphabetic).collect();
+    match MEANINGS.iter().find(|(start, _)| letters.starts_with(start)) {
+        Some((_, meaning)) => Some(format!("{meaning} ({reason})")),
+        None => (!["", "none"].contains(&letters.as_str())).then(|| reason.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reason_is_put_in_words_or_passed_on() {
+        for (reason, start) in [
+            ("ReqNodeNotAvail, UnavailableNodes:n[1-2]", "a node that it needs is down, drained"),
+            ("QOSMaxJobsPerUserLimit", "a limit of its quality"),
+            ("launch failed requeued held", "held because a node failed"),
+            ("NeverSeenBefore", "NeverSeenBefore"),
+        ] {
+            let words = translate(reason).unwrap();
+            assert!(words.starts_with(start) && words.contains(reason), "{words}");
+        }
+        assert_eq!(translate("None"), None);
+    }
+
+    #[test]
+    fn no_meaning_hides_a_later_one() {
+        for (at, (later, _)) in MEANINGS.iter().enumerate() {
+            assert!(!MEANINGS[..at].iter().any(|(start, _)| later.starts_with(start)), "{later}");
+        }
+    }
+}

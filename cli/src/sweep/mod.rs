@@ -1,0 +1,152 @@
+//! One command for each index, or for each row of a file.
+
+mod indices;
+mod rows;
+mod template;
+
+use std::{
+    ffi::OsString,
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+use encoding_rs::Encoding;
+use indices::Indices;
+use rows::Rows;
+use sendoff::{Command, Options};
+use serde_json::json;
+use template::Template;
+
+use crate::exit::{Error, Result};
+
+/// The placeholder that every sweep has.
+const INDEX: &str = "index";
+/// A sweep's file is held in memory, so that all of it is checked before anything is queued.
+const MAX_FILE_BYTES: u64 = 256 << 20;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sweeps and pipelines")]
+pub struct SweepFlags {
+    /// An item for each number, such as 0-99, 1,5,9 or 0-90:10%4; {index} in the command is replaced
+    #[arg(short, long, value_name = "NUMBERS", conflicts_with = "each")]
+    array: Option<Indices>,
+    /// An item for each row of a CSV, TSV or JSON Lines file, or - for standard input; {COLUMN} is replaced
+    #[arg(long, value_name = "FILE")]
+    each: Option<PathBuf>,
+    /// What separates the file's columns, such as ';' or tab [default: as its header shows]
+    #[arg(long, requires = "each", value_name = "CHARACTER", value_parser = delimiter)]
+    delimiter: Option<u8>,
+    /// The file's encoding, such as windows-1252 [default: as its bytes show]
+    #[arg(long, requires = "each", value_name = "NAME", value_parser = encoding)]
+    encoding: Option<&'static Encoding>,
+}
+
+fn delimiter(text: &str) -> Result<u8, &'static str> {
+    match text.as_bytes() {
+        b"tab" | br"\t" => Ok(b'\t'),
+        &[byte] if !b"\"\r\n".contains(&byte) => Ok(byte),
+        _ => Err("give one character, such as ';', or the word tab"),
+    }
+}
+
+fn encoding(name: &str) -> Result<&'static Encoding, &'static str> {
+    Encoding::for_label_no_replacement(name.as_bytes())
+        .ok_or("give a name such as utf-8, windows-1252 or shift_jis")
+}
+
+/// A sweep that has been checked, so that each of its commands can be made.
+pub struct Sweep {
+    template: Template,
+    items: Items,
+}
+
+enum Items {
+    Indices(Indices),
+    Rows(Rows),
+}
+
+impl SweepFlags {
+    /// The sweep of `words`, if the flags ask for one.
+    pub fn read(&self, words: &[OsString]) -> Result<Option<Sweep>> {
+        let sweep = match (&self.array, &self.each) {
+            (Some(indices), _) => {
+                let template = Template::new(words, &[]).map_err(|name| {
+                    unknown(&name, "--array gives only {index}, and --each FILE gives columns")
+                })?;
+                Sweep { template, items: Items::Indices(indices.clone()) }
+            }
+            (None, Some(path)) => self.read_file(path, words)?,
+            (None, None) => return Ok(None),
+        };
+        Ok(Some(sweep))
+    }
+
+    fn read_file(&self, path: &Path, words: &[OsString]) -> Result<Sweep> {
+        let is_piped = path == Path::new("-");
+        let source = if is_piped { "standard input".into() } else { path.display().to_string() };
+        let mut bytes = Vec::new();
+        let mut slurp = |from: &mut dyn Read| from.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes);
+        let length = match is_piped {
+            true => slurp(&mut std::io::stdin()),
+            false => std::fs::File::open(path).and_then(|mut file| slurp(&mut file)),
+        };
+        let length = length.map_err(|why| Error::usage(format!("cannot read {source}: {why}")))?;
+        if length as u64 > MAX_FILE_BYTES {
+            return Err(Error::usage(format!("{source} is over 256 MiB; split the sweep")));
+        }
+        let in_source = |why| Error::usage(format!("{source}{why}"));
+        let text = rows::decode(&bytes, self.encoding, &source).map_err(in_source)?;
+        let rows = Rows::parse(&text, self.delimiter).map_err(in_source)?;
+        let template = Template::new(words, &rows.columns).map_err(|name| {
+            let columns: Vec<_> = rows.columns.iter().map(|name| format!("{{{name}}}")).collect();
+            let line = rows.header_line;
+            unknown(&name, &format!("{source}, line {line}, gives {}", columns.join(", ")))
+        })?;
+        rows.require(template.columns()).map_err(in_source)?;
+        Ok(Sweep { template, items: Items::Rows(rows) })
+    }
+}
+
+fn unknown(name: &str, known: &str) -> Error {
+    Error::usage(format!(
+        "the command has {{{name}}}, which is no column: {known}; to pass the braces on, write {{{{{name}}}}}"
+    ))
+}
+
+impl Sweep {
+    pub fn len(&self) -> usize {
+        match &self.items {
+            Items::Indices(indices) => indices.len(),
+            Items::Rows(rows) => rows.len(),
+        }
+    }
+
+    /// What the `%4` of `--array` asks for.
+    pub fn options(&self) -> Options {
+        match self.items {
+            Items::Indices(Indices { max_running: Some(most), .. }) => {
+                Options::new().max_running(most)
+            }
+            _ => Options::new(),
+        }
+    }
+
+    /// Each item's words, and the command made of them.
+    pub fn commands(&self) -> Box<dyn Iterator<Item = (Vec<OsString>, Command)> + '_> {
+        if !self.template.varies() && self.len() > 1 && matches!(self.items, Items::Rows(_)) {
+            log::warn!("the command has no {{column}}, so every item gets the same arguments");
+        }
+        match &self.items {
+            Items::Indices(indices) => Box::new(indices.iter().map(|index| {
+                let words = self.template.fill(index, |_| "");
+                let command = Command::from(&words[..]).env("SENDOFF_INDEX", index.to_string());
+                (words, command.input(json!({ INDEX: index })))
+            })),
+            Items::Rows(rows) => Box::new((0..rows.len()).map(|row| {
+                let words = self.template.fill(row as u64, |column| rows.text(row, column));
+                let command = Command::from(&words[..]).input(rows.input(row));
+                (words, command)
+            })),
+        }
+    }
+}

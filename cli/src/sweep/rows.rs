@@ -1,0 +1,294 @@
+//! The rows of a CSV, TSV or JSON Lines file, with each value as it was typed.
+//!
+//! An error's text follows the file's name.
+
+use std::{borrow::Cow, collections::BTreeMap};
+
+use chardetng::EncodingDetector;
+use csv::StringRecord;
+use encoding_rs::{Encoding, UTF_8};
+use sendoff::Value;
+use serde_json::value::RawValue;
+
+use crate::show::counted;
+
+const DELIMITERS: [u8; 4] = *b",;\t|";
+
+pub struct Rows {
+    pub columns: Vec<String>,
+    pub header_line: usize,
+    rows: Vec<Row>,
+}
+
+struct Row {
+    line: usize,
+    /// By column. A line of JSON may lack some.
+    cells: Vec<Option<String>>,
+    /// For a line of JSON, its values with their types.
+    typed: Option<Value>,
+}
+
+pub fn decode<'a>(
+    bytes: &'a [u8],
+    named: Option<&'static Encoding>,
+    source: &str,
+) -> Result<Cow<'a, str>, String> {
+    let encoding = named.unwrap_or_else(|| {
+        let mut detector = EncodingDetector::new();
+        detector.feed(bytes, true);
+        detector.guess(None, true)
+    });
+    let (text, used, is_malformed) = encoding.decode(bytes);
+    if text.contains('\0') {
+        return Err(" is not text; if it is a workbook, save it as CSV".into());
+    }
+    if is_malformed {
+        let line = text.split('\u{fffd}').next().unwrap_or_default().split('\n').count();
+        return Err(format!(
+            ", line {line}, is not {}; name its encoding with --encoding",
+            used.name()
+        ));
+    }
+    if named.is_none() && used != UTF_8 && Encoding::for_bom(bytes).is_none() {
+        log::warn!(
+            "{source} is not UTF-8, and is read as {}; --encoding changes that",
+            used.name()
+        );
+    }
+    Ok(text)
+}
+
+impl Rows {
+    pub fn parse(text: &str, delimiter: Option<u8>) -> Result<Self, String> {
+        // A line break inside a cell is then the same whichever system saved the file.
+        let text = text.replace("\r\n", "\n").replace('\r', "\n");
+        let rows = match delimiter.is_none() && text.trim_start().starts_with(['{', '[']) {
+            true => Self::of_json(&text)?,
+            false => Self::of_table(&text, delimiter)?,
+        };
+        match rows.rows.is_empty() {
+            true => {
+                Err(" has no rows; it needs a line of column names, and a line for each item"
+                    .into())
+            }
+            false => Ok(rows),
+        }
+    }
+
+    fn of_json(text: &str) -> Result<Self, String> {
+        let (mut columns, mut rows) = (Vec::<String>::new(), Vec::new());
+        for (line, text) in (1..).zip(text.lines()).filter(|(_, text)| !text.trim().is_empty()) {
+            let refuse = |why: serde_json::Error| {
+                let why = why.to_string().replace(" at line 1 column ", " at column ");
+                format!(", line {line}: {why}; JSON Lines has one whole object on each line")
+            };
+            let fields: BTreeMap<String, &RawValue> = serde_json::from_str(text).map_err(refuse)?;
+            let new: Vec<_> =
+                fields.keys().filter(|name| !columns.contains(name)).cloned().collect();
+            columns.extend(new);
+            let as_typed = |raw: &&RawValue| {
+                serde_json::from_str(raw.get()).unwrap_or_else(|_| raw.get().to_owned())
+            };
+            let cells = columns.iter().map(|name| fields.get(name).map(as_typed)).collect();
+            rows.push(Row {
+                line,
+                cells,
+                typed: Some(serde_json::from_str(text).map_err(refuse)?),
+            });
+        }
+        Ok(Self { columns, header_line: rows.first().map_or(1, |row| row.line), rows })
+    }
+
+    fn of_table(text: &str, delimiter: Option<u8>) -> Result<Self, String> {
+        // Excel reads and writes this hint. Its line stays, so that the others keep their numbers.
+        let (hint, text) = match text.as_bytes() {
+            [b's', b'e', b'p', b'=', hint, b'\n', ..] => (Some(*hint), &text[5..]),
+            _ => (None, text),
+        };
+        let delimiter = delimiter.or(hint).map_or_else(|| delimiter_of(text), Ok)?;
+        let mut records = records(text, delimiter)?.into_iter();
+        let (header_line, header) = records.next().unwrap_or_default();
+        let names: Vec<&str> = header.iter().map(str::trim).collect();
+        let columns: Vec<String> =
+            names.iter().filter(|name| !name.is_empty()).map(|name| name.to_string()).collect();
+        if let Some(at) = (1..columns.len()).find(|at| columns[..*at].contains(&columns[*at])) {
+            return Err(format!(
+                ", line {header_line}, has two columns named {:?}; rename one",
+                columns[at]
+            ));
+        }
+        let width = names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+        let row = |(line, record): (usize, StringRecord)| {
+            if record.len() < width || record.iter().skip(width).any(|cell| !cell.trim().is_empty())
+            {
+                return Err(format!(
+                    ", line {line}, has {}, but the header on line {header_line} names {}; give every row a \
+                     value for each column, and put a value that holds {:?} in double quotes",
+                    counted(record.len(), "value"),
+                    counted(width, "column"),
+                    char::from(delimiter),
+                ));
+            }
+            let named = record.iter().zip(&names).filter(|(_, name)| !name.is_empty());
+            Ok(Row { line, cells: named.map(|(cell, _)| Some(cell.into())).collect(), typed: None })
+        };
+        Ok(Self { columns, header_line, rows: records.map(row).collect::<Result<_, _>>()? })
+    }
+
+    /// Refuses a row that lacks one of these columns.
+    pub fn require(&self, columns: impl Iterator<Item = usize>) -> Result<(), String> {
+        for column in columns {
+            if let Some(row) = self.rows.iter().find(|row| row.cell(column).is_none()) {
+                let (line, name) = (row.line, &self.columns[column]);
+                return Err(format!(", line {line}, has no {name:?}, which the command uses"));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    pub fn text(&self, row: usize, column: usize) -> &str {
+        self.rows[row].cell(column).unwrap_or_default()
+    }
+
+    pub fn input(&self, row: usize) -> Value {
+        let row = &self.rows[row];
+        row.typed.clone().unwrap_or_else(|| self.columns.iter().zip(row.cells.clone()).collect())
+    }
+}
+
+impl Row {
+    fn cell(&self, column: usize) -> Option<&str> {
+        self.cells.get(column)?.as_deref()
+    }
+}
+
+fn reader(text: &str, delimiter: u8) -> csv::Reader<&[u8]> {
+    let mut builder = csv::ReaderBuilder::new();
+    builder.has_headers(false).flexible(true).delimiter(delimiter).from_reader(text.as_bytes())
+}
+
+fn is_blank(record: &StringRecord) -> bool {
+    record.iter().all(|cell| cell.trim().is_empty())
+}
+
+/// The records that are not blank, each with the line that it starts on.
+fn records(text: &str, delimiter: u8) -> Result<Vec<(usize, StringRecord)>, String> {
+    // The parser takes all that follows an open quote as one value, and then this mark too.
+    let marked = format!("{text}\n\0");
+    let mut records = Vec::new();
+    for record in reader(&marked, delimiter).into_records() {
+        let record = record.map_err(|why| format!(": {why}"))?;
+        let (line, byte) = record.position().map_or((1, 0), |at| (at.line(), at.byte()));
+        let skipped = marked.bytes().skip(byte as usize).take_while(|byte| *byte == b'\n').count();
+        records.push((line as usize + skipped, record));
+    }
+    match records.pop() {
+        Some((line, last)) if last != vec!["\0"] => Err(format!(
+            ", line {line}, opens a quote that is never closed; write a quote inside a value as \"\""
+        )),
+        _ => Ok(records.into_iter().filter(|(_, record)| !is_blank(record)).collect()),
+    }
+}
+
+/// The delimiter that splits the header. If several do, the one that splits every row alike.
+fn delimiter_of(text: &str) -> Result<u8, String> {
+    let widths = |delimiter| {
+        let records = reader(text, delimiter).into_records().flatten();
+        records.filter(|record| !is_blank(record)).map(|record| record.len())
+    };
+    let splits_header = |delimiter: &u8| widths(*delimiter).next().is_some_and(|width| width > 1);
+    let splits_all = |delimiter: &u8| widths(*delimiter).min() == widths(*delimiter).max();
+    let possible: Vec<u8> = DELIMITERS.into_iter().filter(splits_header).collect();
+    if let [] | [_] = possible[..] {
+        return Ok(possible.first().copied().unwrap_or(b','));
+    }
+    match possible.iter().copied().filter(splits_all).collect::<Vec<_>>()[..] {
+        [only] => Ok(only),
+        _ => Err(format!(
+            " has both {:?} and {:?} in its header; say which separates the columns with --delimiter",
+            char::from(possible[0]),
+            char::from(possible[1])
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn read(bytes: &[u8]) -> Result<Vec<Value>, String> {
+        let rows = Rows::parse(&decode(bytes, None, "it")?, None)?;
+        Ok((0..rows.len()).map(|row| rows.input(row)).collect())
+    }
+
+    #[test]
+    fn a_spreadsheets_file_gives_the_rows_of_a_clean_one() {
+        let clean = "lr,café\n0.010,\"a, \"\"b\"\"\"\n007, crème \n";
+        let expected =
+            [json!({"lr": "0.010", "café": "a, \"b\""}), json!({"lr": "007", "café": " crème "})];
+        let wide: Vec<u8> =
+            format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [
+            clean.as_bytes(),
+            clean.trim_end_matches('\n').as_bytes(),
+            clean.replace('\n', "\r").as_bytes(),
+            "\u{feff};;\r\nlr;café;\r\n0.010;\"a, \"\"b\"\"\";\r\n;;\r\n\r\n007; crème ;\r\n;;\r\n"
+                .as_bytes(),
+            "sep=;\nlr;café\n0.010;a, \"b\"\n007; crème \n".as_bytes(),
+            "\t lr \tcafé\n0\t0.010\ta, \"b\"\n1\t007\t crème \n".as_bytes(),
+            &encoding_rs::WINDOWS_1252.encode(clean).0,
+            &wide,
+        ] {
+            assert_eq!(read(bytes).unwrap(), expected, "{}", String::from_utf8_lossy(bytes));
+        }
+    }
+
+    #[test]
+    fn a_comma_is_text_where_semicolons_separate() {
+        assert_eq!(
+            read(b"size, m;n\n1,5;2\n3;4\n").unwrap()[0],
+            json!({"size, m": "1,5", "n": "2"})
+        );
+    }
+
+    #[test]
+    fn json_keeps_its_digits_for_the_command_and_its_types_for_the_result() {
+        let text = "{\"lr\": 1e-3, \"s\": \"a\\tb\", \"v\": [1, 2]}\n\n{\"lr\": 0.10}\n";
+        let rows = Rows::parse(text, None).unwrap();
+        let texts = [rows.text(0, 0), rows.text(0, 1), rows.text(0, 2), rows.text(1, 0)];
+        assert_eq!(texts, ["1e-3", "a\tb", "[1, 2]", "0.10"]);
+        assert_eq!(rows.input(1), json!({"lr": 0.1}));
+        assert_eq!(rows.require([0].into_iter()), Ok(()));
+        assert!(rows.require([1].into_iter()).unwrap_err().starts_with(", line 3, has no \"s\""));
+    }
+
+    #[test]
+    fn a_fault_is_refused_with_its_line() {
+        for (text, said) in [
+            (
+                "a,b\r\n\r\n\"1\r\n1\",2\r\n\r\n3\r\n",
+                ", line 6, has 1 value, but the header on line 1 names 2",
+            ),
+            ("sep=;\na;b\n1;2;3\n", ", line 3, has 3 values, but the header on line 2"),
+            ("lr\n0,5\n", ", line 2, has 2 values"),
+            ("a,b,\n0,5,1\n", ", line 2, has 3 values"),
+            ("a,b\n1,\"2\n3,4\n", ", line 2, opens a quote"),
+            ("a,b,a\n1,2,3\n", ", line 1, has two columns named \"a\""),
+            ("a,b;c\n1,2;3\n", " has both ',' and ';'"),
+            ("{\"a\": 1}\n{\"a\": }\n", ", line 2: expected value at column 7"),
+            ("[{\"a\": 1}]", ", line 1: invalid type: sequence"),
+            ("a,b\n,\n", " has no rows"),
+            ("", " has no rows"),
+            ("PK\x03\x04\0\0", " is not text"),
+        ] {
+            let refusal = read(text.as_bytes()).unwrap_err();
+            assert!(refusal.starts_with(said), "{text:?}: {refusal}");
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! `sendoff result`.
+
+use sendoff::{Array, Failure, Handle, Job, JobId, State, Value};
+use serde::Serialize;
+use serde_json::Map;
+
+use crate::{
+    exit::{Error, Exit, Result},
+    output,
+    session::Session,
+    show,
+    waiting::{Timeout, Waiting},
+};
+
+/// Lines are written in batches of about this size.
+const BATCH_BYTES: usize = 1 << 16;
+
+#[derive(clap::Args)]
+pub struct Results {
+    /// An id or its start, a name, a key or a scheduler's id
+    id: String,
+    /// Make each field of an item's input and result a column of its own, such as input.lr
+    #[arg(long)]
+    flat: bool,
+    /// The value of this rank
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    rank: usize,
+    #[command(flatten)]
+    timeout: Timeout,
+}
+
+#[derive(Serialize)]
+struct Item {
+    id: JobId,
+    index: usize,
+    state: State,
+    /// `input` and `result`, or their fields.
+    #[serde(flatten)]
+    values: Map<String, Value>,
+    failure: Option<Failure>,
+}
+
+impl Results {
+    pub fn run(self, session: &Session) -> Result {
+        let (deadline, job) = (self.timeout.start(), session.find(&self.id)?);
+        let is_over = Waiting::new(std::slice::from_ref(&job))?.finish(deadline)?;
+        let info = job.info()?;
+        let is_command = info.command.is_some();
+        match &job {
+            Handle::Array(array) => self.print_items(array, is_command, is_over),
+            Handle::Job(job) if is_over => {
+                output::json(&own_value(self.of_rank(job)??, is_command)).map(|()| Exit::SUCCESS)
+            }
+            _ => Err(Error::new(
+                Exit::TIMEOUT,
+                format!("the timeout has passed, and job {} is still {}", info.id, info.state),
+            )),
+        }
+    }
+
+    fn of_rank(&self, job: &Job<Value>) -> Result<sendoff::Result<Value>> {
+        let all =
+            if self.rank == 0 { job.result().map(|first| vec![first]) } else { job.results() };
+        match all {
+            Ok(all) if self.rank >= all.len() => Err(super::no_such_rank(job.id(), all.len())),
+            all => Ok(all.map(|mut all| all.swap_remove(self.rank))),
+        }
+    }
+
+    fn print_items(&self, array: &Array<Value>, is_command: bool, is_over: bool) -> Result {
+        let mut in_order = (is_over && self.rank == 0).then(|| array.results());
+        let (mut lines, mut exit, mut missing) = (String::new(), Exit::SUCCESS, 0);
+        for (index, input) in array.inputs().enumerate() {
+            let Some(job) = array.get(index) else { break };
+            let (state, result, failure) = match in_order.as_mut().and_then(Iterator::next) {
+                Some(outcome) => settled(outcome)?,
+                None => match job.state()? {
+                    state if state.is_finished() => settled(self.of_rank(&job)?)?,
+                    state => (state, Value::Null, None),
+                },
+            };
+            exit = exit.max(Exit::of_state(state));
+            missing += usize::from(state != State::Completed);
+            let values =
+                self.columns([("input", input?), ("result", own_value(result, is_command))]);
+            lines += &output::to_json(&Item { id: job.id(), index, state, values, failure })?;
+            lines.push('\n');
+            if lines.len() > BATCH_BYTES {
+                output::bytes(std::mem::take(&mut lines).as_bytes())?;
+            }
+        }
+        output::bytes(lines.as_bytes())?;
+        if missing > 0 {
+            let all = show::counted(array.len(), "item");
+            output::complain(&format!(
+                "no result for {missing} of {all}; see their state and failure"
+            ));
+        }
+        Ok(exit)
+    }
+
+    fn columns(&self, values: [(&str, Value); 2]) -> Map<String, Value> {
+        let mut columns = Map::new();
+        for (name, value) in values {
+            match self.flat {
+                true => spread(name.into(), value, &mut columns),
+                false => drop(columns.insert(name.into(), value)),
+            }
+        }
+        columns
+    }
+}
+
+fn settled(outcome: sendoff::Result<Value>) -> Result<(State, Value, Option<Failure>)> {
+    match outcome {
+        Ok(value) => Ok((State::Completed, value, None)),
+        Err(error) => match error.failure().cloned() {
+            Some(Failure::Cancelled) => {
+                Ok((State::Cancelled, Value::Null, Some(Failure::Cancelled)))
+            }
+            Some(failure) => Ok((State::Failed, Value::Null, Some(failure))),
+            None => Err(error.into()),
+        },
+    }
+}
+
+/// A command's result is the JSON that it wrote, which the SDK wraps in an `Output`.
+fn own_value(mut result: Value, is_command: bool) -> Value {
+    match is_command {
+        true => result.get_mut("value").map(Value::take).unwrap_or_default(),
+        false => result,
+    }
+}
+
+/// A null is left out, or one failed item would add an empty column named `result`.
+fn spread(name: String, value: Value, columns: &mut Map<String, Value>) {
+    match value {
+        Value::Object(fields) => {
+            fields
+                .into_iter()
+                .for_each(|(field, value)| spread(format!("{name}.{field}"), value, columns));
+        }
+        Value::Null if !name.contains('.') => {}
+        value => drop(columns.insert(name, value)),
+    }
+}

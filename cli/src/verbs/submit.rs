@@ -1,0 +1,117 @@
+//! `sendoff submit`.
+
+use std::ffi::OsString;
+
+use sendoff::{Executor, Handle, JobId};
+use serde_json::json;
+
+use crate::{
+    exit::{Error, Exit, Result},
+    flags::OptionFlags,
+    output,
+    session::Session,
+    show,
+    sweep::{Sweep, SweepFlags},
+};
+
+/// So many of a sweep's commands are shown by `--dry-run`.
+const SAMPLES: usize = 10;
+
+#[derive(clap::Args)]
+pub struct Submit {
+    /// Print the script that the scheduler would get, and queue nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Ask the scheduler whether it would take the job, and queue nothing
+    #[arg(long, conflicts_with = "dry_run")]
+    test_only: bool,
+    #[command(flatten)]
+    work: Work,
+}
+
+/// What `submit` and `run` queue.
+#[derive(clap::Args)]
+pub struct Work {
+    /// If a job has this key, use that one and queue nothing, so that this is safe to repeat
+    #[arg(long)]
+    key: Option<String>,
+    /// The program and its arguments, after --. No shell is involved.
+    #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    options: OptionFlags,
+    #[command(flatten)]
+    sweep: SweepFlags,
+}
+
+impl Work {
+    fn prepare(&self, session: &Session) -> Result<(Executor, Option<Sweep>)> {
+        let sweep = self.sweep.read(&self.command)?;
+        let executor = session.executor()?;
+        let options = sweep.as_ref().map(Sweep::options).unwrap_or_default();
+        let executor = executor.with(options.merge(self.options.resolve(&executor)?));
+        Ok((self.key.iter().fold(executor, |executor, key| executor.with_key(key)), sweep))
+    }
+
+    pub fn submit(&self, session: &Session) -> Result<Handle> {
+        let (executor, sweep) = self.prepare(session)?;
+        let id: JobId = match &sweep {
+            Some(sweep) => {
+                executor.map_commands(sweep.commands().map(|(_, command)| command))?.id()
+            }
+            None => executor.command(&self.command[..])?.id(),
+        };
+        Ok(executor.find(&id.to_string())?)
+    }
+}
+
+impl Submit {
+    pub fn run(self, session: &Session) -> Result {
+        if self.dry_run {
+            self.rehearse(session)?;
+        } else if self.test_only {
+            let answer = self.work.prepare(session)?.0.check()?;
+            match session.json {
+                true => output::json(&json!({ "answer": answer }))?,
+                false => output::line(output::printable(answer.trim_end()))?,
+            }
+        } else {
+            let job = self.work.submit(session)?;
+            let printed = match session.json {
+                true => job.info().map_err(Error::from).and_then(|info| output::json(&info)),
+                false => output::line(job.id()),
+            };
+            printed.inspect_err(|_| output::complain(&format!("job {} is queued", job.id())))?;
+        }
+        Ok(Exit::SUCCESS)
+    }
+
+    fn rehearse(&self, session: &Session) -> Result<()> {
+        let (executor, sweep) = self.work.prepare(session)?;
+        let (script, len, commands): (_, _, Box<dyn Iterator<Item = Vec<OsString>>>) = match &sweep
+        {
+            Some(sweep) => {
+                let commands = Box::new(sweep.commands().map(|(words, _)| words));
+                (executor.script_for_array(sweep.len())?, sweep.len(), commands)
+            }
+            None => (executor.script()?, 1, Box::new([self.work.command.clone()].into_iter())),
+        };
+        let commands = commands.map(|words| -> Vec<String> {
+            words.iter().map(|word| word.to_string_lossy().into()).collect()
+        });
+        if session.json {
+            return output::json(
+                &json!({ "script": script, "commands": commands.collect::<Vec<_>>() }),
+            );
+        }
+        output::line(output::printable(script.trim_end()))?;
+        for (index, words) in commands.take(SAMPLES).enumerate() {
+            let who = if sweep.is_some() { format!("item {index}") } else { "it".into() };
+            log::info!("{who} would run: {}", show::command(words));
+        }
+        if len > SAMPLES {
+            log::info!("and {} more; --json lists all", len - SAMPLES);
+        }
+        Ok(())
+    }
+}
