@@ -19,7 +19,7 @@ const SLURM_CLIENT: &[&str] = &[
 const SLURM_JOB: &[&str] = &["SLURM_", "SLURMD_", "SRUN_", "SBATCH_MEM_BIND", "SBATCH_CPU_BIND"];
 const FLUX_JOB: &[&str] =
     &["FLUX_JOB_", "FLUX_TASK_", "FLUX_PMI_", "FLUX_KVS_NAMESPACE", "FLUX_TERMINUS_"];
-const SENDOFF_JOB: &[&str] = &["SENDOFF_LOCAL_", "SENDOFF_SLURM_"];
+const SENDOFF_JOB: &[&str] = &["SENDOFF_FLUX_", "SENDOFF_LOCAL_", "SENDOFF_SLURM_"];
 /// What either scheduler sets for the node and the devices that it gave.
 const PLACEMENT: &[&str] = &[
     "CUDA_VISIBLE_DEVICES",

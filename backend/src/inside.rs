@@ -16,6 +16,21 @@ pub trait Allocation: Send + Sync {
     /// Has the scheduler run this job again under the same id. `Ok(false)` if it will not.
     fn requeue(&self, how: Requeue, hold: bool) -> Result<bool>;
 
+    /// Whether, as of the last answer, the job that follows this one is to be held.
+    fn holds_successor(&self) -> bool {
+        false
+    }
+
+    /// What the scheduler stops a job with, beside SIGTERM.
+    fn more_stop_signals(&self) -> &'static [i32] {
+        &[]
+    }
+
+    /// Whether the scheduler leaves it to the supervisor to pass a user's signal on to the task.
+    fn signals_only_the_supervisor(&self) -> bool {
+        false
+    }
+
     /// Whether the scheduler leaves it to the supervisor to hold the job to its memory.
     fn leaves_memory_unwatched(&self) -> bool {
         false

@@ -6,6 +6,7 @@ mod command;
 mod components;
 mod environment;
 pub mod finding;
+pub mod flux;
 mod inside;
 mod license;
 pub mod local;

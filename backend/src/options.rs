@@ -120,6 +120,9 @@ impl Options {
         begin(time: impl Into<String>);
         /// Whether the job is held from the start, until it is released.
         hold(hold: bool);
+        /// Whether options that the back end cannot honour, such as memory on Flux, are ignored
+        /// with a warning. By default they are refused.
+        ignore_unsupported(ignore: bool);
         /// The job's working directory. The default is the submitter's.
         cwd(path: impl Into<PathBuf>);
         /// Whether to do without srun, for a command that calls mpirun or srun itself.

@@ -2,18 +2,32 @@
 
 use std::{ffi::OsString, fmt, path::PathBuf, time::Duration};
 
-use sendoff_store::Result;
+use sendoff_store::{JobId, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::{Program, Settings};
 
 /// Drives one scheduler. Every call has a deadline.
 pub trait Backend: Send + Sync {
+    /// Says what is missing, if this process has no way to submit.
+    fn require(&self, _settings: &Settings) -> Result<()> {
+        Ok(())
+    }
+
     /// Refuses, by name, settings that this scheduler cannot honour.
     fn accept(&self, settings: &Settings) -> Result<()>;
 
     /// The most slots that one submission may have.
     fn max_slots(&self) -> Result<u64>;
+
+    /// Whether `max_running` holds across all of a map's submissions, and not only within each.
+    fn throttles_whole_maps(&self) -> bool {
+        false
+    }
+
+    fn script_extension(&self) -> &'static str {
+        "sh"
+    }
 
     /// The text of the script for a submission.
     fn render(&self, launch: &Launch) -> Result<String>;
@@ -59,6 +73,8 @@ pub struct Launch {
     pub log_dir: PathBuf,
     /// `Some(n)` for an array of the slots `0..n`.
     pub slots: Option<u64>,
+    /// The job, with the index of slot 0's item or worker if it is an array.
+    pub first_unit: JobId,
     /// The snapshot.
     pub program: Program,
     /// The role that makes `program` the supervisor, to be started once per rank.
@@ -73,6 +89,8 @@ pub struct Launch {
     pub cwd: PathBuf,
     /// Start only once these jobs, or whole arrays, have ended in any way. They may be long gone.
     pub after: Vec<SchedulerId>,
+    /// The job whose run this one continues. It goes to the same cluster.
+    pub follows: Option<SchedulerId>,
 }
 
 /// A scheduler's name for a job, an array's element or a whole array.
@@ -94,7 +112,7 @@ impl fmt::Display for SchedulerId {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Receipt {
-    /// An id for each slot; a plain job has one.
+    /// An id for each slot; a plain job has one. If the last slots have none, they are not queued.
     Jobs(Vec<SchedulerId>),
     /// An array whose slot `n` is `ID_n`.
     Array(SchedulerId),
@@ -174,6 +192,10 @@ pub enum End {
     Preempted,
     NodeFailure,
     OutOfMemory,
+    /// A scheduler that cannot requeue has ended it, so that a new job may follow.
+    Requeued {
+        hold: bool,
+    },
     /// The scheduler gave up on starting it.
     NeverStarted,
 }

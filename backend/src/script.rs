@@ -92,6 +92,7 @@ pub(crate) mod tests {
             script: dir.join("job.sh"),
             log_dir: dir.to_owned(),
             slots: None,
+            first_unit: sendoff_store::id::generate(),
             program: Program { path: dir.join("program"), args: vec![], env: vec![] },
             role: vec!["supervisor".into()],
             locate: format!("sendoff_dir={}/$sendoff_slot", quote(&dir.to_string_lossy())),
@@ -99,6 +100,7 @@ pub(crate) mod tests {
             env_file: dir.join("env"),
             cwd: dir.to_owned(),
             after: vec![],
+            follows: None,
         }
     }
 

@@ -82,6 +82,7 @@ settings! {
     components: Vec<Settings>,
     /// Any other sbatch option by its long name; an empty value makes it a flag.
     sbatch: BTreeMap<String, String>,
+    ignore_unsupported: bool,
 
     /// Where the executor works, as ssh names it. It never reaches a back end.
     login: String,

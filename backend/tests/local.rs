@@ -100,6 +100,7 @@ fn submit(dir: &Path, role: &[&str], adjust: impl FnOnce(&mut Launch)) -> Queued
         script: own.join("script"),
         log_dir: own.clone(),
         slots: None,
+        first_unit: sendoff_store::id::generate(),
         program: Program { path: env::current_exe().unwrap(), args: Vec::new(), env: Vec::new() },
         role: role.iter().map(|word| word.to_string()).collect(),
         locate: "sendoff_dir=.".into(),
@@ -107,6 +108,7 @@ fn submit(dir: &Path, role: &[&str], adjust: impl FnOnce(&mut Launch)) -> Queued
         env_file: own.join("env"),
         cwd: dir.to_owned(),
         after: Vec::new(),
+        follows: None,
     };
     adjust(&mut launch);
     let local = Local::new(dir);

@@ -60,6 +60,14 @@ impl Bed {
                 let temporary = tempfile::Builder::new().prefix("sendoff-test-").tempdir().unwrap();
                 (temporary.path().to_owned(), Some(temporary))
             }
+            ("flux", _) if setting("FLUX").is_none() => {
+                panic!(
+                    "this test needs a Flux instance; start it with integration/run, with flux on PATH"
+                )
+            }
+            ("flux", Some(shared)) => {
+                (folder_in(Path::new(&shared), &format!("flux.{test}")), None)
+            }
             (_, Some(shared)) => (folder_in(Path::new(&shared), &test), None),
             (_, None) => panic!("this test needs a cluster; start it with integration/run"),
         };
@@ -145,6 +153,12 @@ macro_rules! on_every_back_end {
             #[ignore = "needs Slurm: run integration/run"]
             fn slurm() -> anyhow::Result<()> {
                 super::$test(&$crate::Bed::new("slurm"))
+            }
+
+            #[test]
+            #[ignore = "needs Flux: run integration/run with flux on PATH"]
+            fn flux() -> anyhow::Result<()> {
+                super::$test(&$crate::Bed::new("flux"))
             }
         }
     )*};

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, LazyLock, Mutex},
 };
 
-use sendoff_backend::{Allocation, Backend, local, slurm};
+use sendoff_backend::{Allocation, Backend, flux, local, slurm};
 use sendoff_store::{Folder, Result, error};
 use serde::{Deserialize, Serialize};
 
@@ -16,29 +16,41 @@ use crate::{inline::Inline, lock};
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     Slurm,
+    Flux,
     Local,
     Inline,
 }
 
 impl Kind {
-    pub const ALL: [Kind; 3] = [Self::Slurm, Self::Local, Self::Inline];
+    pub const ALL: [Kind; 4] = [Self::Slurm, Self::Flux, Self::Local, Self::Inline];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Slurm => "slurm",
+            Self::Flux => "flux",
             Self::Local => "local",
             Self::Inline => "inline",
         }
     }
 
-    /// The scheduler that this machine has. A failing one still counts, so that work never lands
-    /// on a login node unasked.
+    /// The scheduler to use here. A failing one still counts, so that work never lands
+    /// on a login node unasked. Flux comes first, since an instance may run within a Slurm job.
     pub fn detect() -> Self {
-        if slurm::Slurm::is_installed() { Self::Slurm } else { Self::Local }
+        if flux::Flux::encloses_us() {
+            Self::Flux
+        } else if slurm::Slurm::is_installed() {
+            Self::Slurm
+        } else {
+            Self::Local
+        }
     }
 
-    pub(crate) fn script_extension(self) -> &'static str {
-        if self == Self::Slurm { "sbatch" } else { "sh" }
+    pub fn why_detected(self) -> &'static str {
+        match self {
+            Self::Flux => "there is a Flux instance",
+            Self::Slurm => "it is installed",
+            Self::Local | Self::Inline => "no scheduler is installed",
+        }
     }
 
     /// The process's one instance, so that all jobs share its queries.
@@ -48,6 +60,7 @@ impl Kind {
         let create = || -> Arc<dyn Backend> {
             match self {
                 Self::Slurm => Arc::new(slurm::Slurm::new()),
+                Self::Flux => Arc::new(flux::Flux::new()),
                 Self::Local => Arc::new(local::Local::new(folder.root())),
                 Self::Inline => Arc::new(Inline),
             }
@@ -59,6 +72,7 @@ impl Kind {
     pub(crate) fn allocation(self) -> Result<Box<dyn Allocation>> {
         match self {
             Self::Slurm => slurm::allocation(),
+            Self::Flux => flux::allocation(),
             Self::Local => local::allocation(),
             Self::Inline => Err(error::invalid("an inline job has no supervisor")),
         }

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use sendoff_backend::{Settings, Slurm, options_of};
+use sendoff_backend::{Settings, options_of};
 use sendoff_runner::{
     Kind, build,
     command::Line,
@@ -18,7 +18,7 @@ use sendoff_store::{Folder, codec, error, sealed::Label};
 use serde::Serialize;
 
 use crate::{
-    Array, Codec, Command, ErrorKind, Handle, Job, JobId, MapTask, Options, Output, Result, Task,
+    Array, Codec, Command, Handle, Job, JobId, MapTask, Options, Output, Result, Task,
     core::Core,
     handle,
     link::Link,
@@ -73,8 +73,8 @@ impl Executor {
         Ok(Self { settings: Arc::new(settings), ..Self::new(backend, folder)? })
     }
 
-    /// The back end that `SENDOFF_EXECUTOR` names, or else the scheduler that is installed, or else
-    /// the local one. A scheduler that is installed is picked even if it is failing.
+    /// The back end that `SENDOFF_EXECUTOR` names, or else the Flux instance that this process is
+    /// in, or else Slurm if it is installed, or else the local one. A failing scheduler is picked too.
     ///
     /// It says which when it first submits.
     pub fn auto(folder: impl AsRef<Path>) -> Result<Self> {
@@ -106,11 +106,7 @@ impl Executor {
     fn announce(&self) -> Result<()> {
         if let Some(why) = lock(&self.unsaid).take() {
             let kind = self.kind()?;
-            let why = if self.backend.is_none() && kind == Kind::Local {
-                "no scheduler is installed"
-            } else {
-                why
-            };
+            let why = if self.backend.is_none() { kind.why_detected() } else { why };
             let place = self
                 .settings
                 .login
@@ -125,6 +121,13 @@ impl Executor {
     /// Submits to Slurm. Each job's sbatch file stays in its folder.
     pub fn slurm(folder: impl AsRef<Path>) -> Result<Self> {
         Self::new(Kind::Slurm, folder.as_ref())
+    }
+
+    /// Submits to the Flux instance that `FLUX_URI` names, or else to the system's.
+    ///
+    /// If `flux` is not on `PATH`, or no instance answers, submitting fails and says which.
+    pub fn flux(folder: impl AsRef<Path>) -> Result<Self> {
+        Self::new(Kind::Flux, folder.as_ref())
     }
 
     /// Runs jobs as detached processes on this machine, queued within its CPUs.
@@ -185,11 +188,7 @@ impl Executor {
 
     pub(crate) fn draft(&self) -> Result<Draft> {
         let kind = self.kind()?;
-        if kind == Kind::Slurm && !Slurm::is_installed() {
-            let message = "Slurm is not installed here (no `sbatch` in PATH); run this on a cluster's login node, \
-                           name one with `login`, or use the local executor";
-            return Err(error::new(ErrorKind::Unreachable, message));
-        }
+        kind.backend(&self.folder).require(&self.settings)?;
         Draft::new(&self.folder, kind, (*self.settings).clone())
     }
 

@@ -29,6 +29,7 @@ use nix::sys::signal::Signal;
 use sendoff_store::{Error, ErrorKind, Result, error, files, process::host};
 
 pub use self::inside::{Guard, allocation, lend_slot};
+pub(crate) use self::request::begin as start_time;
 use self::{
     disk::{Disk, Spec},
     dispatch::{PATIENCE, now, transact},

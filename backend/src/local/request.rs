@@ -164,7 +164,7 @@ fn machine_cpus(env: &[(OsString, OsString)]) -> Result<u32> {
 }
 
 /// Reads a start time, in milliseconds since 1970. As for sbatch, a time with no offset is local.
-fn begin(text: &str, now: i64, zone: impl FnOnce() -> TimeZone) -> Option<i64> {
+pub(crate) fn begin(text: &str, now: i64, zone: impl FnOnce() -> TimeZone) -> Option<i64> {
     let lower = text.to_ascii_lowercase();
     if lower == "now" {
         return Some(now);

@@ -4,7 +4,7 @@
 const MAX_HOSTS: usize = 1 << 18;
 
 /// Expands a list such as `login,n[001-003,7]`.
-pub(super) fn expand(list: &str) -> Option<Vec<String>> {
+pub(crate) fn expand(list: &str) -> Option<Vec<String>> {
     let mut inside = false;
     let patterns = list.split(|c| {
         inside = c == '[' || inside && c != ']';

@@ -2,7 +2,7 @@
 
 mod client;
 mod control;
-mod hosts;
+pub(crate) mod hosts;
 mod inside;
 mod listing;
 mod outside;

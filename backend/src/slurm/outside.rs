@@ -60,6 +60,16 @@ fn receipt(launch: &Launch, id: SchedulerId) -> Receipt {
 }
 
 impl Backend for Slurm {
+    fn require(&self, _: &Settings) -> Result<()> {
+        let message = "Slurm is not installed here (no `sbatch` in PATH); run this on a cluster's login node, \
+                       name one with `login`, or use the local executor";
+        if Self::is_installed() { Ok(()) } else { Err(error::new(ErrorKind::Unreachable, message)) }
+    }
+
+    fn script_extension(&self) -> &'static str {
+        "sbatch"
+    }
+
     fn accept(&self, settings: &Settings) -> Result<()> {
         settings.validate()?;
         settings.timeout.map(render::time).transpose().map(drop)

@@ -30,14 +30,7 @@ pub(crate) use slot::settle;
 use wire::{Brief, Note, Order};
 use work::Work;
 
-use crate::{
-    Context,
-    context::Shared,
-    job::StoredJob,
-    lock,
-    supervisor::signals::{self, STOP_SIGNALS},
-    task::Delivery,
-};
+use crate::{Context, context::Shared, job::StoredJob, lock, supervisor::signals, task::Delivery};
 
 pub(crate) fn main() -> Result<i32> {
     let (socket, mut orders, brief) = connect().map_err(|cause| {
@@ -52,10 +45,8 @@ pub(crate) fn main() -> Result<i32> {
         Shared::new(job.clone(), brief.settings, brief.unit, (brief.attempt, brief.rank), tell);
     let control = Arc::new(command::Control::default());
     let fail = |cause| error::io("set up", Path::new("the task's process"), cause);
-    for signal in STOP_SIGNALS {
-        for flag in [&control.was_signalled, &shared.stopping, &shared.attention] {
-            signal_hook::flag::register(signal, flag.clone()).map_err(fail)?;
-        }
+    for flag in [&control.was_signalled, &shared.stopping, &shared.attention] {
+        signal_hook::flag::register(Signal::SIGTERM as i32, flag.clone()).map_err(fail)?;
     }
     if job.spec.shape.is_command() {
         signals::outlive_user_signals().map_err(fail)?;

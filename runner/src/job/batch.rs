@@ -22,6 +22,9 @@ pub struct Batch {
     pub environment: String,
     /// Scheduler jobs that must end first.
     pub behind: Vec<SchedulerId>,
+    /// The scheduler job whose run this one continues.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub follows: Option<SchedulerId>,
     pub submitter: Process,
 }
 
@@ -53,6 +56,7 @@ impl Batch {
             options: spec.options.clone(),
             environment: environment::FIRST_FILE.to_owned(),
             behind: Vec::new(),
+            follows: None,
             submitter: spec.submitter.clone(),
         }
     }
@@ -66,6 +70,7 @@ impl Batch {
             options,
             environment: self.environment.clone(),
             behind: Vec::new(),
+            follows: None,
             submitter: Process::current(),
         }
     }

@@ -67,7 +67,7 @@ impl StoredJob {
     }
 
     pub(super) fn launch(&self, batch: &Batch, first: u64, count: u64) -> Result<Launch> {
-        let extension = self.spec.backend.script_extension();
+        let extension = self.backend.script_extension();
         let name = match batch.is_array {
             true => format!("job.{first}-{}.{extension}", first + count - 1),
             false => format!("job.{extension}"),
@@ -83,6 +83,7 @@ impl StoredJob {
             script: self.dir.join(&script),
             log_dir: self.log_dir(),
             slots: batch.is_array.then_some(count),
+            first_unit: self.item_id(batch.units.get(first).unwrap_or(0)),
             program: self.spec.program.clone(),
             role,
             locate: self.locate(batch, first, count),
@@ -90,6 +91,7 @@ impl StoredJob {
             env_file,
             cwd: batch.options.cwd.clone().unwrap_or_else(|| self.dir.clone()),
             after: batch.behind.clone(),
+            follows: batch.follows.clone(),
         })
     }
 
@@ -132,7 +134,10 @@ impl StoredJob {
                 return Ok(());
             }
             let mut launch = self.launch(batch, first, count)?;
-            if first > 0 && batch.options.max_running.is_some() {
+            if first > 0
+                && batch.options.max_running.is_some()
+                && !self.backend.throttles_whole_maps()
+            {
                 // A scheduler throttles one array at a time, so the parts take turns.
                 launch.after = previous;
             } else {
@@ -216,6 +221,10 @@ impl StoredJob {
             .unwrap_or(&launch.script)
             .to_string_lossy()
             .into_owned();
+        let count = match &receipt {
+            Receipt::Jobs(ids) => count.min(ids.len() as u64),
+            Receipt::Array(_) => count,
+        };
         files::claim_json(
             &self.receipt_path(&batch.name, first),
             &Part { first, count, script, receipt },
@@ -278,7 +287,7 @@ impl StoredJob {
                 span.strip_prefix(&format!("{first}-"))?.parse::<u64>().ok()?.checked_sub(first)
             }
             (false, ["job", extension]) => {
-                (*extension == self.spec.backend.script_extension()).then_some(0)
+                (*extension == self.backend.script_extension()).then_some(0)
             }
             _ => None,
         };
@@ -306,7 +315,8 @@ impl StoredJob {
         (options.hold, options.begin) = (hold.then_some(true), None);
         let batch =
             self.batch(&view.ticket.batch)?.again([view.index].into_iter().collect(), options);
-        let batch = Batch { behind, ..batch };
+        let follows = self.place(view)?.map(|place| place.queued.id);
+        let batch = Batch { behind, follows, ..batch };
         let _in_hand = self.take_in_hand(&batch.name);
         self.write_batch(&batch)?;
         let (name, time) = (batch.name.clone(), Timestamp::now());

@@ -101,10 +101,11 @@ pub fn apply(seen: &mut [Seen]) -> Result<()> {
             (None, _) if !adopted.insert((job.spec.id, view.ticket.batch.clone())) => continue,
             (None, _) => forgive_silence(job.adopt(&*job.batch(&view.ticket.batch)?))?,
             (Some(queued), Some(Phase::Ended(end))) => {
-                forgive_silence(job.bury(view.index, queued, Some(end)))?
+                let reason = seen.status().and_then(|status| status.reason.as_deref());
+                forgive_silence(job.bury(view.index, queued, Some(end), reason))?
             }
             (Some(queued), None) if seen.report == Report::Gone => {
-                forgive_silence(job.bury(view.index, queued, None))?
+                forgive_silence(job.bury(view.index, queued, None, None))?
             }
             (_, Some(Phase::Pending | Phase::Held)) => match job.reason_to_dequeue(view)? {
                 Some(ban) => forgive_silence(job.dequeue(view, ban))?,
@@ -179,6 +180,7 @@ fn diagnose(recorded: Option<Ending>, end: Option<End>) -> Result<Ending, Failur
         (Some(Ending::Failed(failure)), _) => Ending::Failed(failure),
         (_, Some(End::Preempted)) => Ending::Interrupted(Cause::Preempted),
         (_, Some(End::NodeFailure)) => Ending::Interrupted(Cause::NodeFailure),
+        (_, Some(End::Requeued { .. })) => Ending::Interrupted(Cause::Requeued),
         (_, Some(End::TimedOut)) => Ending::Interrupted(Cause::TimeLimit),
         (_, Some(End::OutOfMemory)) => Ending::Failed(Failure::OutOfMemory),
         (Some(interrupted), _) => interrupted,
@@ -209,7 +211,13 @@ impl StoredJob {
     }
 
     /// Gives a unit whose scheduler job has ended an outcome, or a successor.
-    fn bury(&self, index: u64, queued: &Queued, end: Option<End>) -> Result<()> {
+    fn bury(
+        &self,
+        index: u64,
+        queued: &Queued,
+        end: Option<End>,
+        reason: Option<&str>,
+    ) -> Result<()> {
         let view = self.look(index)?;
         if view.is_finished() || self.place(&view)?.is_none_or(|place| place.queued != *queued) {
             return Ok(());
@@ -229,10 +237,17 @@ impl StoredJob {
         let next = match (view.ban(), attempt) {
             (Some(ban), _) => Next::Finish(Some(ban.into())),
             (None, Some(attempt)) => self.after_attempt(&view, &attempt, queued, end)?,
+            (None, None) if end == Some(End::NeverStarted) && reason.is_some() => {
+                let message =
+                    format!("the scheduler gave up on starting it: {}", reason.unwrap_or_default());
+                Next::Finish(Some(Failure::Launch { message }))
+            }
             (None, None) => self.after_no_attempt(queued, end),
         };
         match next {
-            Next::Again => self.resubmit(&view, Vec::new(), false),
+            Next::Again => {
+                self.resubmit(&view, Vec::new(), end == Some(End::Requeued { hold: true }))
+            }
             Next::Finish(failure) => self.commit(&self.look(index)?.same_run_as(view), failure),
         }
     }
@@ -264,7 +279,9 @@ impl StoredJob {
         let said = tail::last_lines(&log, 0..u64::MAX);
         let launch = |message: String| Failure::Launch { message };
         Next::Finish(Some(match (end, said) {
-            (Some(End::Preempted | End::NodeFailure), _) => return Next::Again,
+            (Some(End::Preempted | End::NodeFailure | End::Requeued { .. }), _) => {
+                return Next::Again;
+            }
             (Some(End::Cancelled), _) => Failure::Cancelled,
             (Some(End::TimedOut), _) => Failure::TimedOut,
             (Some(End::OutOfMemory), _) => Failure::OutOfMemory,

@@ -131,8 +131,8 @@ impl Supervisor<'_> {
 
     /// Once the scheduler is ending the job, its SIGKILL may come before the task has saved.
     pub(super) fn rescue_if_ending(&mut self) {
-        if let Verdict::Ending(Cause::Preempted | Cause::TimeLimit) | Verdict::Requeueing(_) =
-            self.policy.verdict()
+        if let Verdict::Ending(Cause::Preempted | Cause::TimeLimit | Cause::Requeued)
+        | Verdict::Requeueing(_) = self.policy.verdict()
             && let Some(cause) = self.policy.cause()
             && self.is_leader()
             && !self.is_requeued
@@ -149,7 +149,7 @@ impl Supervisor<'_> {
         }
         let is_queued = self.have_scheduler_requeue() || self.submit_successor()?;
         match is_queued && self.policy.cause() != Some(Cause::Cancelled) {
-            true => self.note(Entry::Requeue { held: false }),
+            true => self.note(Entry::Requeue { held: self.allocation.holds_successor() }),
             false => self.unit.ban(self.brief.attempt.run, Ban::Cancelled)?,
         }
         Ok(is_queued && self.policy.cause() != Some(Cause::Cancelled))
@@ -197,7 +197,8 @@ impl Supervisor<'_> {
         }
         let view = self.look()?;
         if view.ticket_number == self.brief.attempt.ticket {
-            self.job.resubmit(&view, vec![self.allocation.seat().id.clone()], false)?;
+            let behind = vec![self.allocation.seat().id.clone()];
+            self.job.resubmit(&view, behind, self.allocation.holds_successor())?;
         }
         // A cancel of this scheduler job in the meantime was meant for its successor too.
         self.current_verdict();

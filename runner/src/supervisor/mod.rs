@@ -47,7 +47,7 @@ const TICK: Duration = Duration::from_millis(100);
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 
 pub(crate) fn main(args: &[String]) -> Result<i32> {
-    let signals = Signals::install().doing("handle signals in", Path::new("the supervisor"))?;
+    let mut signals = Signals::install().doing("handle signals in", Path::new("the supervisor"))?;
     let started = Instant::now();
     tree::adopt_orphans();
     let [folder, id, batch, first, script] = args else {
@@ -55,6 +55,7 @@ pub(crate) fn main(args: &[String]) -> Result<i32> {
     };
     let job = StoredJob::open(&Folder::new(Path::new(folder))?, id.parse()?)?;
     let allocation = job.spec.backend.allocation()?;
+    signals.suit(&*allocation).doing("handle signals in", Path::new("the supervisor"))?;
     let seat = allocation.seat().clone();
     // The scheduler made it, with the submitter's umask.
     files::protect(&job.scheduler_log(&seat.id.id));
@@ -256,9 +257,17 @@ impl Supervisor<'_> {
     }
 
     fn hear_signals(&mut self) {
-        if self.signals.take_stop() {
+        self.signals.pass_on();
+        if let Some(signal) = self.signals.take_stop() {
             self.tell_to_stop();
             let verdict = self.ask();
+            // A user sent it. A resumable task has just been told, and twice could break its save.
+            if verdict == Some(Verdict::Running)
+                && self.allocation.signals_only_the_supervisor()
+                && !self.policy.is_resumable
+            {
+                tree::signal_all(signal);
+            }
             self.hear(News::Signal(verdict));
         }
     }

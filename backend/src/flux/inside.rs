@@ -1,0 +1,205 @@
+//! Flux as seen from inside a job.
+
+use std::{
+    env,
+    net::Ipv4Addr,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    time::Duration,
+};
+
+use jiff::Timestamp;
+use nix::libc::SIGALRM;
+use sendoff_store::{Cause, ErrorKind, Result, error, process::host};
+use serde::Deserialize;
+
+use super::{
+    client::Instance,
+    eventlog,
+    id::Id,
+    render::{NODE_RANK_VARIABLE, NODE_VARIABLE, PREDECESSOR_VARIABLE, SLOT_VARIABLE},
+};
+use crate::{
+    Allocation, End, Requeue, SchedulerId, Seat, Standing, Verdict, command, slurm::hosts,
+};
+
+/// SIGKILL follows SIGTERM after 5 s by default, so a later answer is of no use to a job being stopped.
+const DEADLINE: Duration = Duration::from_secs(5);
+
+/// The Flux job that this process is a rank of, read from the environment.
+pub fn allocation() -> Result<Box<dyn Allocation>> {
+    let mut seat = seat(&|name| env::var(name).ok())?;
+    if seat.local_size < seat.world_size {
+        seat.hosts = Resources::of(&seat.id.id)?.hosts().ok_or_else(|| unreadable("nodes"))?;
+        seat.address = host().to_owned();
+    }
+    // A job is listed as running for a moment after it has queued this one, and may be cancelled then.
+    if let Ok(predecessor) = env::var(PREDECESSOR_VARIABLE)
+        && end_of(&predecessor).is_ok_and(|end| end == Some(End::Cancelled))
+    {
+        flux(&["job", "raise", "--type=cancel", &seat.id.id])?;
+        return Err(error::invalid(format!(
+            "Flux job {predecessor}, which this one follows, was cancelled"
+        )));
+    }
+    Ok(Box::new(Job { seat, is_to_be_held: AtomicBool::new(false) }))
+}
+
+fn flux(words: &[&str]) -> Result<String> {
+    let instance = Instance::enclosing();
+    let output = command::run(instance.flux()?.args(words), DEADLINE)?;
+    if output.succeeded() {
+        Ok(output.stdout)
+    } else {
+        Err(instance.failure(&output, "show the job"))
+    }
+}
+
+fn end_of(job: &str) -> Result<Option<End>> {
+    Ok(eventlog::end(&flux(&["job", "eventlog", "--format=json", job])?))
+}
+
+fn unreadable(what: &str) -> sendoff_store::Error {
+    error::new(ErrorKind::Unreachable, format!("cannot read the job's {what} in Flux's answer"))
+}
+
+struct Job {
+    seat: Seat,
+    is_to_be_held: AtomicBool,
+}
+
+impl Allocation for Job {
+    fn seat(&self) -> &Seat {
+        &self.seat
+    }
+
+    fn ask(&self) -> Result<Standing> {
+        let Some(end) = end_of(&self.seat.id.id)? else {
+            let now = Timestamp::now().as_duration().as_secs_f64();
+            return Ok(Resources::of(&self.seat.id.id)?.standing(now));
+        };
+        self.is_to_be_held.store(end == End::Requeued { hold: true }, SeqCst);
+        let cause = match end {
+            End::TimedOut => Cause::TimeLimit,
+            End::Preempted => Cause::Preempted,
+            End::NodeFailure => Cause::NodeFailure,
+            End::Requeued { .. } => Cause::Requeued,
+            _ => Cause::Cancelled,
+        };
+        Ok(Standing { verdict: Verdict::Ending(cause), limit: None, left: None })
+    }
+
+    fn requeue(&self, _: Requeue, _: bool) -> Result<bool> {
+        Ok(false)
+    }
+
+    fn holds_successor(&self) -> bool {
+        self.is_to_be_held.load(SeqCst)
+    }
+
+    fn more_stop_signals(&self) -> &'static [i32] {
+        &[SIGALRM]
+    }
+
+    fn signals_only_the_supervisor(&self) -> bool {
+        true
+    }
+}
+
+/// What was allocated: the `execution` of the job's `R`, with any change of its limit.
+#[derive(Deserialize)]
+struct Resources {
+    nodelist: Vec<String>,
+    #[serde(default)]
+    starttime: f64,
+    /// 0 for none.
+    #[serde(default)]
+    expiration: f64,
+}
+
+impl Resources {
+    fn of(job: &str) -> Result<Self> {
+        Self::parse(&flux(&["job", "info", job, "R"])?).ok_or_else(|| unreadable("resources"))
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let mut all: serde_json::Value = serde_json::from_str(text).ok()?;
+        serde_json::from_value(all.get_mut("execution")?.take()).ok()
+    }
+
+    fn hosts(&self) -> Option<Vec<String>> {
+        hosts::expand(&self.nodelist.join(","))
+    }
+
+    /// Flux gives only the time of day at which the job ends, and takes its nodes' clocks to agree.
+    fn standing(&self, now: f64) -> Standing {
+        let until_the_end = |from: f64| {
+            let millis = ((self.expiration - from) * 1000.0).round();
+            (self.expiration > 0.0).then(|| Duration::from_millis(millis as u64))
+        };
+        let (limit, left) = (until_the_end(self.starttime), until_the_end(now));
+        Standing { verdict: Verdict::Running, limit, left }
+    }
+}
+
+/// The seat as if the job had one node.
+fn seat(get: &dyn Fn(&str) -> Option<String>) -> Result<Seat> {
+    let wrong = |name: &str| {
+        error::invalid(format!(
+            "{name} is missing or malformed; let sendoff submit the job's script"
+        ))
+    };
+    let number =
+        |name: &str| get(name).and_then(|text| text.parse::<u32>().ok()).ok_or_else(|| wrong(name));
+    let id =
+        get("FLUX_JOB_ID").and_then(|id| Id::parse(&id)).ok_or_else(|| wrong("FLUX_JOB_ID"))?;
+    let socket = get("FLUX_URI").and_then(|uri| Some(uri.strip_prefix("local://")?.to_owned()));
+    let world_size = number("FLUX_JOB_SIZE")?;
+    Ok(Seat {
+        id: SchedulerId {
+            id: id.to_string(),
+            cluster: socket.map(|socket| format!("ssh://{}{socket}", host())),
+        },
+        restarts: 0,
+        slot: number(SLOT_VARIABLE)?.into(),
+        rank: number("FLUX_TASK_RANK")?,
+        local_rank: number("FLUX_TASK_LOCAL_ID")?,
+        world_size,
+        local_size: world_size / number("FLUX_JOB_NNODES")?.max(1),
+        node_rank: number(NODE_RANK_VARIABLE)?,
+        hosts: vec![get(NODE_VARIABLE).ok_or_else(|| wrong(NODE_VARIABLE))?],
+        address: Ipv4Addr::LOCALHOST.to_string(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_resources_give_the_nodes_and_the_limit() {
+        let mut resources = Resources::parse(include_str!("recorded/R.json")).unwrap();
+        assert_eq!(resources.hosts().unwrap(), ["n1", "n2"]);
+        for (elapsed, left) in [(30.0, 70), (101.0, 0)] {
+            let standing = resources.standing(resources.starttime + elapsed);
+            let expected = [100, left].map(|seconds| Some(Duration::from_secs(seconds)));
+            assert_eq!([standing.limit, standing.left], expected);
+        }
+        resources.expiration = 0.0;
+        assert_eq!(resources.standing(5.0).left, None);
+    }
+
+    #[test]
+    fn a_rank_finds_its_seat() {
+        let env = include_str!("recorded/environment.txt");
+        let get = |name: &str| {
+            env.lines()
+                .find_map(|line| Some(line.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+        };
+        let Seat { id, slot, rank, local_rank, world_size, local_size, node_rank, hosts, .. } =
+            seat(&get).unwrap();
+        assert_eq!(Some(id.id.replacen('f', "ƒ", 1)), get("FLUX_JOB_ID"));
+        assert_eq!((slot, rank, local_rank, world_size, local_size, node_rank), (7, 3, 1, 4, 2, 1));
+        assert_eq!(hosts, ["n2"]);
+        assert!(seat(&|_| None).is_err());
+    }
+}

@@ -1,0 +1,130 @@
+//! The rows that `flux job list` prints, one JSON object a line.
+
+use std::{collections::HashMap, path::Path};
+
+use sendoff_store::{ErrorKind, Result, error};
+use serde::Deserialize;
+
+use super::{eventlog, id::Id};
+use crate::{End, Phase, Status};
+
+const DEPEND: u32 = 2;
+const PRIORITY: u32 = 4;
+const SCHED: u32 = 8;
+const RUN: u32 = 16;
+const CLEANUP: u32 = 32;
+const INACTIVE: u32 = 64;
+
+pub(super) type Listing = HashMap<Id, Row>;
+
+#[derive(Clone, Debug, Deserialize)]
+pub(super) struct Row {
+    id: Id,
+    state: u32,
+    urgency: Option<u32>,
+    cwd: Option<String>,
+    #[serde(default)]
+    dependencies: Vec<String>,
+    t_run: Option<f64>,
+    result: Option<u32>,
+    waitstatus: Option<i32>,
+    exception_type: Option<String>,
+    exception_severity: Option<u8>,
+    exception_note: Option<String>,
+}
+
+/// A row that cannot be read is an error, since leaving it out would say that its job is gone.
+pub(super) fn parse(text: &str) -> Result<Listing> {
+    let rows = text.lines().filter(|line| line.starts_with('{')).map(serde_json::from_str::<Row>);
+    rows.map(|row| row.map(|row| (row.id, row))).collect::<Result<_, _>>().map_err(|why| {
+        error::new(ErrorKind::Unreachable, format!("cannot read Flux's list of jobs: {why}"))
+    })
+}
+
+impl Row {
+    /// Whether it was submitted from the script's folder, whose name is unique.
+    pub fn is_beside(&self, script: &Path) -> bool {
+        let folder = script.parent().and_then(Path::file_name);
+        self.cwd.as_deref().is_none_or(|cwd| Path::new(cwd).file_name() == folder)
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.state == RUN
+    }
+
+    pub fn status(&self) -> Status {
+        let fatal = self.exception_type.as_deref().filter(|_| self.exception_severity == Some(0));
+        let is_held = self.urgency == Some(0);
+        let waiting = if is_held { Phase::Held } else { Phase::Pending };
+        let (phase, state) = match (self.state, self.result) {
+            (DEPEND, _) => (waiting, "DEPEND"),
+            (PRIORITY, _) => (waiting, "PRIORITY"),
+            (SCHED, _) => (waiting, "SCHED"),
+            (RUN, _) => (Phase::Active, "RUN"),
+            (CLEANUP, _) => (Phase::Active, "CLEANUP"),
+            (INACTIVE, Some(1)) => (Phase::Ended(End::Exited(0)), "COMPLETED"),
+            (INACTIVE, Some(4)) => (Phase::Ended(End::Cancelled), "CANCELED"),
+            (INACTIVE, Some(8)) => (Phase::Ended(End::TimedOut), "TIMEOUT"),
+            (INACTIVE, _) => {
+                let end = fatal.and_then(eventlog::meaning).unwrap_or_else(|| self.own_end());
+                (Phase::Ended(end), "FAILED")
+            }
+            _ => (Phase::Active, "UNKNOWN"),
+        };
+        let note = self.exception_note.as_deref().filter(|note| !note.is_empty());
+        let reason = match (fatal, phase) {
+            (Some(kind), _) => Some(note.unwrap_or(kind).to_owned()),
+            (None, Phase::Held) => Some("held".to_owned()),
+            (None, _) => Some(self.dependencies.join(", ")).filter(|text| !text.is_empty()),
+        };
+        Status { phase, state: state.to_owned(), reason, restarts: None }
+    }
+
+    fn own_end(&self) -> End {
+        match self.t_run.and(self.waitstatus).map(|status| (status & 0x7f, status >> 8)) {
+            None => End::NeverStarted,
+            Some((0, code)) => End::Exited(code),
+            Some((signal, _)) => End::Exited(128 + signal),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Phase::*, *};
+
+    #[test]
+    fn each_recorded_job_is_understood() {
+        let listing = parse(include_str!("recorded/list.jsonl")).unwrap();
+        let table = [
+            ("held", Held, "SCHED", "held"),
+            ("held-behind", Held, "DEPEND", "held"),
+            ("behind", Pending, "DEPEND", "after-finish="),
+            ("running", Active, "RUN", ""),
+            ("completed", Ended(End::Exited(0)), "COMPLETED", ""),
+            ("exit-3", Ended(End::Exited(3)), "FAILED", ""),
+            ("killed", Ended(End::Exited(137)), "FAILED", ""),
+            ("no-program", Ended(End::Exited(127)), "FAILED", "task 0"),
+            ("too-large", Ended(End::NeverStarted), "FAILED", "unsatisfiable"),
+            ("cancelled", Ended(End::Cancelled), "CANCELED", "cancel"),
+            ("timed-out", Ended(End::TimedOut), "TIMEOUT", "resource allocation expired"),
+            ("preempted", Ended(End::Preempted), "FAILED", "preempt"),
+            ("requeued", Ended(End::Requeued { hold: true }), "FAILED", "sendoff"),
+        ];
+        assert_eq!(listing.len(), table.len());
+        for (folder, phase, state, reason) in table {
+            let script = Path::new(folder).join("job.sh");
+            let status = listing.values().find(|row| row.is_beside(&script)).unwrap().status();
+            assert_eq!((status.phase, &*status.state), (phase, state), "{folder}");
+            let said = status.reason.unwrap_or_default();
+            assert!(said.starts_with(reason) && said.is_empty() == reason.is_empty(), "{said}");
+        }
+    }
+
+    #[test]
+    fn the_unknown_ends_no_job() {
+        let listing = parse("a site's banner\n{\"id\": 7, \"state\": 128}\n").unwrap();
+        assert_eq!(listing[&Id(7)].status().phase, Active);
+        assert!(parse("{\"id\": 7, \"sta").is_err());
+    }
+}

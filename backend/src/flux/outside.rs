@@ -1,0 +1,106 @@
+//! Flux as a back end.
+
+use std::{
+    collections::BTreeSet,
+    path::Path,
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use sendoff_store::Result;
+
+use super::{
+    client::Instance,
+    control, examine,
+    query::{Cache, PACE},
+    render, request, submit,
+};
+use crate::{
+    Backend, Control, Launch, Queued, Receipt, Report, Settings, Submitted, command,
+    finding::Finding,
+};
+
+/// Where a system instance keeps its socket. The folder stays while the instance is down.
+const SYSTEM_RUNDIR: &str = "/run/flux";
+
+/// Drives any number of Flux instances. A process should share one, so that its pace holds.
+#[derive(Default)]
+pub struct Flux {
+    cache: Mutex<Cache>,
+    warned_of: Mutex<BTreeSet<&'static str>>,
+}
+
+impl Flux {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether this process is in an instance, working or not. Other programs are called `flux` too.
+    pub fn encloses_us() -> bool {
+        Instance::enclosing().0.is_some()
+            || Path::new(SYSTEM_RUNDIR).is_dir() && command::find("flux").is_some()
+    }
+
+    fn cache(&self) -> MutexGuard<'_, Cache> {
+        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Backend for Flux {
+    fn require(&self, settings: &Settings) -> Result<()> {
+        Instance::chosen(settings).address().map(drop)
+    }
+
+    fn accept(&self, settings: &Settings) -> Result<()> {
+        request::options(settings)?;
+        let mut ignored = request::ignored(settings)?;
+        let mut warned_of = self.warned_of.lock().unwrap_or_else(PoisonError::into_inner);
+        ignored.retain(|name| warned_of.insert(name));
+        if !ignored.is_empty() {
+            sendoff_store::warn!("Flux cannot honour, and so ignores: {}", ignored.join(", "));
+        }
+        Ok(())
+    }
+
+    fn max_slots(&self) -> Result<u64> {
+        Ok(submit::MAX_SLOTS)
+    }
+
+    fn throttles_whole_maps(&self) -> bool {
+        true
+    }
+
+    fn render(&self, launch: &Launch) -> Result<String> {
+        render::script(launch)
+    }
+
+    fn check(&self, launch: &Launch) -> Result<String> {
+        submit::check(launch)
+    }
+
+    fn submit(&self, launch: &Launch) -> Result<Submitted> {
+        submit::submit(launch)
+    }
+
+    fn find(&self, launch: &Launch) -> Result<Option<Receipt>> {
+        submit::find(launch)
+    }
+
+    fn query(&self, jobs: &[Queued], fresh: bool) -> Result<Vec<Report>> {
+        self.cache().query(jobs, fresh)
+    }
+
+    fn pace(&self) -> Duration {
+        PACE
+    }
+
+    fn control(&self, jobs: &[Queued], control: &Control) -> Result<()> {
+        let outcome = control::apply(jobs, control);
+        self.cache().drop_listings();
+        outcome
+    }
+
+    fn examine(&self, settings: &Settings) -> Result<Vec<Finding>> {
+        examine::examine(settings)
+    }
+}

@@ -1,0 +1,159 @@
+//! Asking about many jobs in one call for each instance.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::{Duration, Instant},
+};
+
+use sendoff_store::Result;
+
+use super::{
+    client::{IDS_PER_CALL, Instance},
+    eventlog,
+    id::Id,
+    listing::{self, Listing},
+};
+use crate::{End, Phase, Queued, Report, Status};
+
+/// Flux answers from memory, in a module that the scheduler does not wait for.
+pub(super) const PACE: Duration = Duration::from_secs(1);
+/// A listing has the active jobs first and then those that ended last, and is cut this far past
+/// the number asked about. An instance may remember a hundred thousand.
+const SLACK: usize = 2_000;
+const MAX_REMEMBERED: usize = 200_000;
+
+/// The positions in `jobs` of each owner's jobs in each instance.
+pub(super) fn by_scope(jobs: &[Queued]) -> BTreeMap<(u32, Option<&str>), Vec<usize>> {
+    let mut scopes = BTreeMap::<_, Vec<_>>::new();
+    for (at, job) in jobs.iter().enumerate() {
+        scopes.entry((job.owner, job.id.cluster.as_deref())).or_default().push(at);
+    }
+    scopes
+}
+
+pub(super) fn list(instance: &Instance, owner: u32, wanted: usize) -> Result<Listing> {
+    let (user, count) = (format!("--user={owner}"), format!("--count={}", wanted + SLACK));
+    let words = ["job", "list", "--states=active,inactive", &user, &count];
+    listing::parse(&instance.call(words, "list its jobs")?.stdout)
+}
+
+/// The rows of those of `ids` that the instance knows, even if they are too new or too old to be listed.
+pub(super) fn look_up(instance: &Instance, ids: &[Id]) -> Result<Listing> {
+    let mut rows = Listing::new();
+    for ids in ids.chunks(IDS_PER_CALL) {
+        let call = |verb: &[&str], ids: &[Id]| {
+            let verb = verb.iter().map(|word| word.to_string());
+            instance.run(verb.chain(ids.iter().map(Id::to_string)))
+        };
+        let mut output = call(&["job", "list-ids"], ids)?;
+        // It stops at the first id that it does not know, and does not say which that is.
+        if !output.succeeded() {
+            let sifted = call(&["jobs", "--no-header", "--format={id.dec}"], ids)?;
+            let known: Vec<Id> = sifted.stdout.split_whitespace().filter_map(Id::parse).collect();
+            let is_denial = |line: &&str| line.starts_with("JobID") && line.ends_with("unknown");
+            if known.len() + sifted.stderr.lines().filter(is_denial).count() < ids.len() {
+                return Err(instance.failure(&sifted, "show the jobs"));
+            }
+            if known.is_empty() {
+                continue;
+            }
+            output = call(&["job", "list-ids"], &known)?;
+        }
+        if !output.succeeded() {
+            return Err(instance.failure(&output, "show the jobs"));
+        }
+        rows.extend(listing::parse(&output.stdout)?);
+    }
+    Ok(rows)
+}
+
+/// The rows of `ids` as of now, among others.
+pub(super) fn rows_of(instance: &Instance, owner: u32, ids: &[Id]) -> Result<Listing> {
+    let mut rows = list(instance, owner, ids.len())?;
+    let missing: Vec<Id> = ids.iter().copied().filter(|id| !rows.contains_key(id)).collect();
+    rows.extend(look_up(instance, &missing)?);
+    Ok(rows)
+}
+
+#[derive(Default)]
+pub(super) struct Cache(HashMap<(u32, Option<String>), Known>);
+
+#[derive(Default)]
+struct Known {
+    /// The last answer, or failure, and when the next call is due.
+    listing: Option<(Result<Listing>, Instant)>,
+    /// How interrupted jobs ended, by their event logs.
+    ends: HashMap<Id, End>,
+}
+
+impl Cache {
+    pub fn drop_listings(&mut self) {
+        self.0.values_mut().for_each(|known| known.listing = None);
+    }
+
+    pub fn query(&mut self, jobs: &[Queued], fresh: bool) -> Result<Vec<Report>> {
+        let mut reports = vec![Report::Unseen; jobs.len()];
+        let mut failures = Vec::new();
+        let scopes = by_scope(jobs);
+        for (&(owner, cluster), positions) in &scopes {
+            let known = self.0.entry((owner, cluster.map(Into::into))).or_default();
+            let own: Vec<&Queued> = positions.iter().map(|&at| &jobs[at]).collect();
+            match known.query(&own, fresh) {
+                Ok(own) => positions.iter().zip(own).for_each(|(&at, report)| reports[at] = report),
+                Err(error) => failures.push(error),
+            }
+        }
+        // One instance that is out of reach must not hide what became of the jobs in another.
+        let is_all_unknown = failures.len() == scopes.len();
+        match failures.pop() {
+            Some(error) if is_all_unknown => return Err(error),
+            Some(error) => sendoff_store::warn!("keeping the last known states: {error}"),
+            None => {}
+        }
+        Ok(reports)
+    }
+}
+
+impl Known {
+    /// `jobs` share an owner and an instance, and are not none.
+    fn query(&mut self, jobs: &[&Queued], fresh: bool) -> Result<Vec<Report>> {
+        let cached = self.listing.take().filter(|(_, due)| !fresh && Instant::now() < *due);
+        let just_asked = cached.is_none();
+        let (listing, _) = self.listing.insert(cached.unwrap_or_else(|| {
+            let instance = Instance::of(&jobs[0].id);
+            let ids: Vec<Id> = jobs.iter().filter_map(|job| Id::parse(&job.id.id)).collect();
+            let rows = rows_of(&instance, jobs[0].owner, &ids).or_else(|error| {
+                if instance.has_ended() { Ok(Listing::new()) } else { Err(error) }
+            });
+            (rows, Instant::now() + PACE)
+        }));
+        let listing = listing.as_ref().map_err(Clone::clone)?;
+        if self.ends.len() > MAX_REMEMBERED {
+            self.ends.clear();
+        }
+        let report = |job: &&Queued| {
+            let row = Id::parse(&job.id.id).and_then(|id| Some((id, listing.get(&id)?)));
+            let Some((id, row)) = row.filter(|(_, row)| row.is_beside(&job.script)) else {
+                return Ok(if just_asked { Report::Gone } else { Report::Unseen });
+            };
+            let status = row.status();
+            let Phase::Ended(
+                first @ (End::TimedOut | End::Preempted | End::NodeFailure | End::Requeued { .. }),
+            ) = status.phase
+            else {
+                return Ok(Report::Known(status));
+            };
+            // Such a job may get a successor, unless it was also cancelled.
+            let end = match self.ends.get(&id) {
+                Some(end) => *end,
+                None => {
+                    let words = ["job", "eventlog", "--format=json", &job.id.id];
+                    let log = Instance::of(&job.id).call(words, "show the job's events")?;
+                    *self.ends.entry(id).or_insert(eventlog::end(&log.stdout).unwrap_or(first))
+                }
+            };
+            Ok(Report::Known(Status { phase: Phase::Ended(end), ..status }))
+        };
+        jobs.iter().map(report).collect()
+    }
+}
