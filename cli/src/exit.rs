@@ -65,6 +65,8 @@ pub enum Error {
     Message(Exit, String),
     /// The reader has all that it wants, as `head` has after ten lines.
     ClosedPipe,
+    /// There is nothing more to say.
+    Silent(Exit),
 }
 
 impl Error {
@@ -84,6 +86,7 @@ impl Error {
                 exit
             }
             Self::ClosedPipe => Exit::SUCCESS,
+            Self::Silent(exit) => exit,
         }
     }
 }

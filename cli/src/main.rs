@@ -6,6 +6,7 @@ mod output;
 mod session;
 mod show;
 mod sweep;
+mod tails;
 mod verbs;
 mod waiting;
 

@@ -3,10 +3,12 @@
 use std::{
     fmt::Display,
     io::{self, Write},
+    os::fd::AsFd,
     sync::{LazyLock, Mutex},
 };
 
 use indicatif::MultiProgress;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
 
 use crate::exit::{Error, Exit, Result};
@@ -28,6 +30,17 @@ pub fn bytes(bytes: &[u8]) -> Result<()> {
 
 pub fn write(mut stream: impl Write, bytes: &[u8]) -> Result<()> {
     BARS.suspend(|| stream.write_all(bytes).and_then(|()| stream.flush())).map_err(cannot_write)
+}
+
+/// Ends a verb that follows something once its reader has gone, even if there is nothing to print.
+pub fn check_reader() -> Result<()> {
+    let stdout = io::stdout();
+    let mut watched = [PollFd::new(stdout.as_fd(), PollFlags::empty())];
+    let _ = poll(&mut watched, PollTimeout::ZERO);
+    match watched[0].revents().is_some_and(|heard| heard.contains(PollFlags::POLLERR)) {
+        true => Err(Error::ClosedPipe),
+        false => Ok(()),
+    }
 }
 
 /// Prints a line. What a user or a job supplied must have been through [`one_line`] or [`printable`].

@@ -30,6 +30,14 @@ impl Session {
         Ok(executor.with(self.login.iter().fold(Options::new(), Options::login)))
     }
 
+    /// The start of a command line that reaches the same jobs.
+    pub fn as_typed(&self) -> String {
+        let folder = self.folder.as_ref().map(|folder| folder.display().to_string());
+        let given = [("--folder", &folder), ("--login", &self.login)];
+        let flags = given.into_iter().filter_map(|(flag, value)| Some([flag, value.as_deref()?]));
+        crate::show::command(std::iter::once("sendoff").chain(flags.flatten()))
+    }
+
     /// The job that an id, the start of one, a name, a key or a scheduler's id stands for.
     pub fn find(&self, id: &str) -> Result<Handle> {
         Ok(self.executor()?.find(id)?)

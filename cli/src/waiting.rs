@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use sendoff::{Handle, JobId, State};
+use sendoff::{Handle, State};
 use signal_hook::{
     consts::{SIGINT, SIGTERM},
     iterator::Signals,
@@ -58,11 +58,15 @@ fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
 
 /// Makes Ctrl-C and SIGTERM end the program with these words, since they do not end the jobs.
 pub fn on_interrupt(say: String) -> Result<()> {
+    static WORDS: Mutex<Option<String>> = Mutex::new(None);
+    if lock(&WORDS).replace(say).is_some() {
+        return Ok(());
+    }
     let mut signals = Signals::new([SIGINT, SIGTERM]).map_err(no_thread)?;
     spawn(move || {
         for signal in signals.forever() {
             hide_bars();
-            output::complain(&say);
+            lock(&WORDS).iter().for_each(|words| output::complain(words));
             // A shell ends its loop only for a program that died of the signal.
             let _ = signal_hook::low_level::emulate_default_handler(signal);
         }
@@ -146,13 +150,13 @@ impl Waiting {
     }
 
     /// The next job to finish. `None` once all have, or after `patience`.
-    pub fn next(&self, patience: Duration) -> Result<Option<(JobId, State)>> {
+    pub fn next(&self, patience: Duration) -> Result<Option<(Handle, State)>> {
         if lock(&self.board).unfinished.is_empty() {
             return Ok(None);
         }
         let Ok((job, state)) = self.endings.1.recv_timeout(patience) else { return Ok(None) };
         lock(&self.board).unfinished.retain(|other| other.id() != job.id());
-        Ok(Some((job.id(), state?)))
+        Ok(Some((job, state?)))
     }
 
     /// Waits for all, and says whether they finished in time.

@@ -24,12 +24,8 @@ pub struct Ls {
     #[arg(short, long, conflicts_with = "limit")]
     all: bool,
     /// Only those in these states, such as pending,running
-    #[arg(short, long, value_name = "STATES", value_delimiter = ',', value_parser = state)]
+    #[arg(short, long, value_name = "STATES", value_delimiter = ',', value_parser = super::by_name::<State>)]
     state: Vec<State>,
-}
-
-fn state(text: &str) -> Result<State, serde_json::Error> {
-    serde_json::from_value(text.trim().to_lowercase().into())
 }
 
 /// A job, or each item of an array.

@@ -1,10 +1,17 @@
 //! The verbs, a file each.
 
-mod ls;
+mod completions;
+mod control;
+mod events;
+mod logs;
+pub mod ls;
+mod restart;
 mod result;
+mod run;
 mod status;
 mod submit;
 mod wait;
+mod watch;
 
 use crate::{exit::Result, session::Session};
 
@@ -29,14 +36,44 @@ macro_rules! verbs {
 verbs! {
     /// Queue a command, or a sweep of commands, and print its id
     Submit(submit::Submit),
+    /// Submit, print the logs until the job has finished, and exit with the command's code
+    Run(run::Run),
     /// List the latest jobs, or the items of an array
     Ls(ls::Ls),
     /// Show a job's state, attempts and use of resources
     Status(status::Status),
     /// Wait until jobs have finished
     Wait(wait::Wait),
+    /// Show the progress of all unfinished jobs, or of some, until they have finished
+    Watch(watch::Watch),
     /// Wait for a job and print its value as JSON; for an array, a line for each item
     Result(result::Results),
+    /// Print what a job has printed
+    Logs(logs::Logs),
+    /// Print the history of a job, or of the whole folder
+    Events(events::Events),
+    /// Cancel jobs; one that is resumable saves first
+    Cancel(control::Cancel),
+    /// Keep waiting jobs from starting
+    Hold(control::Hold),
+    /// Let held jobs start
+    Release(control::Release),
+    /// Interrupt running jobs and queue them again, as a preemption would
+    Requeue(control::Requeue),
+    /// Run finished jobs again, from their checkpoints unless they had completed
+    Restart(restart::Restart),
+    /// Change the options of waiting jobs
+    Update(control::Update),
+    /// Send a signal to every process of running jobs
+    Signal(control::Signal),
+    /// Print a shell's completion script
+    Completions(completions::Completions),
+}
+
+/// Reads a value of one of the SDK's enums by its name in JSON.
+fn by_name<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, String> {
+    let value = serde_json::from_value(text.trim().to_lowercase().into());
+    value.map_err(|why| why.to_string().replace("unknown variant", "there is no"))
 }
 
 fn no_such_rank(job: sendoff::JobId, ranks: usize) -> crate::exit::Error {

@@ -12,6 +12,7 @@ use crate::{
     session::Session,
     show,
     sweep::{Sweep, SweepFlags},
+    waiting,
 };
 
 /// So many of a sweep's commands are shown by `--dry-run`.
@@ -55,6 +56,8 @@ impl Work {
 
     pub fn submit(&self, session: &Session) -> Result<Handle> {
         let (executor, sweep) = self.prepare(session)?;
+        let (sendoff, unsure) = (session.as_typed(), "interrupted while submitting");
+        waiting::on_interrupt(format!("{unsure}; `{sendoff} ls` shows whether the job is queued"))?;
         let id: JobId = match &sweep {
             Some(sweep) => {
                 executor.map_commands(sweep.commands().map(|(_, command)| command))?.id()

@@ -1,0 +1,43 @@
+//! `sendoff logs`.
+
+use sendoff::Stream;
+
+use crate::{
+    exit::{Exit, Result},
+    session::Session,
+    tails::Tails,
+};
+
+#[derive(clap::Args)]
+pub struct Logs {
+    /// An id or its start, a name, a key or a scheduler's id
+    id: String,
+    /// Go on, across requeues, until the job has finished
+    #[arg(short, long)]
+    follow: bool,
+    /// Only this item of an array, which ID_N names too
+    #[arg(long, value_name = "N")]
+    item: Option<u64>,
+    /// Only this rank
+    #[arg(long, value_name = "N")]
+    rank: Option<u32>,
+    /// Only stdout or stderr, printed to standard output [default: each to the stream of its name]
+    #[arg(long, value_parser = super::by_name::<Stream>)]
+    stream: Option<Stream>,
+}
+
+impl Logs {
+    pub fn run(self, session: &Session) -> Result {
+        let mut job = session.find(&self.id)?;
+        if let Some(index) = self.item {
+            job = session.find(&job.id().item(index).to_string())?;
+        }
+        let ranks = match (self.rank, job.info()?.ranks) {
+            (None, all) => (0..all).collect(),
+            (Some(rank), all) if rank < all => vec![rank],
+            (Some(_), all) => return Err(super::no_such_rank(job.id(), all as usize)),
+        };
+        Tails { ranks, stream: self.stream, json: session.json }.print(&job, self.follow)?;
+        Ok(Exit::SUCCESS)
+    }
+}

@@ -1,0 +1,58 @@
+//! `sendoff run`.
+
+use sendoff::{Handle, State};
+use signal_hook::consts::SIGPIPE;
+
+use super::submit::Work;
+use crate::{
+    exit::{Error, Exit, Result},
+    output,
+    session::Session,
+    show,
+    tails::Tails,
+    waiting,
+};
+
+#[derive(clap::Args)]
+pub struct Run {
+    #[command(flatten)]
+    work: Work,
+}
+
+impl Run {
+    pub fn run(self, session: &Session) -> Result {
+        let job = self.work.submit(session)?;
+        let (id, sendoff) = (job.id(), session.as_typed());
+        let left = format!(
+            "job {id} goes on\n  to reattach: {sendoff} logs -f {id}\n  to cancel:   {sendoff} cancel {id}"
+        );
+        waiting::on_interrupt(left.clone())?;
+        log::info!("following job {id}");
+        follow(session, &job).map_err(|error| {
+            if !job.state().is_ok_and(State::is_finished) {
+                output::complain(&left);
+            }
+            match error {
+                // Success here would be taken for the command's.
+                Error::ClosedPipe => Error::Silent(Exit::signalled(SIGPIPE)),
+                other => other,
+            }
+        })
+    }
+}
+
+fn follow(session: &Session, job: &Handle) -> Result {
+    let ranks = (0..job.info()?.ranks).collect();
+    Tails { ranks, stream: None, json: session.json }.print(job, true)?;
+    let info = job.info()?;
+    if session.json {
+        output::json(&info)?;
+    }
+    let Some(failure) = &info.failure else { return Ok(Exit::of_state(info.state)) };
+    Err(match &info.counts {
+        Some(counts) => {
+            Error::new(Exit::FAILED, format!("job {}: {}", info.id, show::counts(counts)))
+        }
+        None => Error::new(Exit::of_failure(failure), format!("job {}: {failure}", info.id)),
+    })
+}

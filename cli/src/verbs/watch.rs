@@ -1,0 +1,103 @@
+//! `sendoff watch`.
+
+use std::{
+    collections::{HashMap, HashSet},
+    time::{Duration, Instant},
+};
+
+use sendoff::{Handle, Info, JobId};
+
+use super::ls;
+use crate::{
+    exit::{Error, Exit, Result},
+    output,
+    session::Session,
+    show,
+    waiting::{self, Timeout, Waiting},
+};
+
+const PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+pub struct Watch {
+    /// An id or its start, a name, a key or a scheduler's id [default: every unfinished job]
+    #[arg(value_name = "ID")]
+    ids: Vec<String>,
+    #[command(flatten)]
+    timeout: Timeout,
+}
+
+/// Prints a line for a job whenever that would differ from its last.
+struct Changes {
+    json: bool,
+    last: HashMap<JobId, String>,
+}
+
+impl Changes {
+    fn tell(&mut self, info: &Info) -> Result<()> {
+        let [id, title, state, .., note] = ls::row(info);
+        let line = format!("{id}  {title}  {state}  {note}");
+        match self.last.insert(info.id, line.clone()) {
+            Some(last) if last == line => Ok(()),
+            _ if self.json => output::json(info),
+            _ => output::line(line.trim_end()),
+        }
+    }
+}
+
+impl Watch {
+    pub fn run(self, session: &Session) -> Result {
+        let (deadline, executor) = (self.timeout.start(), session.executor()?);
+        let (mut jobs, mut known) = (session.find_all(&self.ids)?, HashSet::new());
+        let is_of_folder = self.ids.is_empty();
+        if is_of_folder {
+            ls::survey(session, executor.jobs(), usize::MAX, |job, info| {
+                known.insert(info.id);
+                jobs.extend((!info.state.is_finished()).then(|| job.clone()));
+                Ok(true)
+            })?;
+            jobs.reverse();
+        }
+        if jobs.is_empty() {
+            log::info!("no job in {} is waiting or running", executor.folder().display());
+        }
+        waiting::on_interrupt("stopped watching; the jobs go on".into())?;
+        let mut waiting = Waiting::new(&jobs)?;
+        let has_bars =
+            !output::BARS.is_hidden() && console::Term::stdout().is_term() && !session.json;
+        let (mut changes, mut exit) =
+            (Changes { json: session.json, last: HashMap::new() }, Exit::SUCCESS);
+        let mut pause = Duration::ZERO;
+        loop {
+            let next_look = Instant::now() + pause.min(deadline.left());
+            while let Some((job, state)) =
+                waiting.next(next_look.saturating_duration_since(Instant::now()))?
+            {
+                exit = exit.max(Exit::of_state(state));
+                changes.tell(&job.info()?)?;
+            }
+            let began = Instant::now();
+            if is_of_folder {
+                let new: Vec<Handle> =
+                    executor.jobs().flatten().take_while(|job| known.insert(job.id())).collect();
+                new.iter().rev().try_for_each(|job| waiting.add(job))?;
+            }
+            let unfinished = waiting.unfinished();
+            if !has_bars {
+                unfinished.iter().try_for_each(|job| changes.tell(&job.info()?))?;
+            }
+            if unfinished.is_empty() {
+                return Ok(exit);
+            }
+            if deadline.left().is_zero() {
+                let left = show::counted(unfinished.len(), "job");
+                return Err(Error::new(
+                    Exit::TIMEOUT,
+                    format!("the timeout has passed, with {left} unfinished"),
+                ));
+            }
+            output::check_reader()?;
+            pause = PAUSE.max(began.elapsed() * 4);
+        }
+    }
+}
