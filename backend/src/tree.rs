@@ -51,13 +51,30 @@ pub fn kill_all() {
 
 /// The anonymous and shared memory that the descendants have in RAM.
 pub fn resident_bytes() -> u64 {
+    resident().iter().map(|(_, bytes)| bytes).sum()
+}
+
+/// The child that, with its own descendants, has the most memory in RAM.
+pub fn greediest_of(children: &[u32]) -> Option<u32> {
+    let processes = resident();
+    children.iter().copied().max_by_key(|child| {
+        let mut family = std::collections::HashSet::from([*child]);
+        let own = processes.iter().filter(|(process, _)| {
+            process.pid == *child || family.contains(&process.parent) && family.insert(process.pid)
+        });
+        own.map(|(_, bytes)| bytes).sum::<u64>()
+    })
+}
+
+fn resident() -> Vec<(Process, u64)> {
     let processes = own(Duration::ZERO);
     // Proportional sizes are slow to read, but do not count a forked child's pages twice.
-    let shares = |pid| {
-        (processes.len() > 1).then(|| bytes(pid, "smaps_rollup", ["Pss_Anon:", "Pss_Shmem:"]))?
-    };
+    let are_several = processes.len() > 1;
+    let shares =
+        |pid| are_several.then(|| bytes(pid, "smaps_rollup", ["Pss_Anon:", "Pss_Shmem:"]))?;
     let size = |pid| shares(pid).or_else(|| bytes(pid, "status", ["RssAnon:", "RssShmem:"]));
-    processes.iter().filter_map(|process| size(process.pid)).sum()
+    let sized = processes.into_iter().map(|process| (size(process.pid).unwrap_or(0), process));
+    sized.map(|(bytes, process)| (process, bytes)).collect()
 }
 
 fn bytes(pid: u32, file: &str, fields: [&str; 2]) -> Option<u64> {

@@ -86,7 +86,7 @@ impl<'a> Claims<'a> {
         while let Some((held, setback)) = self.left.pop() {
             if claim.take(&self.dir.claim_path(held.range, held.take))? {
                 if let Some(setback) = setback {
-                    self.charge(held, setback)?;
+                    self.charge(held, self.benefit_of_the_doubt(held, setback)?)?;
                 }
                 return Ok(Some(held));
             }
@@ -100,6 +100,21 @@ impl<'a> Claims<'a> {
             }
         }
         Ok(None)
+    }
+
+    /// When a whole worker is killed for its memory, any of its slots may have been the cause, so
+    /// an item is blamed only if it has been through the loss of a worker before.
+    fn benefit_of_the_doubt(&self, held: Held, setback: Setback) -> Result<Setback> {
+        if !matches!(setback, Setback::Failed(_)) || self.settings.slots.unwrap_or(1) == 1 {
+            return Ok(setback);
+        }
+        let view = self.view(held)?;
+        let is_suspect = |place| view.setbacks(place).contains(&Setback::WorkerLost);
+        Ok(if view.first_unfinished().is_some_and(is_suspect) {
+            setback
+        } else {
+            Setback::WorkerLost
+        })
     }
 
     fn view(&self, held: Held) -> Result<RangeView> {

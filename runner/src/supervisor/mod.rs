@@ -304,8 +304,12 @@ impl Supervisor<'_> {
         if !self.processes.is_empty()
             && allowance.is_some_and(|allowance| tree::resident_bytes() > allowance)
         {
-            self.forced = Some(Failure::OutOfMemory);
-            self.kill();
+            if self.job.is_packed() {
+                worker::kill_greediest(&mut self.processes);
+            } else {
+                self.forced = Some(Failure::OutOfMemory);
+                self.kill();
+            }
         }
         Ok(())
     }

@@ -51,6 +51,8 @@ pub(super) struct TaskProcess {
     panic: Option<Failure>,
     said: Option<(Ending, Instant)>,
     pub status: Option<ExitStatus>,
+    /// The supervisor has killed it for its memory.
+    pub is_over_memory: bool,
 }
 
 impl TaskProcess {
@@ -85,6 +87,7 @@ impl TaskProcess {
             panic: None,
             said: None,
             status: None,
+            is_over_memory: false,
         })
     }
 
@@ -138,7 +141,7 @@ impl TaskProcess {
         };
         let was_killed =
             matches!(failure, Failure::Signal { signal: 9 } | Failure::Exit { code: 137 });
-        Some(Ending::Failed(if was_killed && self.oom_kills.has_risen() {
+        Some(Ending::Failed(if was_killed && (self.is_over_memory || self.oom_kills.has_risen()) {
             Failure::OutOfMemory
         } else {
             failure

@@ -19,6 +19,7 @@ use super::{
     LOOK_EVERY, Supervisor, TICK,
     claims::{Claims, Held},
     complain,
+    process::TaskProcess,
 };
 use crate::{child::wire::Order, job::observe};
 
@@ -60,6 +61,20 @@ pub(super) fn run(supervisor: &mut Supervisor) -> Result<Ending> {
     }
     let slots = (0..count).map(|_| Slot::default()).collect();
     Worker { supervisor, claims, slots, swept: Instant::now(), has_progressed: false }.run()
+}
+
+/// Frees memory as the kernel would, so that the other slots' items go on.
+pub(super) fn kill_greediest(processes: &mut [TaskProcess]) {
+    let pid = |process: &TaskProcess| process.pid.as_raw() as u32;
+    let greediest = tree::greediest_of(&processes.iter().map(pid).collect::<Vec<_>>());
+    // One that is on its way out may be about to free enough.
+    let is_leaving = |process: &TaskProcess| process.is_over_memory && process.status.is_none();
+    if !processes.iter().any(is_leaving)
+        && let Some(process) = processes.iter_mut().find(|process| Some(pid(process)) == greediest)
+    {
+        process.is_over_memory = true;
+        process.kill();
+    }
 }
 
 impl Worker<'_, '_> {
