@@ -35,6 +35,11 @@ pub trait Backend: Send + Sync {
     /// Asks whether the scheduler would take the submission, and gives its words. Queues nothing.
     fn check(&self, launch: &Launch) -> Result<String>;
 
+    /// Like [`check`](Self::check), but a queue that is full for now is no refusal.
+    fn would_take(&self, launch: &Launch) -> Result<()> {
+        self.check(launch).map(drop)
+    }
+
     /// Queues the script, which is already at `launch.script`.
     ///
     /// After an error of the kind `Refused` or `Invalid` nothing is queued. After any other it may be.

@@ -55,6 +55,16 @@ fn sbatch(launch: &Launch) -> Result<Command> {
     Ok(sbatch)
 }
 
+fn test_only(launch: &Launch) -> Result<command::Output> {
+    let text = render::script(launch)?;
+    let script = tempfile::tempfile().and_then(|mut file| {
+        file.write_all(text.as_bytes())?;
+        file.rewind().map(|()| file)
+    });
+    let script = script.doing("write a temporary file in", &env::temp_dir())?;
+    command::run(sbatch(launch)?.arg("--test-only").stdin(script), DEADLINE)
+}
+
 fn receipt(launch: &Launch, id: SchedulerId) -> Receipt {
     if launch.slots.is_some() { Receipt::Array(id) } else { Receipt::Jobs(vec![id]) }
 }
@@ -92,13 +102,20 @@ impl Backend for Slurm {
     }
 
     fn check(&self, launch: &Launch) -> Result<String> {
-        let text = render::script(launch)?;
-        let script = tempfile::tempfile().and_then(|mut file| {
-            file.write_all(text.as_bytes())?;
-            file.rewind().map(|()| file)
-        });
-        let script = script.doing("write a temporary file in", &env::temp_dir())?;
-        Ok(client::call(sbatch(launch)?.arg("--test-only").stdin(script), "take the job")?.words())
+        let output = test_only(launch)?;
+        if output.succeeded() {
+            Ok(output.words())
+        } else {
+            Err(client::failure(&output, "take the job"))
+        }
+    }
+
+    fn would_take(&self, launch: &Launch) -> Result<()> {
+        let output = test_only(launch)?;
+        match output.succeeded() || parse::is_queue_full(&output.stderr) {
+            true => Ok(()),
+            false => Err(client::failure(&output, "take the job")),
+        }
     }
 
     fn submit(&self, launch: &Launch) -> Result<Submitted> {

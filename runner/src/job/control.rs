@@ -1,10 +1,12 @@
 //! What a user does to a job that exists: cancel, hold, restart and the like.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use sendoff_backend::{Control, Queued, Settings};
 use sendoff_store::{
     ErrorKind, Result, Selection, error, files,
-    packed::{PassDir, Verdict},
+    packed::{Pass, PassDir, Verdict},
     unit::{Ban, Ticket},
 };
 
@@ -16,13 +18,36 @@ use super::{
 /// What a job is made of, which a restart cannot change.
 const FIXED: [&str; 3] = ["codec", "snapshot", "resume_from"];
 
+/// Items that restart with the same settings and environment.
+struct Group {
+    options: Settings,
+    like: Arc<Batch>,
+    items: Selection,
+    /// Those that had completed, and so start without their checkpoints.
+    fresh: Selection,
+    /// One for each item, unless they are packed.
+    views: Vec<View>,
+}
+
+impl Group {
+    fn add(&mut self, item: u64, has_completed: bool) {
+        self.items.push(item);
+        if has_completed {
+            self.fresh.push(item);
+        }
+    }
+}
+
 impl StoredJob {
     fn unfinished(&self, units: impl IntoIterator<Item = u64>) -> Result<Vec<View>> {
         let views = units.into_iter().map(|index| self.look(index));
         views.filter(|view| !view.as_ref().is_ok_and(View::is_finished)).collect()
     }
 
-    fn queued<'a>(&self, views: impl IntoIterator<Item = &'a View>) -> Result<Vec<Queued>> {
+    pub(super) fn queued<'a>(
+        &self,
+        views: impl IntoIterator<Item = &'a View>,
+    ) -> Result<Vec<Queued>> {
         views
             .into_iter()
             .filter_map(|view| Some(self.place(view).transpose()?.map(|place| place.queued)))
@@ -127,12 +152,20 @@ impl StoredJob {
             }
             _ => {}
         }
-        let jobs = self.queued(&views)?;
-        if jobs.len() < views.len() {
+        let (mut jobs, mut backlog) = (Vec::new(), Vec::new());
+        for view in &views {
+            match self.place(view)? {
+                Some(place) => jobs.push(place.queued),
+                None => backlog.push(view),
+            }
+        }
+        // Only the scheduler can say whether it takes an update.
+        if jobs.is_empty() && matches!(control, Control::Update(_)) {
             return refuse("it is still being submitted; try again when that is done");
         }
         self.tell(&jobs, control)?;
-        views.iter().try_for_each(|view| self.record(view, control))
+        views.iter().try_for_each(|view| self.record(view, control))?;
+        self.tell(&self.queued(backlog)?, control)
     }
 
     fn record(&self, view: &View, control: &Control) -> Result<()> {
@@ -154,9 +187,11 @@ impl StoredJob {
     }
 
     /// Opens a new run of finished items, with `changes` on top of their settings.
-    /// Returns the batch, unless there was nothing to restart.
-    pub fn restart(&self, items: &Selection, changes: Settings) -> Result<Option<Batch>> {
-        let Some(first) = items.get(0) else { return Ok(None) };
+    /// Returns a batch for each set of settings among them.
+    pub fn restart(&self, items: &Selection, mut changes: Settings) -> Result<Vec<Batch>> {
+        if items.is_empty() {
+            return Ok(Vec::new());
+        }
         if let Some(name) = changes.names().into_iter().find(|name| FIXED.contains(name)) {
             return Err(error::invalid(format!(
                 "a restart cannot change `{name}`; submit a new job, with resume_from"
@@ -167,27 +202,79 @@ impl StoredJob {
                 "a restart cannot pack a job that had no `workers`; map its items again",
             ));
         }
-        let batch = match self.is_packed() {
-            true => self.restart_packed(items, changes)?,
-            false => self.restart_units(&self.look(first)?, items, changes)?,
-        };
-        Ok(Some(batch))
-    }
-
-    fn batch_with(
-        &self,
-        like: &View,
-        units: impl FnOnce(&Settings) -> Selection,
-        mut changes: Settings,
-    ) -> Result<Batch> {
-        let mut options = self.settings(like)?;
-        (options.hold, options.begin) = (None, None);
         environment::anchor_paths(&mut changes)?;
         self.check_references(&changes)?;
-        options.overlay(changes);
-        options.validate()?;
-        self.backend.accept(&options)?;
-        let mut batch = self.batch(&like.ticket.batch)?.again(units(&options), options);
+        let groups = self.group(items, &changes)?;
+        // Settings that are refused must not cost any item its outcome, so all are checked first.
+        let mut batches = Vec::new();
+        for group in &groups {
+            batches.push(self.batch_for(group)?);
+        }
+        let mut previous = Vec::new();
+        for (group, batch) in groups.into_iter().zip(&mut batches) {
+            if batch.options.max_running.is_some() {
+                batch.behind = previous;
+            }
+            match self.is_packed() {
+                true => self.restart_packed(group, batch)?,
+                false => self.restart_units(group, batch)?,
+            }
+            previous = self.frontier(batch)?.1;
+        }
+        Ok(batches)
+    }
+
+    /// Sorts finished items by what they would be restarted with.
+    fn group(&self, items: &Selection, changes: &Settings) -> Result<Vec<Group>> {
+        let mut groups: Vec<Group> = Vec::new();
+        let join = |groups: &mut Vec<Group>, like: &View| -> Result<usize> {
+            let mut options = self.settings(like)?;
+            (options.hold, options.begin) = (None, None);
+            options.overlay(changes.clone());
+            let like = self.batch(&like.ticket.batch)?;
+            let fits = |group: &Group| {
+                group.options == options && group.like.environment == like.environment
+            };
+            Ok(groups.iter().position(fits).unwrap_or_else(|| {
+                let (items, fresh, views) = Default::default();
+                groups.push(Group { options, like, items, fresh, views });
+                groups.len() - 1
+            }))
+        };
+        if !self.is_packed() {
+            for index in items.iter() {
+                let view = self.look(index)?;
+                let outcome = view.outcome()?.ok_or_else(|| self.still_going(index))?;
+                let at = join(&mut groups, &view)?;
+                groups[at].add(index, outcome.failure.is_none());
+                groups[at].views.push(view);
+            }
+            return Ok(groups);
+        }
+        let (passes, mut of_pass) = (self.packed().passes()?.to_vec(), Vec::new());
+        for pass in passes {
+            of_pass.push((join(&mut groups, &self.look(pass.workers.start)?)?, pass));
+        }
+        let mut reader = self.packed();
+        for index in items.iter() {
+            let verdict = reader.verdict(index)?.ok_or_else(|| self.still_going(index))?;
+            let latest = of_pass.iter().rfind(|(_, pass)| pass.items.position(index).is_some());
+            let (at, _) = latest.ok_or_else(|| self.still_going(index))?;
+            groups[*at].add(index, verdict == Verdict::Completed);
+        }
+        groups.retain(|group| !group.items.is_empty());
+        Ok(groups)
+    }
+
+    /// A batch that the scheduler would take. A packed one's workers get their numbers later.
+    fn batch_for(&self, group: &Group) -> Result<Batch> {
+        group.options.validate()?;
+        self.backend.accept(&group.options)?;
+        let units = match group.options.workers {
+            Some(workers) => (0..group.items.len().min(workers.into())).into(),
+            None => group.items.clone(),
+        };
+        let mut batch = group.like.again(units, group.options.clone());
         if batch.units.len() > batch.options.jobs_allowed() {
             return Err(too_many_jobs(batch.options.jobs_allowed()));
         }
@@ -199,7 +286,10 @@ impl StoredJob {
                 &environment::extract(variables, &mut batch.options),
             )?;
         }
-        self.write_batch(&batch).map(|()| batch)
+        match self.backend.would_take(&self.launch(&batch, 0, 1)?) {
+            Err(error) if error.kind() != ErrorKind::Unreachable => Err(error),
+            _ => Ok(batch),
+        }
     }
 
     fn still_going(&self, index: u64) -> sendoff_store::Error {
@@ -208,81 +298,50 @@ impl StoredJob {
         error::new(ErrorKind::Refused, message)
     }
 
-    fn restart_units(&self, like: &View, items: &Selection, changes: Settings) -> Result<Batch> {
-        let mut tickets = Vec::new();
-        for index in items.iter() {
-            let view = self.look(index)?;
-            let outcome = view.outcome()?.ok_or_else(|| self.still_going(index))?;
-            let run = view.ticket.run + 1;
-            let life = if outcome.failure.is_none() { run } else { view.ticket.life };
-            tickets.push((view.ticket_number + 1, run, life, view.attempts(), view.unit));
-        }
-        let batch = self.batch_with(like, |_| items.clone(), changes)?;
-        self.open_run(&batch, || {
+    fn restart_units(&self, group: Group, batch: &Batch) -> Result<()> {
+        self.open_run(batch, || {
             let mut is_any_ours = false;
-            for (position, (number, run, life, after_attempt, unit)) in (0..).zip(tickets) {
+            for (position, view) in (0..).zip(&group.views) {
+                let run = view.ticket.run + 1;
                 let ticket = Ticket {
                     run,
-                    life,
+                    life: group.fresh.position(view.index).map_or(view.ticket.life, |_| run),
                     batch: batch.name.clone(),
                     position,
                     time: Timestamp::now(),
-                    after_attempt,
+                    after_attempt: view.attempts(),
                 };
-                is_any_ours |= unit.claim(number, &ticket)?;
+                is_any_ours |= view.unit.claim(view.ticket_number + 1, &ticket)?;
             }
             Ok(is_any_ours)
-        })?;
-        Ok(batch)
+        })
     }
 
-    fn restart_packed(&self, items: &Selection, changes: Settings) -> Result<Batch> {
-        let mut fresh = Selection::default();
+    fn restart_packed(&self, group: Group, batch: &mut Batch) -> Result<()> {
+        let raced = || {
+            error::new(ErrorKind::Refused, "another restart of this array came first; try again")
+        };
         let mut reader = self.packed();
         let last = reader.passes()?.last().cloned().ok_or_else(|| self.still_going(0))?;
-        for index in items.iter() {
-            if reader.verdict(index)?.ok_or_else(|| self.still_going(index))? == Verdict::Completed
-            {
-                fresh.push(index);
-            }
+        // As of that pass, so that of two restarts at once only one runs an item.
+        for index in group.items.iter() {
+            reader.verdict(index)?.ok_or_else(raced)?;
         }
         drop(reader);
-        let first = last.workers.end;
-        let workers = |options: &Settings| {
-            (first..first + items.len().min(options.workers.unwrap_or(1).into())).into()
-        };
-        let batch = self.batch_with(&self.look(last.workers.start)?, workers, changes)?;
-        let pass = sendoff_store::packed::Pass {
-            fresh,
-            ..new_pass(last.number + 1, items.clone(), &batch)
-        };
-        self.open_run(&batch, || match PassDir::of(&self.dir, pass.number).claim(&pass)? {
+        batch.units = (last.workers.end..last.workers.end + batch.units.len()).into();
+        let pass = Pass { fresh: group.fresh, ..new_pass(last.number + 1, group.items, batch) };
+        self.open_run(batch, || match PassDir::of(&self.dir, pass.number).claim(&pass)? {
             true => Ok(true),
-            false => Err(error::new(
-                ErrorKind::Refused,
-                "another restart of this array came first; try again",
-            )),
-        })?;
-        Ok(batch)
+            false => Err(raced()),
+        })
     }
 
     /// Queues the batch if `claim` wins anything for it.
     fn open_run(&self, batch: &Batch, claim: impl FnOnce() -> Result<bool>) -> Result<()> {
-        // Settings that the scheduler refuses must not cost a job its outcome, so it is asked first.
-        let count = batch.units.len().min(1);
-        match self.backend.check(&self.launch(batch, 0, count)?) {
-            Err(error) if error.kind() != ErrorKind::Unreachable && !is_queue_full(&error) => {
-                return Err(error);
-            }
-            _ => {}
-        }
+        self.write_batch(batch)?;
         let _in_hand = self.take_in_hand(&batch.name);
         let claimed = claim();
         files::touch(&self.dir.join("restarts").join(&batch.name))?;
         if claimed? { self.dispatch_or_fail(batch, Patience::Wait) } else { Ok(()) }
     }
-}
-
-fn is_queue_full(error: &sendoff_store::Error) -> bool {
-    error.to_string().contains("MaxSubmit")
 }

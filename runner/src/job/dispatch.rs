@@ -18,7 +18,11 @@ use sendoff_store::{
     unit::Ticket,
 };
 
-use super::{Batch, SHARD, StoredJob, View, batch::Part, environment};
+use super::{
+    Batch, SHARD, StoredJob, View,
+    batch::{FIRST_BATCH, Part},
+    environment,
+};
 use crate::{Kind, lock, role};
 
 /// How often a submission that got no answer is looked for and made again.
@@ -60,7 +64,7 @@ impl StoredJob {
     }
 
     /// The first position that the scheduler does not have, and the part before it.
-    fn frontier(&self, batch: &Batch) -> Result<(u64, Vec<SchedulerId>)> {
+    pub(super) fn frontier(&self, batch: &Batch) -> Result<(u64, Vec<SchedulerId>)> {
         let last = self.part_near(&batch.name, batch.units.len().saturating_sub(1))?;
         Ok(last
             .map_or((0, Vec::new()), |part| (part.first + part.count, part.receipt.all().to_vec())))
@@ -126,47 +130,61 @@ impl StoredJob {
     /// After an error, [`has_begun`](Self::has_begun) tells whether some of it is queued.
     pub(super) fn dispatch(&self, batch: &Batch, patience: Patience) -> Result<()> {
         let most = if batch.is_array { self.backend.max_slots()?.max(1) } else { 1 };
-        let (mut size, mut pause) = (most, Duration::ZERO);
+        let (mut size, mut pause, began) = (most, None::<Duration>, Instant::now());
         loop {
             let (first, previous) = self.frontier(batch)?;
             let count = size.min(batch.units.len().saturating_sub(first));
             if count == 0 || self.are_all_finished(batch, first)? {
                 return Ok(());
             }
-            let mut launch = self.launch(batch, first, count)?;
-            if first > 0
-                && batch.options.max_running.is_some()
-                && !self.backend.throttles_whole_maps()
-            {
-                // A scheduler throttles one array at a time, so the parts take turns.
-                launch.after = previous;
-            } else {
-                launch.after.extend(self.parents(&batch.options, false)?.behind());
+            let (count, settings) = self.alike(batch, first..first + count)?;
+            let mut launch = Launch { settings, ..self.launch(batch, first, count)? };
+            // A scheduler throttles one array at a time, so the parts take turns.
+            let takes_turns = first > 0 && !self.backend.throttles_whole_maps();
+            let turn = batch.options.max_running.filter(|_| takes_turns).map(u64::from);
+            match turn {
+                Some(_) => launch.after = previous,
+                None => launch.after.extend(self.parents(&batch.options, false)?.behind()),
             }
-            match self.submit(&launch)? {
+            let words = match self.submit(&launch)? {
+                Submitted::QueueFull(words) => words,
                 Submitted::Accepted(receipt) => {
                     self.keep_receipt(batch, first, count, &launch, receipt)?;
-                    size = most.min(count.saturating_mul(2));
-                }
-                Submitted::QueueFull(words) => {
-                    let _ = fs::remove_file(&launch.script);
-                    size = count.div_ceil(2);
-                    match (count, patience) {
-                        (2.., _) => {}
-                        (_, Patience::Leave) => return Ok(()),
-                        (_, Patience::Wait) => {
-                            if pause.is_zero() {
-                                sendoff_store::warn!(
-                                    "job {}: the queue is full, so submission waits: {words}",
-                                    self.spec.id
-                                );
-                            }
-                            pause = (pause * 2).clamp(Duration::from_secs(1), LONGEST_PAUSE);
-                            sleep(pause);
-                        }
+                    if let Err(error) = self.catch_up(batch, first..first + count, &launch.settings)
+                    {
+                        sendoff_store::warn!("job {}: {error}", self.spec.id);
                     }
+                    size = most.min(size.max(count.saturating_mul(2)));
+                    pause = pause.map(|pause| pause / 4);
+                    continue;
                 }
+            };
+            let _ = fs::remove_file(&launch.script);
+            // A part smaller than `max_running` would waste its turn, unless that turn has come.
+            let smallest = match turn {
+                Some(turn)
+                    if self.are_any_unfinished(batch, first.saturating_sub(turn)..first)? =>
+                {
+                    turn
+                }
+                _ => 1,
+            };
+            size = count.div_ceil(2).max(smallest).min(most);
+            if size < count {
+                continue;
             }
+            if patience == Patience::Leave {
+                return Ok(());
+            }
+            if pause.is_none() {
+                sendoff_store::warn!(
+                    "job {}: the queue is full, so submission waits: {words}",
+                    self.spec.id
+                );
+            }
+            let longer = pause.unwrap_or_default() * 2;
+            sleep(*pause.insert(longer.clamp(Duration::from_secs(1), LONGEST_PAUSE)));
+            self.expire_backlog(batch, first, began.elapsed())?;
         }
     }
 
@@ -253,6 +271,10 @@ impl StoredJob {
 
     /// Completes a submission that was cut short, unless its submitter is still at it.
     pub(super) fn adopt(&self, batch: &Batch) -> Result<()> {
+        self.adopt_with(batch, Patience::Leave)
+    }
+
+    pub(super) fn adopt_with(&self, batch: &Batch, patience: Patience) -> Result<()> {
         let (first, _) = self.frontier(batch)?;
         let is_abandoned =
             batch.submitter == Process::current() || batch.submitter.is_alive() == Some(false);
@@ -271,6 +293,17 @@ impl StoredJob {
         activities.insert(key.clone(), Activity::Dispatching);
         drop(activities);
         let _in_hand = InHand(key);
+        if first >= batch.units.len() {
+            return Ok(());
+        }
+        // Its submitter may have died before it took the key, which another job has by now.
+        if let Some(key) = self.spec.key.as_ref().filter(|_| batch.name == FIRST_BATCH)
+            && let holder = self.folder.claim_key(key, self.spec.id)?
+            && holder != self.spec.id
+        {
+            let message = format!("its submission was cut short, and job {holder} has its key");
+            return self.fail_rest(batch, &error::invalid(message));
+        }
         if self.spec.backend == Kind::Inline {
             return self.fail_rest(
                 batch,
@@ -303,7 +336,7 @@ impl StoredJob {
                 self.keep_receipt(batch, first, count, &launch, receipt)?;
             }
         }
-        match self.dispatch_or_fail(batch, Patience::Leave) {
+        match self.dispatch_or_fail(batch, patience) {
             Err(error) if matches!(error.kind(), ErrorKind::Refused | ErrorKind::Invalid) => Ok(()),
             other => other,
         }

@@ -1,5 +1,6 @@
 //! A job in its folder, without its types. Submitters, watchers and supervisors all work through it.
 
+mod backlog;
 mod batch;
 mod budget;
 mod contents;

@@ -97,7 +97,8 @@ impl Core {
     pub fn restart(self: &Arc<Self>, items: Selection, changes: Box<Settings>) -> Result<()> {
         self.job
             .restart(&items, Settings { login: None, ..*changes })?
-            .map_or(Ok(()), |batch| self.queued(&batch))
+            .iter()
+            .try_for_each(|batch| self.queued(batch))
     }
 
     pub fn failed_items(&self) -> Result<Selection> {
