@@ -1,5 +1,6 @@
 //! What the conformance suite and the cluster tests share.
 
+pub mod many;
 mod node;
 pub mod probe;
 pub mod submitter;

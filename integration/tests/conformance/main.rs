@@ -1,10 +1,17 @@
 //! What every back end must do alike.
 
+mod arrays;
 mod bad_input;
 mod basics;
 mod commands;
+mod dependencies;
 mod executors;
 mod failures;
+mod futures;
 mod handles;
 mod interruptions;
+mod keys;
+mod packed;
+mod ranks;
+mod retries;
 mod surroundings;

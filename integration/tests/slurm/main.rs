@@ -12,8 +12,10 @@ macro_rules! on_slurm {
 }
 
 mod faults;
+mod maps;
 mod outside;
 mod preemption;
+mod site_limits;
 mod submission;
 
 const SUBMITTER: &str = env!("CARGO_BIN_EXE_submitter");

@@ -1,0 +1,88 @@
+//! Jobs of several processes.
+
+use std::{collections::HashSet, io::Read};
+
+use anyhow::{Result, ensure};
+use sendoff::{Failure, Options, Stream, task};
+use sendoff_integration::{Bed, many::*, on_every_back_end};
+
+on_every_back_end!(
+    each_rank_has_its_place_log_and_result,
+    a_command_gets_the_variables_of_torch,
+    ranks_in_lockstep_resume_at_the_same_step,
+    the_first_failure_ends_the_job_and_is_its_cause,
+    a_result_needs_every_rank_of_one_attempt,
+);
+
+fn each_rank_has_its_place_log_and_result(bed: &Bed) -> Result<()> {
+    let job = bed.with(Options::new().nodes(2).tasks_per_node(2)).submit(task!(|ctx| {
+        println!("rank {}", ctx.rank());
+        let place = [ctx.rank(), ctx.world_size(), ctx.node_rank(), ctx.local_rank()];
+        Ok((place, ctx.hosts().len(), meet(ctx)?.len()))
+    }))?;
+    // Local ranks share one node, however many were asked for.
+    let (nodes, each) = if bed.name() == "local" { (1, 4) } else { (2, 2) };
+    let peers = |rank| if rank == 0 { 3 } else { 1 };
+    let expected = (0..4).map(|rank| ([rank, 4, rank / each, rank % each], nodes, peers(rank)));
+    assert_eq!(job.results()?, expected.collect::<Vec<_>>());
+    assert_eq!((job.result()?.0[0], job.info()?.ranks), (0, 4));
+    for rank in 0..4 {
+        assert_eq!(job.read_log(Stream::Stdout, rank, 0)?, format!("rank {rank}\n").as_bytes());
+    }
+    Ok(())
+}
+
+fn a_command_gets_the_variables_of_torch(bed: &Bed) -> Result<()> {
+    let script = r#"echo "[\"$RANK $WORLD_SIZE $LOCAL_RANK $LOCAL_WORLD_SIZE $GROUP_RANK\",
+        \"${MASTER_ADDR:?}:${MASTER_PORT:?}\"]" > "$SENDOFF_RESULT""#;
+    let job = bed.with(Options::new().tasks_per_node(2)).command(["sh", "-c", script])?;
+    let values = job.results()?.into_iter().map(|output| output.value.unwrap());
+    let (places, masters): (Vec<String>, HashSet<String>) =
+        values.map(|value| serde_json::from_value::<(String, String)>(value).unwrap()).unzip();
+    assert_eq!(places, ["0 2 0 2 0", "1 2 1 2 0"]);
+    assert_eq!(masters.len(), 1);
+    Ok(())
+}
+
+fn ranks_in_lockstep_resume_at_the_same_step(bed: &Bed) -> Result<()> {
+    let often = Options::new().checkpoint_interval(std::time::Duration::from_millis(100));
+    let job = bed.with(often.tasks_per_node(3)).submit(lockstep())?;
+    await_notes(bed.path("stepping"), 3);
+    job.requeue()?;
+    assert_resumed_together(&job.results()?, 3);
+    assert_eq!(job.info()?.attempts, 2);
+    Ok(())
+}
+
+fn the_first_failure_ends_the_job_and_is_its_cause(bed: &Bed) -> Result<()> {
+    let job = bed.with(Options::new().tasks_per_node(3)).submit(task!(|ctx| {
+        let mut peers = meet(ctx)?;
+        match ctx.rank() {
+            // It fails too, as soon as its peer has.
+            0 => peers.iter_mut().try_for_each(|peer| peer.read_exact(&mut [0]))?,
+            1 => await_notes("never", 1),
+            _ => panic!("rank two gives up"),
+        }
+        Ok(())
+    }))?;
+    let error = job.result().unwrap_err();
+    assert!(error.to_string().contains("in rank 2"), "{error}");
+    assert!(
+        matches!(error.failure(), Some(Failure::Panic { message, .. }) if message == "rank two gives up")
+    );
+    assert_eq!(job.read_log(Stream::Stderr, 1, 0)?, b"", "rank 1 was left to wait");
+    Ok(())
+}
+
+fn a_result_needs_every_rank_of_one_attempt(bed: &Bed) -> Result<()> {
+    let job = bed.with(Options::new().tasks_per_node(2).retries(1)).submit(task!(|ctx| {
+        note("ran", ctx.rank());
+        if ctx.rank() == 1 {
+            await_notes("ran", 2);
+            ensure!(ctx.attempt() > 1, "not yet");
+        }
+        Ok(ctx.attempt())
+    }))?;
+    assert_eq!(job.results()?, [2, 2]);
+    Ok(())
+}
