@@ -153,7 +153,7 @@ impl StoredJob {
         let job = Self::open(folder, id)?;
         let batch = job.first_batch()?;
         if !job.is_dispatched(&batch)? {
-            job.adopt(&batch)?;
+            job.adopt_with(&batch, Patience::Wait)?;
         }
         Ok(job)
     }
