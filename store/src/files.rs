@@ -1,10 +1,11 @@
 //! Whole files that appear complete or not at all.
 
 use std::{
-    fs::{self, DirBuilder, File, OpenOptions, Permissions},
+    fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError},
     io::{ErrorKind::*, Write},
     os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
+    time::{Duration, Instant},
 };
 
 use serde::{Serialize, de::DeserializeOwned};
@@ -19,6 +20,9 @@ use crate::{
 pub const READABLE: u32 = 0o644;
 pub const RUNNABLE: u32 = 0o755;
 pub const SECRET: u32 = 0o600;
+
+/// How long a forked child may take to start its program, which closes what it inherited.
+const FORK_PATIENCE: Duration = Duration::from_secs(10);
 
 /// A file that is being written, and that nobody sees until it is committed.
 pub struct Draft {
@@ -62,6 +66,30 @@ impl Draft {
         self.file().sync_data().doing("write", &self.path)?;
         self.temp.persist(&self.path).map_err(|failed| failed.error).doing("write", &self.path)?;
         Ok(())
+    }
+
+    /// Commits a program, unless one of its length is there, which jobs may be running.
+    ///
+    /// A file cannot be run while it is open for writing, as it also is in any child that another
+    /// thread has forked meanwhile. Such a child shares the lock, which shows when all have let go.
+    pub fn install(self) -> Result<()> {
+        let (file, temp) = self.temp.into_parts();
+        let length =
+            file.sync_data().and_then(|()| file.metadata()).doing("write", &self.path)?.len();
+        let _ = file.try_lock();
+        drop(file);
+        let (reader, began) = (File::open(&temp).doing("write", &self.path)?, Instant::now());
+        while matches!(reader.try_lock_shared(), Err(TryLockError::WouldBlock))
+            && began.elapsed() < FORK_PATIENCE
+        {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        drop(reader);
+        let is_there = || fs::metadata(&self.path).is_ok_and(|kept| kept.len() == length);
+        if fs::hard_link(&temp, &self.path).is_ok() || is_there() {
+            return Ok(());
+        }
+        temp.persist(&self.path).map_err(|failed| failed.error).doing("write", &self.path)
     }
 
     /// Commits the file unless one is there. Of all who race, exactly one gets the file back.
@@ -160,5 +188,25 @@ mod tests {
         });
         assert_eq!(winners, [expect_json::<u32>(path).unwrap()]);
         assert_eq!(fs::read_dir(dir.path().join("new")).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn a_program_is_installed_once_no_copy_of_it_is_open_for_writing() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("program");
+        let draft = || Draft::holding(&path, RUNNABLE, b"#!/bin/sh\n").unwrap();
+        fs::write(&path, "#!").unwrap();
+        let first = draft();
+        let inherited = first.file().try_clone().unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| first.install().unwrap());
+            std::thread::sleep(Duration::from_millis(100));
+            assert_eq!(fs::read(&path).unwrap(), b"#!");
+            drop(inherited);
+        });
+        let installed = fs::metadata(&path).unwrap().ino();
+        draft().install().unwrap();
+        assert_eq!(fs::metadata(&path).unwrap().ino(), installed);
+        assert!(std::process::Command::new(&path).status().unwrap().success());
     }
 }

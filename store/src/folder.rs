@@ -154,7 +154,7 @@ impl Folder {
                 .rewind()
                 .and_then(|()| std::io::copy(&mut program, &mut draft.file()))
                 .doing("write", &path)?;
-            draft.replace()?;
+            draft.install()?;
         }
         Ok(path)
     }

@@ -57,6 +57,7 @@ fn a_failed_parent_fails_all_that_need_it(bed: &Bed) -> Result<()> {
     let cleanup = bed.with(Options::new().after_any(&parent)).command(["true"])?;
     note(bed.path("gate"), "");
 
+    assert!(matches!(failure_of(parent.result()), Failure::Task { .. }));
     let of_parent = Failure::Dependency { parent: parent.id() };
     assert_eq!(failure_of(child.result()), of_parent);
     assert_eq!(failure_of(grandchild.result()), Failure::Dependency { parent: child.id() });
