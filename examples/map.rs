@@ -9,7 +9,7 @@ fn main() -> anyhow::Result<()> {
 
     let starts = 1..=20_000_u64;
     let collatz = task!(|_, start: u64| {
-        let next = |n: &u64| (*n > 1).then(|| if n % 2 == 0 { n / 2 } else { 3 * n + 1 });
+        let next = |n: &u64| (*n > 1).then(|| if n.is_multiple_of(2) { n / 2 } else { 3 * n + 1 });
         Ok(std::iter::successors(Some(start), next).count() - 1)
     });
     let array = executor.map(starts.clone(), collatz)?;
