@@ -25,6 +25,18 @@
 /// # anyhow::Ok(())
 /// ```
 ///
+/// A capture that is not listed does not compile, and nor does one that cannot be serialised:
+///
+/// ```compile_fail,E0308
+/// let (a, b) = (5, 7);
+/// let task = sendoff::task!([a], |_| Ok(a + b));
+/// ```
+///
+/// ```compile_fail,E0277
+/// let began = std::time::Instant::now();
+/// let task = sendoff::task!([began], |_| Ok(began.elapsed()));
+/// ```
+///
 /// Statics do not travel: in the job they have the values that they have when `init` is called.
 #[macro_export]
 macro_rules! task {
