@@ -171,7 +171,11 @@ on_slurm! {
             None => std::process::Command::new("sacct").arg("-j1").output().is_ok_and(|ran| ran.status.success()),
         };
         if has_accounting {
-            until("accounting knows", || slurm(&["sacct", "-nPXo", "State", "-j", &scheduler_id]).starts_with("CANCELLED"));
+            // It has the state a moment before it has the script, by which the job is recognised.
+            until("accounting knows", || {
+                let row = slurm(&["sacct", "-nPXo", "State,SubmitLine", "-j", &scheduler_id]);
+                row.starts_with("CANCELLED") && row.contains(&id)
+            });
         }
         // As it is after MinJobAge.
         let mut command = submitter::command(SUBMITTER, &bed, "result");
