@@ -10,6 +10,7 @@ on_every_back_end!(
     a_child_reads_its_parents_results,
     a_failed_parent_fails_all_that_need_it,
     a_cancelled_parent_fails_its_child,
+    one_failed_parent_is_enough,
     a_requeued_parent_keeps_its_child_waiting,
     a_resubmitted_parent_keeps_its_child_waiting,
     a_parent_must_exist,
@@ -77,6 +78,18 @@ fn a_cancelled_parent_fails_its_child(bed: &Bed) -> Result<()> {
     let child = bed.with(Options::new().after(&parent)).command(["true"])?;
     parent.cancel()?;
     assert_eq!(failure_of(child.result()), Failure::Dependency { parent: parent.id() });
+    Ok(())
+}
+
+fn one_failed_parent_is_enough(bed: &Bed) -> Result<()> {
+    let held = bed.with(Options::new().hold(true));
+    let (failing, never) = (held.command(["false"])?, held.command(["true"])?);
+    let child = bed.with(Options::new().after(&never).after(&failing)).command(["true"])?;
+    // The scheduler starts it only once the child has left the queue.
+    let cleanup = bed.with(Options::new().after_any(&child)).command(["true"])?;
+    failing.release()?;
+    assert_eq!(failure_of(child.result()), Failure::Dependency { parent: failing.id() });
+    assert_eq!((cleanup.wait()?, never.state()?), (State::Completed, State::Held));
     Ok(())
 }
 

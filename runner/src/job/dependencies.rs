@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, ops::Range};
 
-use sendoff_backend::{SchedulerId, Settings};
+use sendoff_backend::{Control, SchedulerId, Settings};
 use sendoff_store::{Failure, JobId, Result, error, unit::Unit};
 
 use super::{PackedReader, StoredJob, observe};
@@ -84,6 +84,44 @@ impl StoredJob {
         let source = StoredJob::open(&self.folder, id)?;
         let item = id.index().unwrap_or(if source.spec.shape.is_array() { item } else { 0 });
         (item < source.spec.len).then(|| source.latest_life(item)).transpose()
+    }
+
+    /// Fails those of these queued units that need one of `parents`, if it did not complete.
+    ///
+    /// They would find that out when they start, but another parent may keep them from starting.
+    pub fn fail_if_orphaned(&self, units: &[u64], parents: &HashSet<JobId>) -> Result<()> {
+        let (mut failed, epoch) = (HashSet::new(), self.epoch()?);
+        for &id in parents {
+            let has_failed = !self.folder.has_job(id)? || {
+                let parent = StoredJob::open(&self.folder, id)?;
+                let tally = parent.tally(parent.items_of(id))?;
+                tally.failed + tally.cancelled > 0
+            };
+            failed.extend(has_failed.then_some(id));
+        }
+        let mut orphans = Vec::new();
+        for &index in units.iter().filter(|_| !failed.is_empty()) {
+            let view = self.look(index)?;
+            let has_begun = view.last_attempt()?.is_some_and(|last| last.run == view.ticket.run);
+            let needed = self.settings(&view)?.after.unwrap_or_default();
+            if let Some(parent) = needed.into_iter().find(|id| failed.contains(id))
+                && !has_begun
+                && !view.is_finished()
+                && view.ban().is_none()
+                // It may have been restarted meanwhile, after its parent was.
+                && self.epoch()? == epoch
+            {
+                self.commit(&view, Some(Failure::Dependency { parent }))?;
+                orphans.push(view);
+            }
+        }
+        if let Err(error) = self.tell(&self.queued(&orphans)?, &Control::Cancel) {
+            sendoff_store::warn!(
+                "job {} has failed, but is still in the queue: {error}",
+                self.spec.id
+            );
+        }
+        Ok(())
     }
 
     /// With `tend`, parents whose scheduler jobs have ended are first given an outcome or a successor.

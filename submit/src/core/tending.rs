@@ -3,7 +3,7 @@
 //! It is apart from the watcher, so that a scheduler that hangs delays no result.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::{
         Arc, Mutex, Weak,
         atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
@@ -19,12 +19,14 @@ use sendoff_runner::{
 
 use super::Core;
 use crate::{
-    Error, Result,
+    Error, JobId, Result,
     watcher::{self, Background},
 };
 
 /// While nothing changes, a scheduler is asked up to this many times less often than it may be.
 const MOST_BACKOFF: u32 = 6;
+/// The shortest time between two looks at a waiting job's parents.
+const PARENTS_EVERY: Duration = Duration::from_secs(2);
 /// A folder that cannot be read or written this many times in a row ends the waits on it.
 const FAILURES_BEFORE_FAULT: u32 = 3;
 
@@ -85,6 +87,8 @@ struct Ward {
     units: BTreeMap<u64, (Option<Queued>, Report)>,
     /// Whether an unchanged report can still call for action.
     has_deadline: bool,
+    /// The jobs that its units need, and when to look at them next.
+    parents: (HashSet<JobId>, Instant),
     failures: u32,
     has_explained_hold: bool,
 }
@@ -103,7 +107,9 @@ impl Ward {
         {
             let view = core.job.look(*index)?;
             *queued = core.job.place(&view)?.map(|place| place.queued);
-            self.has_deadline |= core.job.batch(&view.ticket.batch)?.options.max_pending.is_some();
+            let batch = core.job.batch(&view.ticket.batch)?;
+            self.has_deadline |= batch.options.max_pending.is_some();
+            self.parents.0.extend(batch.options.after.iter().flatten());
         }
         Ok(())
     }
@@ -137,8 +143,24 @@ impl Ward {
             let passes = core.job.packed().passes()?.to_vec();
             passes.iter().try_for_each(|pass| core.job.close_if_over(pass.workers.start))?;
         }
+        self.check_parents(core)?;
         self.explain_hold(core);
         Ok(is_news)
+    }
+
+    fn check_parents(&mut self, core: &Core) -> Result<()> {
+        let (began, (parents, due)) = (Instant::now(), &mut self.parents);
+        if parents.is_empty() || began < *due {
+            return Ok(());
+        }
+        let is_waiting = |report: &Report| matches!(report, Report::Known(status) if matches!(status.phase, Phase::Pending | Phase::Held));
+        let waiting = self.units.iter().filter(|(_, (_, report))| is_waiting(report));
+        let waiting: Vec<u64> = waiting.map(|(index, _)| *index).collect();
+        if !waiting.is_empty() {
+            core.job.fail_if_orphaned(&waiting, parents)?;
+            *due = began + (began.elapsed() * 300).clamp(PARENTS_EVERY, PARENTS_EVERY * 60);
+        }
+        Ok(())
     }
 
     fn explain_hold(&mut self, core: &Core) {
@@ -253,6 +275,7 @@ fn tend() {
                 epoch: None,
                 units,
                 has_deadline: false,
+                parents: (HashSet::new(), now),
                 failures: 0,
                 has_explained_hold: false,
             });
