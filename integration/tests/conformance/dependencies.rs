@@ -94,7 +94,8 @@ fn one_failed_parent_is_enough(bed: &Bed) -> Result<()> {
 }
 
 fn a_requeued_parent_keeps_its_child_waiting(bed: &Bed) -> Result<()> {
-    assert!(!parent_starts_twice(bed, Options::new())?);
+    // Flux has no requeue, so there every attempt is a new job.
+    assert_eq!(parent_starts_twice(bed, Options::new())?, bed.name() == "flux");
     Ok(())
 }
 
