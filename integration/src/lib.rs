@@ -2,6 +2,7 @@
 
 pub mod many;
 mod node;
+pub mod pool;
 pub mod probe;
 pub mod submitter;
 

@@ -7,6 +7,10 @@
 //! build. [`Code::read`] takes bytes that a `Code` once wrote: every caller has them from a file or
 //! a record whose checksum held, and `read` refuses those of any other build. Someone who forges
 //! such a file can also replace the snapshot beside it, so that is no new power.
+//!
+//! A pool's calls come from no file. They reach the worker over TLS, which guards them as a
+//! checksum would, from a peer that has proved that it holds the pool's secret, and then the call's
+//! process over a socket pair. The secret is in a file that only the owner of the snapshot can read.
 #![allow(unsafe_code)]
 
 use std::io::{Read, Write};
@@ -49,7 +53,7 @@ impl Code {
         to.write_all(&bytes).map_err(|why| why.to_string())
     }
 
-    /// `from` must have passed its checksum.
+    /// `from` must have passed its checksum, or have come over a pool's authenticated channel.
     pub fn read(from: &mut dyn Read) -> Result<Self> {
         let (mut identity, mut offsets) = ([0; 32], [[0; 8]; 2]);
         let read = from

@@ -10,6 +10,8 @@ mod context;
 pub mod inline;
 pub mod job;
 mod kind;
+#[cfg(feature = "pool")]
+pub mod pool;
 pub mod role;
 mod supervisor;
 pub mod tail;

@@ -41,6 +41,8 @@ fn play(words: &[String]) -> Result<i32> {
     match words.split_first().map(|(role, args)| (role.as_str(), args)) {
         Some((SUPERVISOR, args)) => supervisor::main(args),
         Some((TASK, _)) => child::main(),
+        #[cfg(feature = "pool")]
+        Some((crate::pool::ROLE, _)) => crate::pool::serve_calls(),
         Some((local::ROLE, args)) => Ok(local::main(args)),
         _ => Err(error::invalid(format!("{words:?} is no role of this build"))),
     }

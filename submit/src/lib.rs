@@ -41,6 +41,8 @@ mod info;
 mod job;
 mod link;
 mod macros;
+#[cfg(feature = "pool")]
+mod pool;
 mod profile;
 #[cfg(feature = "progress")]
 mod progress;
@@ -58,6 +60,11 @@ pub use executor::Executor;
 pub use handle::Handle;
 pub use info::{Info, Paths, Progress};
 pub use job::{Job, JobFuture};
+#[cfg(feature = "pool")]
+pub use pool::{
+    Call, CallFuture, Calls, Needs, Pool, PoolConfig, PoolEvent, PoolEventKind, PoolStatus,
+    ProfileStatus, WorkerProfile, WorkerStatus,
+};
 pub use profile::Profile;
 pub use sendoff_backend::{License, Memory, Options, Signal};
 pub use sendoff_runner::{

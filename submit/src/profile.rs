@@ -103,17 +103,14 @@ impl Profile {
     }
 
     fn overlay(&mut self, entries: &[Entry]) -> Result<()> {
-        // Within one table nothing overrides, so that a conflict there is refused and not hidden.
-        let mut layer = serde_json::Map::new();
         for entry in entries {
             match entry.key.as_str() {
                 "executor" => self.executor = Some(executor(entry)?),
                 "folder" => self.folder = Some(entry.anchor(&entry.read::<PathBuf>()?)?),
-                _ => layer.extend(option(entry)?),
+                _ => {}
             }
         }
-        let layer = serde_json::from_value(layer.into());
-        self.settings.overlay(layer.map_err(|why| error::invalid(why.to_string()))?);
+        self.settings.overlay(options_among(entries, &["executor", "folder"])?);
         Ok(())
     }
 }
@@ -141,15 +138,23 @@ fn executor(entry: &Entry) -> Result<String> {
     Err(entry.fault(format_args!("executor is {name:?}; use one of auto, {}", valid.join(", "))))
 }
 
+/// The options in a table whose only other keys are `others`.
+pub(crate) fn options_among(entries: &[Entry], others: &[&str]) -> Result<Settings> {
+    // Within one table nothing overrides, so that a conflict there is refused and not hidden.
+    let mut layer = serde_json::Map::new();
+    for entry in entries.iter().filter(|entry| !others.contains(&entry.key.as_str())) {
+        layer.extend(option(entry, others)?);
+    }
+    serde_json::from_value(layer.into()).map_err(|why| error::invalid(why.to_string()))
+}
+
 /// The checked option, as a record of one field.
-fn option(entry: &Entry) -> Result<serde_json::Map<String, serde_json::Value>> {
+fn option(entry: &Entry, others: &[&str]) -> Result<serde_json::Map<String, serde_json::Value>> {
     if !Settings::NAMES.contains(&entry.key.as_str()) {
         return Err(
             match ELSEWHERE.iter().find(|(name, _)| *name == entry.key.replace('-', "_")) {
                 Some((_, ours)) => entry.unknown([*ours]),
-                None => {
-                    entry.unknown(Settings::NAMES.iter().copied().chain(["executor", "folder"]))
-                }
+                None => entry.unknown(Settings::NAMES.iter().chain(others).copied()),
             },
         );
     }

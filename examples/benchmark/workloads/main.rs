@@ -2,6 +2,7 @@
 
 mod capture;
 mod checkpoint;
+mod pool;
 mod throughput;
 mod waiting;
 
@@ -19,6 +20,8 @@ fn main() -> Result<()> {
         "commands" => throughput::commands(args),
         "capture" => capture::measure(args),
         "checkpoint" => checkpoint::measure(args),
+        "calls" => pool::calls(args),
+        "crowd" => pool::crowd(args),
         "hold" => waiting::hold(args),
         "wait" => waiting::wait(args),
         _ => bail!("there is no workload named {workload}"),

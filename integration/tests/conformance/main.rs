@@ -12,6 +12,7 @@ mod handles;
 mod interruptions;
 mod keys;
 mod packed;
+mod pool;
 mod ranks;
 mod retries;
 mod surroundings;

@@ -14,6 +14,7 @@ macro_rules! on_slurm {
 mod faults;
 mod maps;
 mod outside;
+mod pool;
 mod preemption;
 mod site_limits;
 mod submission;

@@ -1,7 +1,7 @@
 //! The process that runs the task. Its standard input starts as a socket to its supervisor.
 
 mod command;
-mod panics;
+pub(crate) mod panics;
 mod slot;
 pub(crate) mod wire;
 pub(crate) mod work;
@@ -126,7 +126,7 @@ fn receive<T: serde::de::DeserializeOwned>(from: &mut impl BufRead) -> io::Resul
 }
 
 /// Standard output starts as /dev/null, which keeps libtest's banner out of the log.
-fn print_to(stdout: &File, stderr: Option<&File>) -> io::Result<()> {
+pub(crate) fn print_to(stdout: &File, stderr: Option<&File>) -> io::Result<()> {
     io::stdout().flush()?;
     dup2_stdout(stdout)?;
     Ok(stderr.map_or(Ok(()), dup2_stderr)?)

@@ -35,11 +35,11 @@ fn message_of(payload: &(dyn Any + Send)) -> String {
 }
 
 /// Has every panic of this process reported as it happens.
-pub(super) fn watch(watcher: impl Fn(&Failure) + Send + Sync + 'static) {
+pub(crate) fn watch(watcher: impl Fn(&Failure) + Send + Sync + 'static) {
     let _ = WATCHER.set(Box::new(watcher));
 }
 
-pub(super) fn catch<T>(call: impl FnOnce() -> T) -> Result<T, Failure> {
+pub(crate) fn catch<T>(call: impl FnOnce() -> T) -> Result<T, Failure> {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {
         let earlier = panic::take_hook();

@@ -83,7 +83,7 @@ impl Work {
     }
 }
 
-fn ending_of(returned: anyhow::Result<()>) -> Ending {
+pub(crate) fn ending_of(returned: anyhow::Result<()>) -> Ending {
     let is_stop = |cause: &(dyn std::error::Error + 'static)| {
         cause.downcast_ref::<Error>().is_some_and(|error| error.kind() == ErrorKind::Stopped)
     };

@@ -30,16 +30,21 @@ pub struct Context {
     pub(crate) index: u64,
     pub(crate) attempt: u32,
     pub(crate) life: u32,
+    /// In a pool, where the calls keep their files; `index` is then the call's number.
+    pub(crate) calls_dir: Option<PathBuf>,
 }
 
 impl Context {
     pub(crate) fn new(shared: Arc<Shared>, index: u64) -> Self {
         let (attempt, life) = (shared.attempt.number, shared.attempt.life);
-        Self { attention: shared.attention.clone(), shared, index, attempt, life }
+        Self { attention: shared.attention.clone(), shared, index, attempt, life, calls_dir: None }
     }
 
     pub(crate) fn unit(&self) -> Unit {
-        self.shared.job.item(self.index)
+        match &self.calls_dir {
+            Some(dir) => Unit::at(dir.join(self.index.to_string())),
+            None => self.shared.job.item(self.index),
+        }
     }
 
     /// The id of this job, or of this item of an array.

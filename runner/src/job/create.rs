@@ -20,6 +20,7 @@ use crate::{Kind, build, variables};
 pub struct Draft {
     folder: Folder,
     spec: Spec,
+    patience: Patience,
 }
 
 impl Draft {
@@ -51,7 +52,12 @@ impl Draft {
             submitter: Process::current(),
             owner: nix::unistd::getuid().as_raw(),
         };
-        Ok(Self { folder: folder.clone(), spec })
+        Ok(Self { folder: folder.clone(), spec, patience: Patience::Wait })
+    }
+
+    /// Makes a full queue a refusal, and not something to wait out.
+    pub fn impatient(self) -> Self {
+        Self { patience: Patience::Refuse, ..self }
     }
 
     /// What a job of these settings would be submitted as; `items` for an array.
@@ -100,7 +106,8 @@ impl Draft {
         };
         (self.spec.key, self.spec.input, self.spec.result) = (key, input, result);
         self.spec.id = id;
-        let created = self.write(work).and_then(StoredJob::publish);
+        let patience = self.patience;
+        let created = self.write(work).and_then(|job| job.publish(patience));
         let is_new = created.as_ref().is_ok_and(|job| job.spec.id == id);
         if !is_new {
             let _ = folder.remove(id);
@@ -159,7 +166,7 @@ impl StoredJob {
     }
 
     /// Makes the job visible and queues it. An error means that none of it is queued.
-    fn publish(self) -> Result<Self> {
+    fn publish(self, patience: Patience) -> Result<Self> {
         let batch = self.first_batch()?;
         let _in_hand = self.take_in_hand(&batch.name);
         if self.is_packed() {
@@ -173,7 +180,7 @@ impl StoredJob {
                 return Self::keyed(&self.folder, key);
             }
         }
-        if let Err(error) = self.dispatch(&batch, Patience::Wait) {
+        if let Err(error) = self.dispatch(&batch, patience) {
             if !self.has_begun(&batch)? {
                 return Err(error);
             }

@@ -37,6 +37,8 @@ pub enum Patience {
     Wait,
     /// Leave the rest to a later call.
     Leave,
+    /// Fail with the scheduler's words.
+    Refuse,
 }
 
 enum Activity {
@@ -173,8 +175,10 @@ impl StoredJob {
             if size < count {
                 continue;
             }
-            if patience == Patience::Leave {
-                return Ok(());
+            match patience {
+                Patience::Leave => return Ok(()),
+                Patience::Refuse => return Err(error::new(ErrorKind::Refused, words)),
+                Patience::Wait => {}
             }
             if pause.is_none() {
                 sendoff_store::warn!(

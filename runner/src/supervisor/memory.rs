@@ -10,7 +10,7 @@ use sendoff_backend::Settings;
 use sendoff_store::journal::Usage;
 
 /// The kills that this process's control group had seen at one moment.
-pub(super) struct OomCounter(u64);
+pub(crate) struct OomCounter(u64);
 
 impl OomCounter {
     pub fn now() -> Self {

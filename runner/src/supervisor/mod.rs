@@ -7,7 +7,7 @@ pub(crate) mod admission;
 mod claims;
 mod clock;
 mod conclusion;
-mod memory;
+pub(crate) mod memory;
 mod policy;
 pub(crate) mod process;
 pub(crate) mod signals;

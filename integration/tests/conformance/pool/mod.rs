@@ -1,0 +1,5 @@
+//! Pools: their calls, their workers and their port.
+
+mod calls;
+mod port;
+mod workers;

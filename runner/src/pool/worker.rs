@@ -1,0 +1,361 @@
+//! A pool's worker: the task of an ordinary job, which dials the hub and has its calls run.
+
+use std::{
+    collections::HashMap,
+    fs,
+    io::{self, ErrorKind},
+    net::ToSocketAddrs,
+    os::fd::AsFd,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context as _, bail};
+use nix::poll::{PollFd, PollFlags, poll};
+use sendoff_store::{Cause, Failure, files, unit::Stream};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    caller::{Caller, GPUS_VARIABLE},
+    calling::Brief,
+    channel::{Channel, SCRATCH_BYTES},
+    secret::Secret,
+    wire::{BEAT, Blob, Call, Hello, Order, Outcome, Report, SILENT_BEATS},
+};
+use crate::{Context, role::say, tail};
+
+/// How often clocks, signals and processes are looked at; and how often while one is dying.
+const TICK_MILLIS: u8 = 100;
+const QUICK_TICK_MILLIS: u8 = 2;
+/// A hub that is crowded may drop a connection, or be slow to take it.
+const DIALS: u32 = 6;
+const DIAL_PATIENCE: Duration = Duration::from_secs(15);
+/// What calls get to end or to save once the job is being stopped.
+const LAST_MOMENTS: Duration = Duration::from_secs(3);
+/// A stop this near to the time limit is the limit's.
+const NEAR_THE_LIMIT: Duration = Duration::from_secs(2);
+
+/// What a worker's job is given. It is stored in the job folder, so it holds no secret.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Posting {
+    pub ticket: u64,
+    pub hub: (String, u16),
+    pub secret: PathBuf,
+    pub calls_dir: PathBuf,
+    pub cpus: u32,
+    pub gpus: u32,
+    pub memory: u64,
+    pub max_idle: Duration,
+}
+
+/// Works until it is dismissed, the hub is gone or the job is stopped.
+pub fn run(context: &Context, posting: Posting) -> anyhow::Result<()> {
+    let (now, shared) = (Instant::now(), &context.shared);
+    let visible = std::env::var(GPUS_VARIABLE).ok();
+    let stream =
+        if shared.settings.merge_stderr == Some(true) { Stream::Stdout } else { Stream::Stderr };
+    let time_left = context.time_left();
+    let hello = Hello {
+        ticket: posting.ticket,
+        job: context.job_id(),
+        node: context.hosts().first().cloned().unwrap_or_default(),
+        log: context.unit().log(stream, 0),
+        cpus: posting.cpus,
+        gpus: devices(visible.as_deref(), posting.gpus).len() as u32,
+        memory: posting.memory,
+        time_left,
+    };
+    let mut scratch = vec![0; SCRATCH_BYTES];
+    let mut worker = Worker {
+        context,
+        hub: attach(context, &posting, &hello, &mut scratch)?,
+        gpus: devices(visible.as_deref(), posting.gpus),
+        log: hello.log,
+        lead: time_left.map(|left| shared.settings.lead(left)).unwrap_or_default(),
+        posting,
+        callers: Vec::new(),
+        maps: HashMap::new(),
+        scratch,
+        reports: Vec::new(),
+        ticked: now,
+        worked: Instant::now(),
+        beaten: now,
+        silent_beats: 0,
+        is_draining: false,
+        stop: None,
+    };
+    loop {
+        match worker.turn() {
+            Ok(None) => {}
+            Ok(Some(Leave::Dismissed)) if worker.stop.is_none() => return Ok(()),
+            Err(cause) if !context.interrupted() => {
+                say(format_args!("the worker leaves, since its hub is gone: {cause}"));
+                return Ok(());
+            }
+            _ => return Err(context.stop()),
+        }
+    }
+}
+
+/// The devices that the scheduler gave. Where it names none, they are counted from 0.
+fn devices(visible: Option<&str>, asked: u32) -> Vec<String> {
+    let Some(visible) = visible else { return (0..asked).map(|gpu| gpu.to_string()).collect() };
+    let is_device = |name: &&str| !["", "-1", "NoDevFiles"].contains(name);
+    visible
+        .split(',')
+        .map(str::trim)
+        .filter(is_device)
+        .take(asked as usize)
+        .map(From::from)
+        .collect()
+}
+
+fn attach(
+    context: &Context,
+    posting: &Posting,
+    hello: &Hello,
+    scratch: &mut [u8],
+) -> anyhow::Result<Channel> {
+    // NFS may hide a new file until its folder has been listed.
+    let _ = posting.secret.parent().map(files::list);
+    let secret = Secret::read(&posting.secret).context("the pool seems to have been closed")?;
+    let (host, port) = &posting.hub;
+    let mut greet = |address| -> io::Result<Channel> {
+        let mut hub = Channel::dial(address, &secret, DIAL_PATIENCE)?;
+        hub.push(&Report::Hello(hello.clone().into()))?;
+        hub.flush()?;
+        // The hub answers at once, unless it has dropped this connection among strangers'.
+        let _ = poll(&mut [PollFd::new(hub.as_fd(), PollFlags::POLLIN)], 15_000_u16);
+        hub.receive(scratch).map(|()| hub)
+    };
+    let mut last = io::Error::from(ErrorKind::HostUnreachable);
+    for dial in 0..DIALS {
+        let addresses = (host.as_str(), *port).to_socket_addrs();
+        for address in addresses.map_err(|cause| last = cause).into_iter().flatten() {
+            match greet(address) {
+                Ok(hub) => return Ok(hub),
+                Err(cause) if cause.kind() == ErrorKind::InvalidData => {
+                    bail!(
+                        "what listens at {host}:{port} does not share this worker's secret: {cause}"
+                    )
+                }
+                Err(cause) => last = cause,
+            }
+        }
+        if last.kind() == ErrorKind::ConnectionRefused || context.interrupted() {
+            break;
+        }
+        std::thread::sleep(Duration::from_millis(100 << dial));
+    }
+    bail!(
+        "cannot reach the pool's hub at {host}:{port}: {last}; if the pool is still open, set its \
+         `listen` and `advertise` to an address that the nodes can reach"
+    )
+}
+
+enum Leave {
+    Dismissed,
+    Stopped,
+}
+
+struct Worker<'a> {
+    context: &'a Context,
+    posting: Posting,
+    hub: Channel,
+    gpus: Vec<String>,
+    log: PathBuf,
+    /// How long before its time limit it drains.
+    lead: Duration,
+    callers: Vec<Caller>,
+    maps: HashMap<u64, Blob>,
+    scratch: Vec<u8>,
+    reports: Vec<Report>,
+    ticked: Instant,
+    worked: Instant,
+    beaten: Instant,
+    silent_beats: u32,
+    is_draining: bool,
+    stop: Option<(Cause, Instant)>,
+}
+
+impl Worker<'_> {
+    fn turn(&mut self) -> io::Result<Option<Leave>> {
+        self.notice_stop()?;
+        while let Some(order) = self.hub.pop()? {
+            match order {
+                Order::Define(map, task) => drop(self.maps.insert(map, task)),
+                Order::Forget(map) => {
+                    self.maps.remove(&map);
+                    self.callers.iter_mut().for_each(|caller| caller.forget(map));
+                }
+                Order::Run { gpus, calls } => self.start_batch(gpus as usize, calls)?,
+                Order::Cancel(call) => {
+                    self.callers.iter_mut().for_each(|caller| caller.cancel(call))
+                }
+                Order::Beat => {}
+                Order::Dismiss => return Ok(Some(Leave::Dismissed)),
+                Order::Closed => return Ok(Some(Leave::Stopped)),
+            }
+        }
+        for caller in &mut self.callers {
+            caller.enforce_cancels();
+            caller.flush();
+        }
+        let is_any_dying = self.callers.iter().any(Caller::is_dying);
+        let tick = if is_any_dying { QUICK_TICK_MILLIS } else { TICK_MILLIS };
+        if self.ticked.elapsed().as_millis() >= tick.into() {
+            self.tick()?;
+        }
+        self.hub.flush()?;
+        if self.stop.is_some_and(|(_, since)| since.elapsed() > LAST_MOMENTS) {
+            return Ok(Some(Leave::Stopped));
+        }
+        self.listen(tick).map(|()| None)
+    }
+
+    fn listen(&mut self, timeout_millis: u8) -> io::Result<()> {
+        let mut flags = PollFlags::POLLIN;
+        flags.set(PollFlags::POLLOUT, self.hub.is_backed_up());
+        let callers = self.callers.iter().enumerate();
+        let (places, mut polled): (Vec<usize>, Vec<PollFd>) =
+            callers.filter_map(|(at, caller)| Some((at, caller.to_poll()?))).unzip();
+        polled.push(PollFd::new(self.hub.as_fd(), flags));
+        let _ = poll(&mut polled, timeout_millis);
+        let mut ready: Vec<bool> = polled.iter().map(|fd| fd.any().unwrap_or(true)).collect();
+        if ready.pop() == Some(true) {
+            self.hub.receive(&mut self.scratch)?;
+            self.silent_beats = 0;
+        }
+        for (at, _) in places.into_iter().zip(ready).filter(|(_, is_ready)| *is_ready) {
+            self.callers[at].listen(&mut self.scratch, &mut self.reports);
+            self.relay(self.callers[at].log_start)?;
+        }
+        Ok(())
+    }
+
+    /// Passes on what one caller has said.
+    fn relay(&mut self, log_start: u64) -> io::Result<()> {
+        if self.reports.is_empty() {
+            return Ok(());
+        }
+        self.worked = Instant::now();
+        self.notice_stop()?;
+        for mut report in self.reports.drain(..) {
+            match (&mut report, self.stop) {
+                (Report::Ended(_, Outcome::Failed(_, lines), _), _) => {
+                    *lines = tail::last_lines(&self.log, log_start..u64::MAX).unwrap_or_default();
+                }
+                (Report::Ended(_, Outcome::Interrupted(cause), _), Some((known, _))) => {
+                    *cause = known
+                }
+                _ => {}
+            }
+            self.hub.push(&report)?;
+        }
+        Ok(())
+    }
+
+    fn notice_stop(&mut self) -> io::Result<()> {
+        if self.stop.is_some() || !self.context.interrupted() {
+            return Ok(());
+        }
+        let is_late = self.context.time_left().is_some_and(|left| left < NEAR_THE_LIMIT);
+        let cause = if is_late { Cause::TimeLimit } else { Cause::Signal };
+        self.stop = Some((cause, Instant::now()));
+        self.callers.iter().for_each(Caller::tell_to_stop);
+        self.hub.push(&Report::Stopping(cause))
+    }
+
+    fn tick(&mut self) -> io::Result<()> {
+        self.ticked = Instant::now();
+        for at in 0..self.callers.len() {
+            self.callers[at].reap(&mut self.scratch, &mut self.reports, self.stop.is_some());
+            self.relay(self.callers[at].log_start)?;
+        }
+        self.callers.retain(|caller| !caller.is_gone());
+        if self.callers.iter().any(Caller::is_busy) {
+            self.worked = self.ticked;
+        }
+        let is_late = self.context.time_left().is_some_and(|left| left <= self.lead);
+        if !self.is_draining && (is_late || self.worked.elapsed() >= self.posting.max_idle) {
+            self.is_draining = true;
+            let why = if is_late { "its time limit is near" } else { "it was idle for max_idle" };
+            self.hub.push(&Report::Draining(why.into()))?;
+        }
+        if self.beaten.elapsed() >= BEAT {
+            (self.beaten, self.silent_beats) = (self.ticked, self.silent_beats + 1);
+            self.hub.push(&Report::Beat)?;
+        }
+        match self.silent_beats > SILENT_BEATS {
+            true => Err(io::Error::new(ErrorKind::TimedOut, "it has stopped answering")),
+            false => Ok(()),
+        }
+    }
+
+    fn start_batch(&mut self, gpus: usize, calls: Vec<Call>) -> io::Result<()> {
+        let Some(first) = calls.first().map(|call| call.id) else { return Ok(()) };
+        if self.stop.is_some() {
+            return self.hub.push(&Report::Returned(first));
+        }
+        match self.idle_caller(gpus) {
+            Ok(at) => {
+                self.callers[at].log_start = fs::metadata(&self.log).map_or(0, |log| log.len());
+                self.callers[at].run(calls, &self.maps);
+                Ok(())
+            }
+            Err(cause) => {
+                let failure = Failure::Launch { message: format!("its process: {cause}") };
+                calls.get(1).map_or(Ok(()), |next| self.hub.push(&Report::Returned(next.id)))?;
+                let outcome = Outcome::Failed(failure.into(), String::new());
+                self.hub.push(&Report::Ended(first, outcome, u64::MAX))
+            }
+        }
+    }
+
+    /// A warm process with so many GPUs, or else a new one. No two processes have the same GPU.
+    fn idle_caller(&mut self, count: usize) -> io::Result<usize> {
+        let fits =
+            |caller: &Caller| !caller.is_busy() && !caller.is_dying() && caller.gpus.len() == count;
+        if let Some(at) = self.callers.iter().position(fits) {
+            return Ok(at);
+        }
+        let holders = |gpu| self.callers.iter().filter(move |caller| caller.gpus.contains(gpu));
+        let mut free: Vec<&String> =
+            self.gpus.iter().filter(|gpu| !holders(*gpu).any(Caller::is_busy)).collect();
+        free.sort_by_key(|gpu| holders(*gpu).count());
+        let gpus = free.get(..count).ok_or_else(|| io::Error::other("its GPUs are in use"))?;
+        let gpus: Vec<String> = gpus.iter().map(|gpu| gpu.to_string()).collect();
+        let overlaps = |caller: &&mut Caller| caller.gpus.iter().any(|gpu| gpus.contains(gpu));
+        self.callers.iter_mut().filter(overlaps).for_each(Caller::kill);
+
+        let shared = &self.context.shared;
+        let brief = Brief {
+            folder: shared.job.folder.root().into(),
+            job: shared.job.spec.id,
+            settings: shared.settings.clone(),
+            attempt: shared.attempt.clone(),
+            calls_dir: self.posting.calls_dir.clone(),
+            time_left: self.context.time_left(),
+        };
+        self.callers.push(Caller::start(&shared.job.spec.program, &brief, gpus)?);
+        Ok(self.callers.len() - 1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_worker_has_the_devices_that_it_was_given() {
+        let table: [(_, _, &[&str]); 6] = [
+            (Some("2,3"), 2, &["2", "3"]),
+            (Some("GPU-a, GPU-b,GPU-c"), 2, &["GPU-a", "GPU-b"]),
+            (Some("1"), 2, &["1"]),
+            (Some("NoDevFiles"), 1, &[]),
+            (Some("0,1"), 0, &[]),
+            (None, 2, &["0", "1"]),
+        ];
+        for (visible, asked, expected) in table {
+            assert_eq!(super::devices(visible, asked), expected, "{visible:?}");
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Warm workers for calls that cannot wait in a queue: a typed skin over [`hub`].
+
+mod call;
+mod client;
+mod config;
+pub(crate) mod hub;
+mod needs;
+mod status;
+
+use std::{fmt, marker::PhantomData, sync::Arc};
+
+pub use call::{Call, CallFuture, Calls};
+use client::{Client, Listener};
+pub use config::{PoolConfig, WorkerProfile};
+use hub::{Hub, Offer, Request};
+pub use needs::Needs;
+use sendoff_backend::Settings;
+use sendoff_runner::{
+    pool::{MAX_VALUE_BYTES, wire::Blob},
+    task::Closure,
+};
+use sendoff_store::{codec, error, sealed::Label};
+use serde::Serialize;
+pub use status::{PoolEvent, PoolEventKind, PoolStatus, ProfileStatus, WorkerStatus};
+
+use crate::{Codec, ErrorKind, Executor, MapTask, Result, Task};
+
+/// Warm workers that the scheduler provides on demand, for calls that cannot wait in a queue.
+///
+/// Calls last only as long as this process. For work that must outlive it, use [`Executor::map`].
+/// A clone is the same pool, and dropping the last one [closes](Self::close) it.
+/// It needs the cargo feature `pool`.
+///
+/// ```
+/// use sendoff::{Executor, Needs, Pool, PoolConfig, WorkerProfile, task};
+///
+/// sendoff::init();
+/// # let folder = tempfile::tempdir()?;
+/// let config = PoolConfig::new().profile(WorkerProfile::new("small").cpus(2));
+/// let pool = Pool::new(&Executor::local(&folder)?, config)?;
+///
+/// let (a, b) = (5, 7);
+/// assert_eq!(pool.submit(task!([a, b], |_| Ok(a + b)), Needs::new())?.result()?, 12);
+///
+/// let squares = pool.map(1..=3, task!(|_, n| Ok(n * n)), Needs::new())?;
+/// assert_eq!(squares.results().collect::<Result<Vec<i32>, _>>()?, [1, 4, 9]);
+/// # anyhow::Ok(())
+/// ```
+#[derive(Clone)]
+pub struct Pool(Arc<Inner>);
+
+struct Inner {
+    client: Arc<Client>,
+    offers: Vec<Offer>,
+    codec: Codec,
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if let Err(error) = self.client.close() {
+            sendoff_store::warn!("{error}");
+        }
+    }
+}
+
+impl Pool {
+    /// Opens a pool whose workers are jobs of `executor`. None is asked for until a call needs it.
+    ///
+    /// # Errors
+    ///
+    /// If a profile is wrong, the folder cannot be written or the address cannot be listened on.
+    pub fn new(executor: &Executor, config: PoolConfig) -> Result<Self> {
+        if executor.site().is_some() {
+            return Err(error::invalid("a pool runs where its scheduler is; unset `login`"));
+        }
+        let plan = config.plan(executor)?;
+        let (offers, listener) = (plan.offers.clone(), Arc::new(Listener::default()));
+        let hearer = listener.clone();
+        let hub = Hub::start(plan, move |events| hearer.hear(events))?;
+        let client = Arc::new(Client::new(move |request| hub.send(request), listener));
+        let codec = Settings::from(executor.options()).codec.unwrap_or_default();
+        Ok(Self(Arc::new(Inner { client, offers, codec })))
+    }
+
+    /// Runs a closure on a worker that has what it needs, and asks the scheduler for one if none is free.
+    ///
+    /// # Errors
+    ///
+    /// If no profile covers `needs`, the task is over 256 MiB or has a key, or the pool is closed.
+    pub fn submit<R>(&self, task: Task<R>, needs: Needs) -> Result<Call<R>> {
+        hub::cover(&self.0.offers, &needs)?;
+        self.send(None, self.encode(task.into())?, needs)
+    }
+
+    /// Runs a closure once for each input, each call with `needs`. The captures go to each worker once.
+    ///
+    /// # Errors
+    ///
+    /// As for [`submit`](Self::submit), and if an input does not encode. The calls are then cancelled.
+    pub fn map<I: Serialize, R>(
+        &self,
+        inputs: impl IntoIterator<Item = I>,
+        task: MapTask<I, R>,
+        needs: Needs,
+    ) -> Result<Calls<R>> {
+        hub::cover(&self.0.offers, &needs)?;
+        let (client, label) = (&self.0.client, Label::of::<I>(self.0.codec));
+        let (map, mut calls) = (client.number(), Calls(Vec::new()));
+        client.send(Request::Define(map, self.encode(task.into())?));
+        let sent = inputs.into_iter().try_for_each(|input| {
+            let mut bytes = Vec::new();
+            codec::encode(label.codec, &input, &mut bytes)
+                .map_err(|why| label.cannot_encode(&why))?;
+            calls.0.push(self.send(Some(map), within_limit("an input", bytes)?, needs.clone())?);
+            Ok(())
+        });
+        client.send(Request::Release(map));
+        sent.or_else(|error| calls.cancel().and(Err(error))).map(|()| calls)
+    }
+
+    fn encode(&self, closure: Closure) -> Result<Blob> {
+        if let Some(key) = &closure.key {
+            return Err(error::invalid(format!(
+                "the task has the key {key:?}, and a pool keeps nothing to attach to; use an executor"
+            )));
+        }
+        let mut bytes = Vec::with_capacity(64);
+        closure.append_to(&mut bytes, self.0.codec)?;
+        within_limit("the task with its captures", bytes)
+    }
+
+    fn send<R>(&self, map: Option<u64>, bytes: Blob, needs: Needs) -> Result<Call<R>> {
+        let client = self.0.client.clone();
+        let id = client.number();
+        let answer = client.expect(id)?;
+        client.send(Request::Submit { call: id, map, bytes, needs });
+        Ok(Call { id, answer, client, codec: self.0.codec, result: PhantomData })
+    }
+
+    /// The calls, the workers and what has been asked of the scheduler, with its words if it refused.
+    pub fn status(&self) -> Result<PoolStatus> {
+        self.0.client.status()
+    }
+
+    /// What has happened to the workers, in order: the last 10,000 events.
+    pub fn events(&self) -> Vec<PoolEvent> {
+        self.0.client.events()
+    }
+
+    /// Cancels the calls that have not ended, and the workers' jobs. Results that have come stay readable.
+    ///
+    /// # Errors
+    ///
+    /// If a job could not be cancelled. Its worker then leaves when it finds the hub gone.
+    pub fn close(&self) -> Result<()> {
+        self.0.client.close()
+    }
+}
+
+fn within_limit(what: &str, bytes: Vec<u8>) -> Result<Blob> {
+    if bytes.len() > MAX_VALUE_BYTES {
+        let limit = MAX_VALUE_BYTES >> 20;
+        let message = format!("{what} is over the pool's limit of {limit} MiB; pass a file's path");
+        return Err(error::new(ErrorKind::Data, message));
+    }
+    Ok(bytes.into())
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let profiles: Vec<&str> = self.0.offers.iter().map(|offer| offer.name.as_str()).collect();
+        f.debug_struct("Pool").field("profiles", &profiles).finish_non_exhaustive()
+    }
+}
