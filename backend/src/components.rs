@@ -63,6 +63,17 @@ impl Settings {
         found.unwrap_or_else(|| (0, self.clone()))
     }
 
+    /// A scheduler would apply `changes` to every component, even one that has a value of its own.
+    pub fn validate_update(&self, changes: &Settings) -> Result<()> {
+        match changes.names().iter().find(|name| OWN.contains(name)) {
+            Some(name) if self.is_heterogeneous() => Err(error::invalid(format!(
+                "{name} cannot change in a queued job that has components; cancel it, and restart \
+                 it with new ones"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     pub(crate) fn validate_components(&self) -> Result<()> {
         let refuse = |why: String| Err(error::invalid(format!("the option components {why}")));
         let components = self.components.as_deref().unwrap_or_default();

@@ -16,7 +16,7 @@ pub trait Allocation: Send + Sync {
     /// Has the scheduler run this job again under the same id. `Ok(false)` if it will not.
     fn requeue(&self, how: Requeue, hold: bool) -> Result<bool>;
 
-    /// Whether, as of the last answer, the job that follows this one is to be held.
+    /// Whether the job, which is being requeued from outside, is then to be held.
     fn holds_successor(&self) -> bool {
         false
     }

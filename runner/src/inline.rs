@@ -27,6 +27,12 @@ pub(crate) struct Inline;
 
 impl Backend for Inline {
     fn accept(&self, settings: &Settings) -> Result<()> {
+        let holds = settings.hold_on_exit.is_some().then_some("hold_on_exit");
+        if let Some(option) = settings.hooks().map(|(name, _)| name).chain(holds).next() {
+            return Err(error::invalid(format!(
+                "the inline executor has no supervisor to carry out {option}; use the local one"
+            )));
+        }
         match settings.ranks() {
             1 => Ok(()),
             _ => Err(error::invalid(

@@ -9,6 +9,11 @@ pub const PROGRESS: &str = "SENDOFF_PROGRESS";
 pub const SNAPSHOT: &str = "SENDOFF_SNAPSHOT";
 pub const RANK: &str = "SENDOFF_RANK";
 pub const WORLD_SIZE: &str = "SENDOFF_WORLD_SIZE";
+pub const COMPONENT: &str = "SENDOFF_COMPONENT";
+/// For a prolog, the file that takes the variables it hands on.
+pub const ENV: &str = "SENDOFF_ENV";
+/// For an epilog, how the task ended.
+pub const ENDING: &str = "SENDOFF_ENDING";
 
 /// What torch.distributed reads.
 pub const TORCH: [&str; 7] = [
@@ -24,5 +29,6 @@ pub const TORCH: [&str; 7] = [
 /// Whether a job that is submitted from another must not inherit the variable.
 pub(crate) fn is_set_by_jobs(name: &str) -> bool {
     [JOB_ID, INDEX, ATTEMPT, DIR, RESULT, PROGRESS, RANK, WORLD_SIZE].contains(&name)
+        || [COMPONENT, ENV, ENDING].contains(&name)
         || TORCH.contains(&name)
 }

@@ -63,14 +63,25 @@ pub struct Halt {
     pub ending: Ending,
 }
 
-/// A change between waiting and being held. They are numbered, so that two watchers record one.
+/// A waiting unit was held, released or requeued. They are numbered, so that two watchers record one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hold {
     pub held: bool,
     pub reason: Option<String>,
     pub ticket: u32,
     pub after_attempt: u32,
+    /// How often the scheduler had requeued the job, if it said.
+    pub restarts: Option<u32>,
+    /// It was done to this item, and not to its array.
+    #[serde(default)]
+    pub is_alone: bool,
     pub time: Timestamp,
+}
+
+/// A user's requeue that the scheduler refused, which the attempt's supervisor carries out.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Recall {
+    pub hold: bool,
 }
 
 /// Why a run must not go on.
@@ -144,6 +155,11 @@ impl Numbered for Hold {
     const NAME: &str = "hold";
 }
 
+/// Numbered by attempt.
+impl Numbered for Recall {
+    const NAME: &str = "recall";
+}
+
 const RESUMABLE: &str = "resumable";
 
 #[derive(Clone, Debug)]
@@ -179,6 +195,10 @@ impl Unit {
 
     pub fn ban(&self, run: u32, ban: Ban) -> Result<()> {
         files::touch(&self.dir.join(ban.name(run)))
+    }
+
+    pub fn mark_cancelled_alone(&self, run: u32) -> Result<()> {
+        files::touch(&self.dir.join(format!("alone.{run}")))
     }
 
     pub fn mark_resumable(&self) -> Result<()> {
@@ -247,6 +267,11 @@ impl Listing {
         [Ban::PendingTooLong, Ban::Cancelled]
             .into_iter()
             .find(|ban| self.0.contains(&ban.name(run)))
+    }
+
+    /// Whether the item was cancelled by itself, and not with its array.
+    pub fn was_cancelled_alone(&self, run: u32) -> bool {
+        self.0.contains(&format!("alone.{run}"))
     }
 
     pub fn is_resumable(&self) -> bool {

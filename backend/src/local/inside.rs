@@ -123,6 +123,10 @@ impl Allocation for LocalAllocation {
         Ok(requeued.unwrap_or(false))
     }
 
+    fn holds_successor(&self) -> bool {
+        self.place.change(HURRY, |entry| entry.held).is_ok_and(|held| held == Some(true))
+    }
+
     fn leaves_memory_unwatched(&self) -> bool {
         true
     }

@@ -80,7 +80,8 @@ pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
                 call(
                     "scontrol",
                     &["release"],
-                    select(&|phase, _| phase == Phase::Held),
+                    // A job that was requeued with a hold is COMPLETING for a while.
+                    select(&|phase, _| matches!(phase, Phase::Held | Phase::Active)),
                     "release the job",
                 )?;
             }

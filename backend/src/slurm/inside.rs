@@ -53,6 +53,12 @@ impl Allocation for Job {
         )
     }
 
+    fn holds_successor(&self) -> bool {
+        let priority = client::squeue(None, &["PriorityLong"])
+            .and_then(|mut squeue| persist(squeue.arg(format!("--jobs={}", self.0.id))));
+        priority.is_ok_and(|output| parse::fields(&output.stdout) == Some(["0"]))
+    }
+
     fn requeue(&self, how: Requeue, hold: bool) -> Result<bool> {
         let mut scontrol = client::tool("scontrol", None)?;
         scontrol.arg(if hold { "requeuehold" } else { "requeue" });

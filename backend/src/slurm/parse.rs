@@ -205,6 +205,7 @@ mod tests {
             ("PENDING", "JobHeldUser,None", "0", "0", Phase::Held),
             ("PENDING", "JobHeldAdmin", "0", "0", Phase::Held),
             ("PENDING", "launch failed requeued held", "7", "0", Phase::Held),
+            // Constructed: no Slurm that runs here has a pre-run to fail.
             ("PENDING", "HRES_pre-run_failed", "0", "0", Phase::Held),
             ("SPECIAL_EXIT", "JobHeldUser", "0", "768", Phase::Held),
             ("RESV_DEL_HOLD", "ReservationDeleted", "0", "0", Phase::Held),

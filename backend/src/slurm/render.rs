@@ -21,16 +21,9 @@ pub(super) fn script(launch: &Launch) -> Result<String> {
     text("the job's script", &launch.script)?;
     text("the program", &launch.program.path)?;
     let mut script = String::from("#!/bin/bash\n");
-    for (name, value) in directives(launch)? {
-        let plain = value.chars().all(|c| c.is_ascii_alphanumeric() || "-_/.,:%+@".contains(c));
-        script += &match (value.is_empty(), plain) {
-            (true, _) => format!("#SBATCH --{name}\n"),
-            (_, true) => format!("#SBATCH --{name}={value}\n"),
-            _ => format!(
-                "#SBATCH --{name}=\"{}\"\n",
-                value.replace('\\', "\\\\").replace('"', "\\\"")
-            ),
-        };
+    for (at, component) in components(launch).iter().enumerate() {
+        script += if at == 0 { "" } else { "#SBATCH hetjob\n" };
+        script.extend(directives(component)?.iter().map(|(name, value)| line(name, value)));
     }
     script.push('\n');
     if clusters(launch).is_some() {
@@ -41,22 +34,46 @@ pub(super) fn script(launch: &Launch) -> Result<String> {
     if launch.settings.no_srun == Some(true) {
         script += &format!("{NO_SRUN}\n");
     } else {
-        start = format!("{} \\\n  {start}", srun(&launch.settings));
+        let step = |(at, settings): (usize, &Settings)| {
+            let group = launch.settings.is_heterogeneous().then_some(at);
+            format!("{} \\\n  {start}", srun(settings, group))
+        };
+        let steps: Vec<_> = launch.settings.each_component().iter().enumerate().map(step).collect();
+        start = format!("srun {}", steps.join(" \\\n  : "));
     }
     let slot = if launch.slots.is_some() { "$SLURM_ARRAY_TASK_ID" } else { "0" };
     Ok(script + &script::body(launch, slot, &start))
 }
 
-fn srun(settings: &Settings) -> String {
-    let mut line =
-        format!("srun --nodes={} --ntasks={}", settings.nodes.unwrap_or(1), settings.ranks());
+fn line(name: &str, value: &str) -> String {
+    let plain = value.chars().all(|c| c.is_ascii_alphanumeric() || "-_/.,:%+@".contains(c));
+    match (value.is_empty(), plain) {
+        (true, _) => format!("#SBATCH --{name}\n"),
+        (_, true) => format!("#SBATCH --{name}={value}\n"),
+        _ => format!("#SBATCH --{name}=\"{}\"\n", value.replace('\\', "\\\\").replace('"', "\\\"")),
+    }
+}
+
+/// The launch of each component, as if it were a job of its own.
+fn components(launch: &Launch) -> Vec<Launch> {
+    let own = |settings| Launch { settings, ..launch.clone() };
+    launch.settings.each_component().into_iter().map(own).collect()
+}
+
+/// srun's options for a job, or for the component `group` of a heterogeneous one.
+fn srun(settings: &Settings, group: Option<usize>) -> String {
+    let mut line = format!("--nodes={} --ntasks={}", settings.nodes.unwrap_or(1), settings.ranks());
     if settings.ranks() > 1 {
         line += &format!(" --ntasks-per-node={}", settings.tasks_per_node.unwrap_or(1));
     }
     // Some versions do not inherit the count. A count of 1 would shut the task out of a whole node.
     line += &match settings.cpus {
         Some(cpus) => format!(" --cpus-per-task={cpus}"),
-        None => " ${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK}".to_owned(),
+        None => {
+            let suffix = group.map(|group| format!("_HET_GROUP_{group}")).unwrap_or_default();
+            let variable = format!("SLURM_CPUS_PER_TASK{suffix}");
+            format!(" ${{{variable}:+--cpus-per-task=${variable}}}")
+        }
     };
     line += " --export=ALL --kill-on-bad-exit=1 --wait=0";
     for word in settings.srun_args.iter().flatten() {
@@ -177,7 +194,9 @@ pub(super) fn environment(launch: &Launch) -> Result<Vec<(OsString, OsString)>> 
     const ALWAYS: [&str; 7] =
         ["ARRAY_INX", "ERROR", "EXPORT", "GET_USER_ENV", "NO_REQUEUE", "REQUEUE", "WAIT"];
     let mut dropped = ALWAYS.map(String::from).to_vec();
-    for (name, _) in directives(launch)? {
+    let components = components(launch);
+    let lines = components.iter().map(directives).collect::<Result<Vec<_>>>()?;
+    for (name, _) in lines.into_iter().flatten() {
         let own = name.to_uppercase().replace('-', "_");
         let variables: &[&str] = match name {
             "time" => &["TIMELIMIT"],
@@ -196,7 +215,10 @@ pub(super) fn environment(launch: &Launch) -> Result<Vec<(OsString, OsString)>> 
     let overrides = |(name, value): &(OsString, OsString)| match &*name.to_string_lossy() {
         "SLURM_CLUSTERS" => dropped.iter().any(|own| own == "CLUSTERS"),
         "SLURM_HINT" => dropped.iter().any(|own| own == "HINT"),
-        "SBATCH_GRES" if launch.settings.counts_gpus() && names_gpus(&value.to_string_lossy()) => {
+        "SBATCH_GRES"
+            if components.iter().any(|own| own.settings.counts_gpus())
+                && names_gpus(&value.to_string_lossy()) =>
+        {
             true
         }
         name => {
@@ -248,6 +270,13 @@ exec srun --nodes=1 --ntasks=1 ${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPU
             ),
             (new().sbatch("no-requeue", ""), "append\n#SBATCH --no-requeue\n"),
             (new().srun_args(["--comment=$a b"]), "--wait=0 '--comment=$a b'"),
+            (
+                new().component(new()).component(new().cpus(2)),
+                "hetjob\n#SBATCH --cpus-per-task=2\n",
+            ),
+            (new().component(new()).component(new().nodes(2)), "  : --nodes=2 --ntasks=2 "),
+            // Constructed: no Slurm that runs here takes a plugin's arguments.
+            (new().license("a:1[m=f x]".parse().unwrap()), "--licenses=\"a:1[m=f x]\"\n"),
             (new().no_srun(true), "\nexec /j/program"),
         ] {
             let script = script(&launch(options)).unwrap();

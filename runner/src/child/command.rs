@@ -232,6 +232,7 @@ fn describe(line: &Line, context: &Context, dir: &Path, result_file: &Path) -> R
     command
         .env(variables::RANK, rank.rank.to_string())
         .env(variables::WORLD_SIZE, context.world_size().to_string());
+    command.env(variables::COMPONENT, context.component().to_string());
     if job.spec.shape.is_array() {
         command.env(variables::INDEX, context.index.to_string());
     }

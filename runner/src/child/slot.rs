@@ -45,7 +45,7 @@ pub(crate) fn settle(
     settings: &Settings,
 ) -> Result<bool> {
     // An item may have begun late in its worker's time, so it gets more whether or not it saves.
-    match Spent::of_item(earlier).next(&Ending::from(&setback), true, settings) {
+    match Spent::of_item(earlier, settings).next(&Ending::from(&setback), true, settings) {
         Next::Again => writer.setback(place, &setback).map(|()| true),
         Next::Finish(failure) => {
             writer.failure(place, &failure.unwrap_or(Failure::Cancelled)).map(|()| false)

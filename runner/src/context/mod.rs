@@ -17,7 +17,7 @@ use sendoff_store::{Error, ErrorKind, JobId, Result, error, files, sealed::Seale
 use serde::{Serialize, de::DeserializeOwned};
 pub(crate) use shared::{Rank, Shared};
 
-use crate::job::environment::copy_tree;
+use crate::job::{StoredJob, environment::copy_tree};
 
 /// A task's view of its job: where it runs, how long it has, and its checkpoints.
 ///
@@ -72,6 +72,11 @@ impl Context {
         self.shared.attempt.world_size
     }
 
+    /// Which of the job's components this rank is in, from 0. A job without components has only 0.
+    pub fn component(&self) -> u32 {
+        self.shared.settings.component_of(self.rank()).0
+    }
+
     /// This node's position in [`hosts`](Self::hosts).
     pub fn node_rank(&self) -> u32 {
         self.shared.rank.node_rank
@@ -102,20 +107,8 @@ impl Context {
     }
 
     pub(crate) fn make_dir(&self) -> Result<PathBuf> {
-        let dir = self.unit().work_dir(self.life);
-        if self.life == 1
-            && let Some((source, life)) = self.shared.job.inheritance(self.index)?
-            && source.work_dir(life).exists()
-            && !dir.exists()
-        {
-            let copy = dir.with_extension(format!("copy.{}.{}", self.attempt, self.rank()));
-            copy_tree(&source.work_dir(life), &copy, &mut Vec::new())?;
-            if std::fs::rename(&copy, &dir).is_err() {
-                // Another rank's copy came first.
-                let _ = std::fs::remove_dir_all(&copy);
-            }
-        }
-        files::make_dir(&dir).map(|()| dir)
+        let (job, writer) = (&self.shared.job, (self.attempt, self.rank()));
+        make_work_dir(job, (&self.unit(), self.index), self.life, writer)
     }
 
     /// Reports that `done` of `total` steps are done. It is cheap; rank 0's reports are shown.
@@ -188,6 +181,29 @@ impl Context {
     pub fn stop(&self) -> anyhow::Error {
         stopped().into()
     }
+}
+
+/// Makes an item's own folder, from that of `resume_from` if there is one.
+pub(crate) fn make_work_dir(
+    job: &StoredJob,
+    (unit, index): (&Unit, u64),
+    life: u32,
+    (attempt, rank): (u32, u32),
+) -> Result<PathBuf> {
+    let dir = unit.work_dir(life);
+    if life == 1
+        && let Some((source, life)) = job.inheritance(index)?
+        && source.work_dir(life).exists()
+        && !dir.exists()
+    {
+        let copy = dir.with_extension(format!("copy.{attempt}.{rank}"));
+        copy_tree(&source.work_dir(life), &copy, &mut Vec::new())?;
+        if std::fs::rename(&copy, &dir).is_err() {
+            // Another rank's copy came first.
+            let _ = std::fs::remove_dir_all(&copy);
+        }
+    }
+    files::make_dir(&dir).map(|()| dir)
 }
 
 fn stopped() -> Error {

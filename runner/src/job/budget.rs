@@ -5,7 +5,7 @@ use sendoff_store::{
     Cause, Failure, Result,
     journal::{Ending, Entry},
     packed::Setback,
-    unit::Attempt,
+    unit::{Attempt, Recall},
 };
 
 use super::{StoredJob, View};
@@ -20,6 +20,7 @@ pub(crate) struct Spent {
     preemptions: u32,
     deaths: u32,
     failures: u32,
+    chosen_exits: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,8 +32,9 @@ pub(crate) enum Next {
 
 impl Spent {
     /// An attempt of which nothing was recorded died with its node.
-    fn add(&mut self, ending: Option<&Ending>) {
+    fn add(&mut self, ending: Option<&Ending>, settings: &Settings) {
         match ending {
+            Some(ending) if is_chosen_exit(ending, settings).is_some() => self.chosen_exits += 1,
             Some(Ending::Failed(_)) => self.failures += 1,
             Some(Ending::Interrupted(Cause::TimeLimit | Cause::Yielded)) => self.timeouts += 1,
             Some(Ending::Interrupted(Cause::Preempted)) => self.preemptions += 1,
@@ -41,9 +43,9 @@ impl Spent {
         }
     }
 
-    pub fn of_item(setbacks: &[Setback]) -> Self {
+    pub fn of_item(setbacks: &[Setback], settings: &Settings) -> Self {
         let mut spent = Self::default();
-        setbacks.iter().for_each(|setback| spent.add(Some(&setback.into())));
+        setbacks.iter().for_each(|setback| spent.add(Some(&setback.into()), settings));
         spent
     }
 
@@ -52,6 +54,9 @@ impl Spent {
             settings.max_requeues.is_none_or(|most| self.preemptions + self.deaths < most);
         let (again, failure) = match ending {
             Ending::Completed => return Next::Finish(None),
+            Ending::Failed(failure) if is_chosen_exit(ending, settings).is_some() => {
+                (self.chosen_exits < settings.exit_requeues_allowed(), failure.clone())
+            }
             Ending::Failed(failure) => {
                 (self.failures < settings.retries.unwrap_or(0), failure.clone())
             }
@@ -70,7 +75,25 @@ impl Spent {
     }
 }
 
+/// `Some` if the user chose to have the job requeued after this ending; `Some(true)` if held too.
+fn is_chosen_exit(ending: &Ending, settings: &Settings) -> Option<bool> {
+    match ending {
+        Ending::Failed(Failure::Exit { code }) => settings.requeue_after_exit(*code),
+        _ => None,
+    }
+}
+
 impl StoredJob {
+    /// Whether the unit is held when it is queued again after its last attempt.
+    pub(crate) fn is_to_be_held(&self, view: &View) -> Result<bool> {
+        let Some(Attempt { number, .. }) = view.attempt()? else { return Ok(false) };
+        if view.listing.has::<Recall>(number) && view.unit.read::<Recall>(number)?.hold {
+            return Ok(true);
+        }
+        let settings = self.settings(view)?;
+        Ok(view.ending(number)?.and_then(|ending| is_chosen_exit(&ending, &settings)) == Some(true))
+    }
+
     /// What follows if `attempt`, the unit's last, ends in this way.
     pub(crate) fn next(&self, view: &View, attempt: u32, ending: &Ending) -> Result<Next> {
         if let Some(ban) = view.ban().filter(|_| *ending != Ending::Completed) {
@@ -90,7 +113,7 @@ impl StoredJob {
                 {
                     break;
                 }
-                spent.add(view.ending(earlier)?.as_ref());
+                spent.add(view.ending(earlier)?.as_ref(), &settings);
             }
         }
         if self.is_packed() && !matches!(ending, Ending::Failed(Failure::Launch { .. })) {
@@ -110,7 +133,7 @@ mod tests {
         let mut spent = Spent::default();
         for attempt in 1..100 {
             match spent.next(&ending, resumable, &settings) {
-                Next::Again => spent.add(Some(&ending)),
+                Next::Again => spent.add(Some(&ending), &settings),
                 Next::Finish(failure) => return (attempt, failure),
             }
         }
@@ -129,6 +152,9 @@ mod tests {
         assert_eq!(run(stop(Cause::Requeued), false, plain()), (100, None));
         assert_eq!(run(stop(Cause::NodeFailure), true, plain()), (6, Some(Failure::NodeFailure)));
         assert_eq!(run(Ending::Failed(exit.clone()), true, plain()), (1, Some(exit.clone())));
+
+        let chosen = || Settings { hold_on_exit: Some(vec![1]), retries: Some(50), ..plain() };
+        assert_eq!(run(Ending::Failed(exit.clone()), false, chosen()), (11, Some(exit.clone())));
 
         let limited = || Settings { retries: Some(2), max_requeues: Some(1), ..plain() };
         assert_eq!(run(Ending::Failed(exit.clone()), false, limited()), (3, Some(exit)));

@@ -7,12 +7,12 @@ use sendoff_backend::{Control, Queued, Settings};
 use sendoff_store::{
     ErrorKind, Result, Selection, error, files,
     packed::{Pass, PassDir, Verdict},
-    unit::{Ban, Ticket},
+    unit::{Ban, Hold, Recall, Ticket},
 };
 
 use super::{
     Batch, Patience, StoredJob, View, create::new_pass, dispatch::too_many_jobs, environment,
-    reconcile::record_hold, view::Update,
+    holds::HELD_BY_USER, view::Update,
 };
 
 /// What a job is made of, which a restart cannot change.
@@ -70,6 +70,12 @@ impl StoredJob {
     pub fn cancel(&self, item: Option<u64>) -> Result<()> {
         match item {
             Some(index) if self.is_packed() => self.packed().cancel(index),
+            Some(index) if self.spec.shape.is_array() => {
+                for view in self.unfinished([index])?.iter().filter(|view| view.attempts() == 0) {
+                    view.unit.mark_cancelled_alone(view.ticket.run)?;
+                }
+                self.cancel_units([index], Ban::Cancelled)
+            }
             _ => self.cancel_units(self.units_for(item, "cancel")?, Ban::Cancelled),
         }
     }
@@ -136,6 +142,7 @@ impl StoredJob {
         match control {
             Control::Update(options) => views.iter().try_for_each(|view| {
                 let mut merged = self.settings(view)?;
+                merged.validate_update(options)?;
                 merged.overlay((**options).clone());
                 merged.validate()
             })?,
@@ -163,16 +170,23 @@ impl StoredJob {
         if jobs.is_empty() && matches!(control, Control::Update(_)) {
             return refuse("it is still being submitted; try again when that is done");
         }
-        self.tell(&jobs, control)?;
-        views.iter().try_for_each(|view| self.record(view, control))?;
+        match (self.tell(&jobs, control), control) {
+            (Err(error), &Control::Requeue { hold }) if error.kind() == ErrorKind::Refused => {
+                let recall = |view: &View| view.unit.claim(view.attempts(), &Recall { hold });
+                return views.iter().try_for_each(|view| recall(view).map(drop));
+            }
+            (told, _) => told?,
+        }
+        views.iter().try_for_each(|view| self.record(view, control, item.is_some()))?;
         self.tell(&self.queued(backlog)?, control)
     }
 
-    fn record(&self, view: &View, control: &Control) -> Result<()> {
+    fn record(&self, view: &View, control: &Control, is_alone: bool) -> Result<()> {
         let held = matches!(control, Control::Hold);
         match control {
             Control::Hold | Control::Release if self.was_held(view)? != held => {
-                record_hold(view, held, None)
+                let hold = view.hold_record(held, held.then(|| HELD_BY_USER.into()));
+                view.record_hold(&Hold { is_alone, ..hold })
             }
             Control::Update(options) => {
                 let update = Update { ticket: view.ticket_number, options: (**options).clone() };

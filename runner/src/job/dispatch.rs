@@ -73,6 +73,11 @@ impl StoredJob {
     }
 
     pub(super) fn launch(&self, batch: &Batch, first: u64, count: u64) -> Result<Launch> {
+        if self.spec.shape.is_array() && batch.options.is_heterogeneous() {
+            return Err(error::invalid(
+                "an array cannot have components; submit each heterogeneous job by itself",
+            ));
+        }
         let extension = self.backend.script_extension();
         let name = match batch.is_array {
             true => format!("job.{first}-{}.{extension}", first + count - 1),

@@ -11,7 +11,7 @@ use sendoff_store::{
     Cause, ErrorKind, Failure, Result, files,
     journal::Ending,
     process::host,
-    unit::{Attempt, Ban, Halt, Hold},
+    unit::{Attempt, Ban, Halt},
 };
 
 use super::{Next, StoredJob, View};
@@ -34,22 +34,6 @@ impl Seen<'_> {
             Report::Known(status) => Some(status),
             _ => None,
         }
-    }
-
-    /// Whether the scheduler holds the unit, if that is not what the folder last recorded.
-    fn hold_change(&self) -> Result<Option<bool>> {
-        let (held, restarts) = match self.status() {
-            Some(Status { phase: phase @ (Phase::Held | Phase::Pending), restarts, .. }) => {
-                (*phase == Phase::Held, *restarts)
-            }
-            _ => return Ok(None),
-        };
-        let is_stale = self
-            .view
-            .attempt()?
-            .is_some_and(|attempt| restarts.is_some_and(|n| n <= attempt.restarts));
-        Ok((!is_stale && !self.view.is_finished() && self.job.was_held(&self.view)? != held)
-            .then_some(held))
     }
 }
 
@@ -115,6 +99,10 @@ pub fn apply(seen: &mut [Seen]) -> Result<()> {
                 }
                 None => continue,
             },
+            (_, Some(Phase::Active)) if seen.hold_change()?.is_some() => {
+                changing.push(seen);
+                continue;
+            }
             _ => continue,
         }
         let after = job.look(view.index)?;
@@ -127,8 +115,8 @@ pub fn apply(seen: &mut [Seen]) -> Result<()> {
     // A listing older than the folder's record would undo a release, so only a new one is recorded.
     ask(changing.iter_mut().map(|seen| &mut **seen), true);
     for seen in changing {
-        if let Some(held) = seen.hold_change()? {
-            record_hold(&seen.view, held, seen.status().and_then(|status| status.reason.clone()))?;
+        if let Some(hold) = seen.hold_change()? {
+            seen.view.record_hold(&hold)?;
             seen.view = seen.job.look(seen.view.index)?;
         }
     }
@@ -144,17 +132,6 @@ fn forgive_silence(result: Result<()>) -> Result<()> {
         }
         other => other,
     }
-}
-
-pub(super) fn record_hold(view: &View, held: bool, reason: Option<String>) -> Result<()> {
-    let hold = Hold {
-        held,
-        reason,
-        ticket: view.ticket_number,
-        after_attempt: view.attempts(),
-        time: Timestamp::now(),
-    };
-    view.unit.claim(view.listing.last::<Hold>() + 1, &hold).map(drop)
 }
 
 /// What became of an attempt whose scheduler job has ended without committing an outcome.
@@ -246,7 +223,8 @@ impl StoredJob {
         };
         match next {
             Next::Again => {
-                self.resubmit(&view, Vec::new(), end == Some(End::Requeued { hold: true }))
+                let hold = end == Some(End::Requeued { hold: true }) || self.is_to_be_held(&view)?;
+                self.resubmit(&view, Vec::new(), hold)
             }
             Next::Finish(failure) => self.commit(&self.look(index)?.same_run_as(view), failure),
         }

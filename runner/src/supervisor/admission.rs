@@ -24,6 +24,8 @@ use crate::{
 const PARENT_PATIENCE: Duration = Duration::from_secs(60);
 /// How long a rank waits for rank 0 to begin the attempt.
 const LEADER_PATIENCE: Duration = Duration::from_secs(600);
+/// A site may requeue on the code that a failed job leaves with, which must not go on for ever.
+const MAX_FAILING_REPLAYS: u32 = 3;
 
 /// The scheduler started a run again after its outcome. Nothing ran.
 #[derive(Serialize, Deserialize)]
@@ -66,15 +68,16 @@ impl Candidate<'_> {
             let is_this_start =
                 |attempt: &Attempt| is_this_job(attempt) && attempt.restarts == self.seat.restarts;
             if let Some(outcome) = view.outcome()? {
-                if is_leader
-                    && attempt
-                        .as_ref()
-                        .is_some_and(|attempt| is_this_job(attempt) && !is_this_start(attempt))
-                {
+                let is_replay = attempt.as_ref().map_or(self.seat.restarts > 0, |attempt| {
+                    is_this_job(attempt) && !is_this_start(attempt)
+                });
+                let replays = view.listing.last::<Replay>();
+                if is_leader && is_replay {
                     let replay = Replay { run: view.ticket.run, time: Timestamp::now() };
-                    view.unit.claim(view.listing.last::<Replay>() + 1, &replay)?;
+                    view.unit.claim(replays + 1, &replay)?;
                 }
-                return Ok(self.leave("has ended already", is_leader && outcome.failure.is_some()));
+                let has_failed = outcome.failure.is_some() && replays < MAX_FAILING_REPLAYS;
+                return Ok(self.leave("has ended already", is_leader && has_failed));
             }
             let place = self.job.place(&view)?;
             if view.ticket.batch != self.batch

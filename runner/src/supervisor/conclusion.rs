@@ -13,7 +13,7 @@ use super::{Supervisor, TICK, complain, memory, policy::News};
 use crate::{job::Next, role::say};
 
 /// How long rank 0 waits for the others once one has stopped.
-const STRAGGLERS: Duration = Duration::from_secs(75);
+pub(super) const STRAGGLERS: Duration = Duration::from_secs(75);
 
 /// How long a rank holds its failure back, so that a peer's that caused it is recorded first.
 fn deference(failure: &Failure) -> Duration {
@@ -43,6 +43,8 @@ impl Supervisor<'_> {
         let mut ending = self.judge(own);
         if self.brief.attempt.world_size > 1 {
             ending = self.join_ranks(ending)?;
+        } else {
+            self.run_epilogs(&ending);
         }
         self.note(Entry::End { ending: ending.clone(), usage });
         if !self.is_leader() {
@@ -95,9 +97,11 @@ impl Supervisor<'_> {
             self.unit
                 .claim(attempt.number, &Halt { rank: rank.rank, node, ending: own.clone() })?;
         }
+        self.run_epilogs(&own);
         if !self.is_leader() {
             return Ok(own);
         }
+        let patience = STRAGGLERS.saturating_add(self.epilog_allowance());
         let (mut awaited, mut halted) = (1, None);
         loop {
             while awaited < attempt.world_size
@@ -106,7 +110,10 @@ impl Supervisor<'_> {
                 awaited += 1;
             }
             let view = self.look()?;
-            if view.listing.has_results(&attempt) {
+            if view.listing.has_results(&attempt)
+                && (awaited == attempt.world_size
+                    || halted.get_or_insert_with(Instant::now).elapsed() >= self.epilog_allowance())
+            {
                 return Ok(Ending::Completed);
             }
             let stopped = self
@@ -116,7 +123,7 @@ impl Supervisor<'_> {
                 .map(Ending::Interrupted);
             if let Some(ending) = view.halt(attempt.number)?.map(|halt| halt.ending).or(stopped)
                 && (awaited == attempt.world_size
-                    || halted.get_or_insert_with(Instant::now).elapsed() > STRAGGLERS)
+                    || halted.get_or_insert_with(Instant::now).elapsed() > patience)
             {
                 // A failure that came before any interruption stands.
                 return Ok(if matches!(ending, Ending::Failed(_)) {
@@ -147,9 +154,12 @@ impl Supervisor<'_> {
         if std::mem::replace(&mut self.is_requeued, true) {
             return Ok(self.policy.cause() != Some(Cause::Cancelled));
         }
-        let is_queued = self.have_scheduler_requeue() || self.submit_successor()?;
+        let hold = self.look().and_then(|view| self.job.is_to_be_held(&view)).unwrap_or(false);
+        let is_queued = self.have_scheduler_requeue(hold) || self.submit_successor(hold)?;
+        // Whoever requeued it from outside may have held it too.
+        let held = hold || self.policy.cause() == Some(Cause::Requeued) && self.allocation.holds_successor();
         match is_queued && self.policy.cause() != Some(Cause::Cancelled) {
-            true => self.note(Entry::Requeue { held: self.allocation.holds_successor() }),
+            true => self.note(Entry::Requeue { held }),
             false => self.unit.ban(self.brief.attempt.run, Ban::Cancelled)?,
         }
         Ok(is_queued && self.policy.cause() != Some(Cause::Cancelled))
@@ -162,7 +172,7 @@ impl Supervisor<'_> {
         Some(verdict)
     }
 
-    fn have_scheduler_requeue(&mut self) -> bool {
+    fn have_scheduler_requeue(&mut self, hold: bool) -> bool {
         // A job can pass from its grace time to its end between the question and the request.
         for _ in 0..3 {
             let how = match self.current_verdict() {
@@ -171,7 +181,7 @@ impl Supervisor<'_> {
                 Some(Verdict::Ending(_)) => Requeue::Rescue,
                 _ => Requeue::IfRunning,
             };
-            match self.allocation.requeue(how, false) {
+            match self.allocation.requeue(how, hold) {
                 Ok(true) if how == Requeue::Rescue => return true,
                 Ok(true) => {}
                 Ok(false) => return false,
@@ -181,7 +191,7 @@ impl Supervisor<'_> {
         false
     }
 
-    fn submit_successor(&mut self) -> Result<bool> {
+    fn submit_successor(&mut self, hold: bool) -> Result<bool> {
         match self.current_verdict() {
             _ if self.policy.cause() == Some(Cause::Cancelled) => return Ok(false),
             Some(Verdict::Requeueing(_)) => return Ok(true),
@@ -198,7 +208,7 @@ impl Supervisor<'_> {
         let view = self.look()?;
         if view.ticket_number == self.brief.attempt.ticket {
             let behind = vec![self.allocation.seat().id.clone()];
-            self.job.resubmit(&view, behind, self.allocation.holds_successor())?;
+            self.job.resubmit(&view, behind, hold || self.allocation.holds_successor())?;
         }
         // A cancel of this scheduler job in the meantime was meant for its successor too.
         self.current_verdict();

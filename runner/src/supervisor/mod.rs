@@ -7,6 +7,7 @@ pub(crate) mod admission;
 mod claims;
 mod clock;
 mod conclusion;
+mod hooks;
 pub(crate) mod memory;
 mod policy;
 pub(crate) mod process;
@@ -30,7 +31,7 @@ use sendoff_store::{
     error::{self, Doing},
     files,
     journal::{Ending, Entry, JournalWriter},
-    unit::{Ban, Stream, Unit},
+    unit::{Ban, Recall, Stream, Unit},
 };
 use signals::Signals;
 
@@ -99,6 +100,7 @@ pub(crate) fn main(args: &[String]) -> Result<i32> {
         allocation,
         signals,
         processes: Vec::new(),
+        hooks: Default::default(),
         looked: None,
         told: Told::default(),
         forced: None,
@@ -127,6 +129,7 @@ struct Supervisor<'a> {
     clock: Clock,
     /// One for a job; for a worker, one per slot.
     processes: Vec<TaskProcess>,
+    hooks: hooks::Hooks,
     looked: Option<Instant>,
     told: Told,
     /// Why the supervisor killed the processes, if not for an interruption.
@@ -138,8 +141,9 @@ impl Supervisor<'_> {
     fn run(mut self) -> Result<i32> {
         // A cancel that did not see the attempt begin is seen here, before the task starts.
         self.step(Duration::ZERO);
-        let ran = match (self.policy.cause(), self.job.is_packed()) {
-            (Some(cause), _) => Ok(Ending::Interrupted(cause)),
+        let stopped = self.policy.cause().map(Ending::Interrupted);
+        let ran = match (stopped.or_else(|| self.run_prologs().err()), self.job.is_packed()) {
+            (Some(ending), _) => Ok(ending),
             (None, true) => worker::run(&mut self),
             (None, false) => solo::run(&mut self),
         };
@@ -169,7 +173,7 @@ impl Supervisor<'_> {
     }
 
     fn start_process(&self) -> Result<TaskProcess> {
-        let process = TaskProcess::start(self.job, &self.brief)?;
+        let process = TaskProcess::start(self.job, &self.brief, &self.hooks.variables)?;
         if self.told.limit || self.brief.settings.timeout.is_some() {
             process.order(Order::TimeLeft(self.clock.left(Instant::now())));
         }
@@ -215,6 +219,7 @@ impl Supervisor<'_> {
         self.signals
             .sleep(self.processes.iter().filter_map(TaskProcess::socket).collect(), timeout);
         while let Some((pid, status)) = process::reap(false) {
+            self.hooks.reaped(pid, status);
             if let Some(process) = self.processes.iter_mut().find(|process| process.pid == pid) {
                 process.status = Some(status);
             }
@@ -294,13 +299,17 @@ impl Supervisor<'_> {
         {
             self.hear(News::Banned);
         }
+        if view.listing.has::<Recall>(self.brief.attempt.number) {
+            self.hear(News::Recalled);
+        }
         match view.halt(self.brief.attempt.number)?.map(|halt| halt.ending) {
             Some(Ending::Interrupted(cause)) => self.hear(News::PeerStopped(cause)),
             Some(_) => self.kill(),
             None => {}
         }
-        let allowance = memory::allowance(&self.brief.settings)
-            .filter(|_| self.allocation.leaves_memory_unwatched());
+        let allowance =
+            memory::allowance(&self.brief.settings.component_of(self.brief.rank.rank).1)
+                .filter(|_| self.allocation.leaves_memory_unwatched());
         if !self.processes.is_empty()
             && allowance.is_some_and(|allowance| tree::resident_bytes() > allowance)
         {

@@ -19,6 +19,8 @@ pub(super) enum News {
     Answer(Verdict),
     /// The folder says that the run is cancelled.
     Banned,
+    /// The folder says that the user wants a requeue, which the scheduler has refused.
+    Recalled,
     /// The time limit is near.
     Late,
     TimeUp,
@@ -77,6 +79,7 @@ impl Policy {
                 }
             }
             News::Banned => (Cause::Cancelled, Some(TIME_TO_SAVE)),
+            News::Recalled => (Cause::Requeued, Some(TIME_TO_SAVE)),
             News::Late if self.is_resumable || self.is_worker => (Cause::TimeLimit, None),
             News::Late => return,
             // In the grace time the scheduler's end is the preemption's, and it sees to that itself.
@@ -180,7 +183,8 @@ mod tests {
             Verdict::Ending(Preempted),
             Verdict::Ending(TimeLimit),
         ];
-        let mut others = vec![News::Signal(None), Late, TimeUp, PeerStopped(Yielded)];
+        let mut others =
+            vec![News::Signal(None), News::Recalled, Late, TimeUp, PeerStopped(Yielded)];
         others.extend(
             verdicts.iter().flat_map(|verdict| [News::Signal(Some(*verdict)), Answer(*verdict)]),
         );

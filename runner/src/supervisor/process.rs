@@ -56,7 +56,7 @@ pub(super) struct TaskProcess {
 }
 
 impl TaskProcess {
-    pub fn start(job: &StoredJob, brief: &Brief) -> Result<Self> {
+    pub fn start(job: &StoredJob, brief: &Brief, handed: &[(String, String)]) -> Result<Self> {
         // A command's launcher goes around the command itself.
         let launcher =
             brief.settings.launcher.iter().flatten().filter(|_| !job.spec.shape.is_command());
@@ -70,6 +70,7 @@ impl TaskProcess {
         let oom_kills = OomCounter::now();
 
         let mut command = Command::new(program);
+        command.envs(handed.iter().cloned());
         command.args(&argv[1..]).envs(job.spec.program.env.iter().cloned());
         command.env(crate::variables::JOB_ID, job.spec.id.to_string());
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(stderr).process_group(0);

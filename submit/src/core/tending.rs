@@ -178,6 +178,8 @@ impl Ward {
                 self.has_explained_hold = true;
             }
             Some(_) => {}
+            // A scheduler that did not answer has not released it.
+            None if self.units.values().any(|(_, report)| *report == Report::Unseen) => {}
             None => self.has_explained_hold = false,
         }
     }
