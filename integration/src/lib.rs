@@ -4,6 +4,7 @@ pub mod many;
 mod node;
 pub mod pool;
 pub mod probe;
+pub mod story;
 pub mod submitter;
 
 use std::{

@@ -34,3 +34,4 @@ fn await_the_end_in_slurm<R>(job: &sendoff::Job<R>) -> anyhow::Result<String> {
         Some(field(job, "State").unwrap()).filter(|state| ends.contains(&state.as_str()))
     }))
 }
+mod life;
