@@ -165,6 +165,10 @@ fn seat(get: &dyn Fn(&str) -> Option<String>, host: &str) -> Result<Seat> {
         address: String::new(),
     };
     if let Some(nodes) = get("SLURM_STEP_NODELIST") {
+        // A heterogeneous step's own list is sorted by name, but its nodes are numbered by component.
+        let group = |group: u32| get(&format!("SLURM_JOB_NODELIST_HET_GROUP_{group}"));
+        let groups: Vec<String> = (0..).map_while(group).collect();
+        let nodes = if groups.is_empty() { nodes } else { groups.join(",") };
         seat.hosts = hosts::expand(&nodes).ok_or_else(|| wrong("SLURM_STEP_NODELIST"))?;
         seat.rank = number("SLURM_PROCID")?;
         seat.local_rank = number("SLURM_LOCALID")?;
@@ -273,6 +277,12 @@ mod tests {
         let Seat { id, restarts, slot, rank, local_size, hosts, address, .. } = seat.unwrap();
         assert_eq!((&*id.id, restarts, slot, rank, local_size), ("7_3", 2, 3, 3, 2));
         assert_eq!((hosts.join(" "), &*address), ("n1 n2".into(), "127.0.0.1"));
+
+        let mixed = seated(
+            "JOB_ID=9 STEP_NODELIST=n[1-2],w1 JOB_NODELIST_HET_GROUP_0=w1 JOB_NODELIST_HET_GROUP_1=n[1-2] \
+             PROCID=0 LOCALID=0 NODEID=0 STEP_NUM_TASKS=5 STEP_TASKS_PER_NODE=1,2(x2)",
+        );
+        assert_eq!(mixed.unwrap().hosts, ["w1", "n1", "n2"]);
 
         let stepless = seated("JOB_ID=9 SLURMD_NODENAME=n1 NTASKS=8").unwrap();
         assert_eq!((stepless.world_size, stepless.hosts), (1, vec!["n1".into()]));

@@ -16,7 +16,9 @@ fn id<R>(job: &Job<R>) -> String {
 
 /// What squeue prints in `format`, a line for each component.
 fn shown<R>(job: &Job<R>, format: &str) -> String {
-    slurm(&["squeue", "-h", "-t", "all", "-j", &id(job), "-o", format])
+    let rows = slurm(&["squeue", "-h", "-t", "all", "-j", &id(job), "-o", format]);
+    // A field that was never set, unlike one that was emptied.
+    rows.replace("(null)", "").trim().to_owned()
 }
 
 fn reach_in_slurm<R>(job: &Job<R>, state: &str) {
@@ -250,6 +252,11 @@ mod admin {
         assert_eq!(job.results()?, seats.map(|(component, node)| (component, node, true)));
         assert_eq!(fs::read_to_string(bed.path("trace"))?.lines().count(), 3);
         assert_eq!(story(&job.events()?), "queue:held release hold release start finish:completed");
+
+        let now = mixed.with(Options::new().hold(false).begin("now"));
+        let sizes = now.command(bash("echo $LOCAL_WORLD_SIZE >$SENDOFF_RESULT"))?.results()?;
+        let sizes: Vec<_> = sizes.into_iter().map(|output| output.value).collect();
+        assert_eq!(sizes, [1, 2, 2, 2, 2].map(|size| Some(size.into())));
         Ok(())
     }
 }

@@ -223,7 +223,8 @@ impl StoredJob {
         };
         match next {
             Next::Again => {
-                let hold = end == Some(End::Requeued { hold: true }) || self.is_to_be_held(&view)?;
+                let hold =
+                    end == Some(End::Requeued { hold: true }) || self.is_to_be_held(&view)?;
                 self.resubmit(&view, Vec::new(), hold)
             }
             Next::Finish(failure) => self.commit(&self.look(index)?.same_run_as(view), failure),

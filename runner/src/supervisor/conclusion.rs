@@ -157,7 +157,8 @@ impl Supervisor<'_> {
         let hold = self.look().and_then(|view| self.job.is_to_be_held(&view)).unwrap_or(false);
         let is_queued = self.have_scheduler_requeue(hold) || self.submit_successor(hold)?;
         // Whoever requeued it from outside may have held it too.
-        let held = hold || self.policy.cause() == Some(Cause::Requeued) && self.allocation.holds_successor();
+        let held = hold
+            || self.policy.cause() == Some(Cause::Requeued) && self.allocation.holds_successor();
         match is_queued && self.policy.cause() != Some(Cause::Cancelled) {
             true => self.note(Entry::Requeue { held }),
             false => self.unit.ban(self.brief.attempt.run, Ban::Cancelled)?,
