@@ -1,16 +1,33 @@
-//! Heterogeneous jobs.
+//! Heterogeneous jobs, on the back ends that have them.
 
 use std::time::Duration;
 
 use anyhow::Result;
 use sendoff::{Options, State, task};
 use sendoff_integration::{
-    Bed, on_every_back_end,
+    Bed,
     story::{bash, reach},
     until,
 };
 
-on_every_back_end!(ranks_know_their_component, controls_reach_every_component);
+macro_rules! on_local_and_slurm {
+    ($($test:ident),*) => {$(
+        mod $test {
+            #[test]
+            fn local() -> anyhow::Result<()> {
+                super::$test(&super::Bed::new("local"))
+            }
+
+            #[test]
+            #[ignore = "needs Slurm: run integration/run"]
+            fn slurm() -> anyhow::Result<()> {
+                super::$test(&super::Bed::new("slurm"))
+            }
+        }
+    )*};
+}
+
+on_local_and_slurm!(ranks_know_their_component, controls_reach_every_component);
 
 fn mixed() -> Options {
     Options::new().component(Options::new().cpus(2)).component(Options::new().tasks_per_node(2))

@@ -96,11 +96,7 @@ fn a_held_requeue_has_no_hold_event(bed: &Bed) -> Result<()> {
 }
 
 fn a_requeue_that_the_site_refuses_still_happens(bed: &Bed) -> Result<()> {
-    // Any other scheduler has no requeue to turn off.
-    let has_requeue = matches!(bed.name(), "slurm" | "local");
-    let options =
-        if has_requeue { Options::new().sbatch("no-requeue", "") } else { Options::new() };
-    requeue_held_and_release(bed, options)
+    requeue_held_and_release(bed, Options::new().sbatch("no-requeue", ""))
 }
 
 fn an_exit_code_requeues_up_to_a_bound(bed: &Bed) -> Result<()> {
