@@ -165,18 +165,22 @@ fn seat(get: &dyn Fn(&str) -> Option<String>, host: &str) -> Result<Seat> {
         address: String::new(),
     };
     if let Some(nodes) = get("SLURM_STEP_NODELIST") {
-        // A heterogeneous step's own list is sorted by name, but its nodes are numbered by component.
-        let group = |group: u32| get(&format!("SLURM_JOB_NODELIST_HET_GROUP_{group}"));
-        let groups: Vec<String> = (0..).map_while(group).collect();
-        let nodes = if groups.is_empty() { nodes } else { groups.join(",") };
         seat.hosts = hosts::expand(&nodes).ok_or_else(|| wrong("SLURM_STEP_NODELIST"))?;
         seat.rank = number("SLURM_PROCID")?;
         seat.local_rank = number("SLURM_LOCALID")?;
         seat.world_size = number("SLURM_STEP_NUM_TASKS")?;
         seat.node_rank = number("SLURM_NODEID")?;
+        let mut place = seat.node_rank;
+        // A heterogeneous step lists its nodes and their counts by name, but numbers them by component.
+        let group = |group: u32| get(&format!("SLURM_JOB_NODELIST_HET_GROUP_{group}"));
+        let groups: Vec<String> = (0..).map_while(group).collect();
+        if !groups.is_empty() {
+            place = seat.hosts.iter().position(|host| *host == node).map_or(place, |at| at as u32);
+            seat.hosts = hosts::expand(&groups.join(","))
+                .ok_or_else(|| wrong("SLURM_JOB_NODELIST_HET_GROUP_0"))?;
+        }
         let counts = "SLURM_STEP_TASKS_PER_NODE";
-        seat.local_size =
-            hosts::count_at(&text(counts)?, seat.node_rank).ok_or_else(|| wrong(counts))?;
+        seat.local_size = hosts::count_at(&text(counts)?, place).ok_or_else(|| wrong(counts))?;
     }
 
     // A node's name need not resolve. Its address on the route to srun needs no lookup, but is a
@@ -280,9 +284,10 @@ mod tests {
 
         let mixed = seated(
             "JOB_ID=9 STEP_NODELIST=n[1-2],w1 JOB_NODELIST_HET_GROUP_0=w1 JOB_NODELIST_HET_GROUP_1=n[1-2] \
-             PROCID=0 LOCALID=0 NODEID=0 STEP_NUM_TASKS=5 STEP_TASKS_PER_NODE=1,2(x2)",
+             PROCID=0 LOCALID=0 NODEID=0 STEP_NUM_TASKS=5 STEP_TASKS_PER_NODE=2(x2),1 SLURMD_NODENAME=w1",
         );
-        assert_eq!(mixed.unwrap().hosts, ["w1", "n1", "n2"]);
+        let Seat { hosts, local_size, .. } = mixed.unwrap();
+        assert_eq!((hosts.join(" "), local_size), ("w1 n1 n2".into(), 1));
 
         let stepless = seated("JOB_ID=9 SLURMD_NODENAME=n1 NTASKS=8").unwrap();
         assert_eq!((stepless.world_size, stepless.hosts), (1, vec!["n1".into()]));
