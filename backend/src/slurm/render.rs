@@ -16,6 +16,15 @@ pub(super) const NO_SRUN: &str = "# There is no srun: the job runs in the batch 
 /// Tells the job which cluster sbatch's receipt named.
 pub(super) const CLUSTER_VARIABLE: &str = "SENDOFF_SLURM_CLUSTER";
 
+/// srun would take these for every component that has no value of its own.
+const OF_THE_FIRST_COMPONENT: [&str; 5] = [
+    "SLURM_CPUS_PER_TASK",
+    "SLURM_TRES_PER_TASK",
+    "SLURM_MEM_PER_CPU",
+    "SLURM_MEM_PER_NODE",
+    "SLURM_NTASKS_PER_NODE",
+];
+
 pub(super) fn script(launch: &Launch) -> Result<String> {
     launch.settings.validate()?;
     text("the job's script", &launch.script)?;
@@ -40,6 +49,9 @@ pub(super) fn script(launch: &Launch) -> Result<String> {
         };
         let steps: Vec<_> = launch.settings.each_component().iter().enumerate().map(step).collect();
         start = format!("srun {}", steps.join(" \\\n  : "));
+        if launch.settings.is_heterogeneous() {
+            start = format!("env -u {} \\\n  {start}", OF_THE_FIRST_COMPONENT.join(" -u "));
+        }
     }
     let slot = if launch.slots.is_some() { "$SLURM_ARRAY_TASK_ID" } else { "0" };
     Ok(script + &script::body(launch, slot, &start))

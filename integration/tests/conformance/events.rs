@@ -241,10 +241,11 @@ fn each_waiter_is_told_once_and_doubles_nothing(bed: &Bed) -> Result<()> {
                 && waiter.stderr().unwrap().contains("is held")
         });
     }
+    let notice = format!("is held ({})", job.info()?.reason.unwrap());
     job.cancel()?;
     for waiter in &waiters {
         assert_eq!(waiter.result()?, State::Cancelled);
-        assert_eq!(waiter.stderr()?.matches("is held (JobHeldUser)").count(), 1);
+        assert_eq!(waiter.stderr()?.matches(&notice).count(), 1);
     }
     assert_eq!(story(&job.events()?), "queue hold finish:cancelled");
     Ok(())

@@ -343,6 +343,7 @@ impl StoredJob {
             let launch = self.launch(batch, first, count)?;
             if let Some(receipt) = self.backend.find(&launch)? {
                 self.keep_receipt(batch, first, count, &launch, receipt)?;
+                self.catch_up(batch, first..first + count, &launch.settings)?;
             }
         }
         match self.dispatch_or_fail(batch, patience) {

@@ -78,7 +78,8 @@ impl Supervisor<'_> {
             // The task's subprocess may have had a signal that is still on its way here.
             self.looked = None;
             self.step(Duration::ZERO);
-            if self.policy.cause().is_none() {
+            // A signal can also outrun the scheduler's own record of why it was sent.
+            if matches!(self.policy.cause(), None | Some(Cause::Signal)) {
                 self.ask_and_hear();
             }
             self.hear_signals();

@@ -72,8 +72,12 @@ fn take_shared(stories: &mut [VecDeque<Told>]) -> Option<Event> {
         _ => return None,
     };
     let is_alike = |head: &Event| (head.event, head.state) == (shared.event, shared.state);
-    let shared = heads().all(is_alike).then(|| shared.clone())?;
-    stories.iter_mut().zip(places).for_each(|(story, at)| drop(story.remove(at)));
+    let mut shared = heads().all(is_alike).then(|| shared.clone())?;
+    for (story, at) in stories.iter_mut().zip(places) {
+        story.remove(at);
+        // An item may start before its release has been recorded.
+        shared.time = story.get(at).map_or(shared.time, |next| next.event.time.min(shared.time));
+    }
     Some(shared)
 }
 
