@@ -1,6 +1,6 @@
 //! A job's history, and the controls that make it.
 
-use std::{fs, io::Write, time::Duration};
+use std::{fs, time::Duration};
 
 use anyhow::Result;
 use sendoff::{Cause, EventKind, Executor, Failure, Options, State, task};
@@ -211,7 +211,7 @@ impl log::Log for Verbatim {
     }
 
     fn log(&self, record: &log::Record) {
-        writeln!(std::io::stderr(), "{}", record.args()).unwrap();
+        eprintln!("{}", record.args());
     }
 
     fn flush(&self) {}
