@@ -203,7 +203,9 @@ mod admin {
         until("it waits for the licence", || {
             let info = last.info().unwrap();
             assert_eq!(info.state, State::Pending);
-            matches!(info.reason.as_deref(), Some("Licenses" | "Resources"))
+            // A hierarchical resource that is used up takes its nodes out of the running.
+            let reasons = ["Licenses", "Resources", "ReqNodeNotAvail"];
+            info.reason.is_some_and(|said| reasons.iter().any(|reason| said.starts_with(reason)))
         });
         fs::write(bed.path("gate"), "")?;
         first.iter().chain([&last]).try_for_each(|job| job.result().map(drop))?;
