@@ -2,7 +2,10 @@
 
 use std::{
     fs::{self, DirBuilder, File},
-    io::{ErrorKind::AlreadyExists, Seek},
+    io::{
+        ErrorKind::{AlreadyExists, NotFound},
+        Seek,
+    },
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
@@ -26,9 +29,9 @@ pub struct Folder {
 }
 
 #[derive(Serialize, Deserialize)]
-struct KeyRecord {
-    key: String,
-    job: JobId,
+pub struct KeyRecord {
+    pub key: String,
+    pub job: JobId,
 }
 
 impl Folder {
@@ -67,7 +70,8 @@ impl Folder {
             let dir = self.job_dir(id);
             files::make_dir(dir.parent().unwrap_or(&self.root))?;
             match DirBuilder::new().mode(RUNNABLE).create(&dir) {
-                Err(cause) if cause.kind() == AlreadyExists => {}
+                // gc removes empty shards.
+                Err(cause) if matches!(cause.kind(), AlreadyExists | NotFound) => {}
                 made => return made.map(|()| id).doing("create the folder", &dir),
             }
         }
@@ -121,19 +125,23 @@ impl Folder {
     /// A key's record is never replaced: when its job has been removed, the next number counts.
     fn walk_key(&self, key: &str, claimant: Option<JobId>) -> Result<Option<JobId>> {
         let hash = blake3::hash(key.as_bytes()).to_hex();
+        let path_of =
+            |number| self.root.join(format!("keys/{}/{}.{number}.json", &hash[..2], &hash[..32]));
         for number in 1_u64.. {
-            let path = self.root.join(format!("keys/{}/{}.{number}.json", &hash[..2], &hash[..32]));
+            let path = path_of(number);
             let holder = match (files::read_json::<KeyRecord>(&path)?, claimant) {
                 (Some(record), _) => record.job,
                 (None, None) => break,
                 (None, Some(job))
                     if files::claim_json(&path, &KeyRecord { key: key.into(), job })? =>
                 {
-                    job
+                    // gc may have removed a record that this walk has passed, and left a gap.
+                    self.spare(&(1..=number).map(path_of).collect::<Vec<_>>())?;
+                    return self.walk_key(key, claimant);
                 }
                 (None, Some(_)) => files::expect_json::<KeyRecord>(&path)?.job,
             };
-            if self.has_job(holder)? {
+            if Some(holder) == claimant || self.has_job(holder)? {
                 return Ok(Some(holder));
             }
         }

@@ -18,6 +18,7 @@ pub mod process;
 mod records;
 pub mod sealed;
 mod selection;
+pub mod trash;
 pub mod unit;
 
 pub use codec::Codec;

@@ -23,6 +23,7 @@
 //! | Run many items | [`Executor::map`], [`Options::workers`], [`Array`] |
 //! | Come back to a job later | [`Executor::attach`], [`Task::key`] |
 //! | Learn why a job failed | [`Error::failure`], [`Job::stderr`], [`Job::info`], [`Job::events`] |
+//! | Check a site; clear out a folder | [`Executor::doctor`]; [`Executor::gc`] |
 //!
 //! Notices, such as which executor was picked, go to the [`log`](https://docs.rs/log) crate, or to
 //! standard error if the program has no logger. `SENDOFF_QUIET=1` turns the latter off.
@@ -34,8 +35,10 @@ mod completion;
 mod config;
 mod controls;
 mod core;
+mod doctor;
 mod event;
 mod executor;
+mod gc;
 mod handle;
 mod info;
 mod job;
@@ -66,11 +69,14 @@ pub use pool::{
     ProfileStatus, WorkerProfile, WorkerStatus,
 };
 pub use profile::Profile;
-pub use sendoff_backend::{License, Memory, Options, Signal};
+pub use sendoff_backend::{
+    License, Memory, Options, Signal,
+    finding::{Finding, Severity},
+};
 pub use sendoff_runner::{
     Context,
     command::Output,
-    job::State,
+    job::{State, gc::Garbage},
     task::{MapTask, Task},
 };
 pub use sendoff_store::{Cause, Codec, Error, ErrorKind, Failure, JobId, Result, unit::Stream};

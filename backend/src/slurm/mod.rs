@@ -9,6 +9,7 @@ mod outside;
 mod parse;
 mod query;
 mod render;
+mod site;
 
 pub use inside::allocation;
 pub use outside::Slurm;

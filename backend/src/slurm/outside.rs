@@ -163,6 +163,10 @@ impl Backend for Slurm {
         self.cache().query(jobs, fresh)
     }
 
+    fn examine(&self, settings: &Settings) -> Result<Vec<crate::finding::Finding>> {
+        super::site::examine(settings)
+    }
+
     fn pace(&self) -> Duration {
         PACE
     }

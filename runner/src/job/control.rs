@@ -356,6 +356,7 @@ impl StoredJob {
         let _in_hand = self.take_in_hand(&batch.name);
         let claimed = claim();
         files::touch(&self.dir.join("restarts").join(&batch.name))?;
+        self.hold_on(&batch.options)?;
         if claimed? { self.dispatch_or_fail(batch, Patience::Wait) } else { Ok(()) }
     }
 }

@@ -174,6 +174,7 @@ impl StoredJob {
             PassDir::of(&self.dir, 1).claim(&pass)?;
         }
         files::claim_json(&self.dir.join(DESCRIPTION), &self.spec)?;
+        self.secure()?;
         if let Some(key) = &self.spec.key {
             let holder = self.folder.claim_key(key, self.spec.id)?;
             if holder != self.spec.id {

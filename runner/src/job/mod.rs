@@ -10,6 +10,7 @@ mod dependencies;
 mod dispatch;
 pub(crate) mod environment;
 mod holds;
+pub mod gc;
 mod items;
 mod packed;
 mod reconcile;

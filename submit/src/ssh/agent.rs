@@ -147,6 +147,8 @@ impl Agent {
             Errand::Kind => encode(&executor.kind()?),
             Errand::Script(items) => encode(&executor.render(items)?),
             Errand::Check => encode(&executor.check()?),
+            Errand::Collect { age, is_dry } => encode(&executor.collect(age, is_dry)?),
+            Errand::Doctor(probe) => encode(&executor.doctor(probe)),
             Errand::Open(id) => encode(Core::open(&folder, id)?.spec()),
             Errand::Find(text) => {
                 let found = executor.find(&text)?;

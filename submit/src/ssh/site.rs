@@ -51,6 +51,11 @@ pub(crate) enum Errand {
     Kind,
     Script(Option<u64>),
     Check,
+    Collect {
+        age: std::time::Duration,
+        is_dry: bool,
+    },
+    Doctor(Option<std::time::Duration>),
     Open(JobId),
     Find(String),
     /// About this many jobs, of those that are older than the given one's moment.

@@ -1,0 +1,121 @@
+//! Removing what another process may be about to use, without a lock and without a clock.
+//!
+//! A collector first *dooms* a thing, by making an empty folder of its name, and only then looks
+//! for its users. A user first writes down its need, and only then *spares* the thing, by removing
+//! that folder. The thing is removed by renaming it into the folder, so exactly one of them wins,
+//! and a user that still finds the thing after sparing it is safe.
+
+use std::{
+    fs,
+    io::ErrorKind::NotFound,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use crate::{Folder, Result, error::Doing, files, id};
+
+/// One collector's dooms, and what it has removed. Dropping it lifts the former and frees the latter.
+pub struct Trash(PathBuf);
+
+impl Trash {
+    /// Holds a folder for each collector.
+    pub fn home(folder: &Folder) -> PathBuf {
+        folder.root().join(".gc")
+    }
+
+    pub fn new(folder: &Folder) -> Result<Self> {
+        let dir = Self::home(folder).join(format!("{}.{}", id::generate(), std::process::id()));
+        files::make_dir(&dir).map(|()| Self(dir))
+    }
+
+    fn mark(&self, path: &Path) -> PathBuf {
+        self.0.join(path.file_name().unwrap_or_default())
+    }
+
+    pub fn doom(&self, path: &Path) -> Result<()> {
+        files::make_dir(&self.mark(path))
+    }
+
+    /// Removes what is doomed, unless it has been spared or is gone, and says whether it did.
+    pub fn take(&self, path: &Path) -> Result<bool> {
+        let inside = self.mark(path).join("doomed");
+        match fs::rename(path, &inside) {
+            // NFS may report failure for a rename that it made.
+            Err(cause) if cause.kind() == NotFound => Ok(inside.exists()),
+            moved => moved.map(|()| true).doing("remove", path),
+        }
+    }
+
+    /// Frees the space.
+    pub fn empty(self) -> Result<()> {
+        match fs::remove_dir_all(&self.0) {
+            Err(cause) if cause.kind() == NotFound => Ok(()),
+            emptied => emptied.doing("remove", &self.0),
+        }
+    }
+}
+
+impl Drop for Trash {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}
+
+impl Folder {
+    /// Keeps every running collector from removing these. Whether one already has, the caller must look.
+    pub fn spare(&self, paths: &[PathBuf]) -> Result<()> {
+        let home = Trash::home(self);
+        // An NFS client may remember that the folder was missing, and this asks the server.
+        let _ = fs::DirBuilder::new().mode(files::RUNNABLE).create(&home);
+        for collector in files::list(&home)? {
+            for name in paths.iter().filter_map(|path| path.file_name()) {
+                let mark = home.join(&collector).join(name);
+                if fs::remove_dir(&mark).is_err() && mark.exists() {
+                    // It has been taken, which an NFS client learns by listing where it was.
+                    let place = paths.iter().find(|path| path.ends_with(name));
+                    place.and_then(|path| path.parent()).map(files::list).transpose()?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn either_the_user_or_the_collector_wins() {
+        let dir = tempfile::tempdir().unwrap();
+        let (folder, path) = (Folder::new(dir.path()).unwrap(), dir.path().join("thing"));
+        for round in 0..200 {
+            files::touch(&path).unwrap();
+            let trash = Trash::new(&folder).unwrap();
+            trash.doom(&path).unwrap();
+            let spare = || folder.spare(std::slice::from_ref(&path)).map(|()| path.exists());
+            let take = || trash.take(&path).unwrap();
+            let (is_kept, is_taken) = match round {
+                0 => (spare().unwrap(), take()),
+                _ => std::thread::scope(|scope| {
+                    let taker = scope.spawn(take);
+                    (spare().unwrap(), taker.join().unwrap())
+                }),
+            };
+            assert!(is_kept != is_taken && (is_kept || round > 0));
+            assert_eq!(path.exists(), is_kept);
+        }
+    }
+
+    #[test]
+    fn a_later_collectors_doom_does_not_revive_one_that_was_lifted() {
+        let dir = tempfile::tempdir().unwrap();
+        let (folder, path) = (Folder::new(dir.path()).unwrap(), dir.path().join("thing"));
+        files::touch(&path).unwrap();
+        let [first, second] = [(); 2].map(|()| Trash::new(&folder).unwrap());
+        first.doom(&path).unwrap();
+        folder.spare(std::slice::from_ref(&path)).unwrap();
+        second.doom(&path).unwrap();
+        assert!(!first.take(&path).unwrap() && path.exists());
+    }
+}
