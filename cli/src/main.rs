@@ -7,6 +7,7 @@ mod session;
 mod show;
 mod sweep;
 mod tails;
+mod timeline;
 mod verbs;
 mod waiting;
 

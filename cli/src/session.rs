@@ -2,18 +2,21 @@
 
 use std::path::PathBuf;
 
-use sendoff::{Executor, Handle, Options};
+use sendoff::{Executor, Handle, Options, Profile};
 
 use crate::exit::{Error, Exit, Result};
 
 #[derive(clap::Args)]
 pub struct Session {
-    /// The folder of jobs [default: $SENDOFF_FOLDER, or logs]
+    /// The folder of jobs [default: $SENDOFF_FOLDER, the profile's, or logs]
     #[arg(long, global = true, value_name = "DIR")]
     folder: Option<PathBuf>,
-    /// Where new jobs run: auto, slurm, flux or local [default: $SENDOFF_EXECUTOR, or auto]
+    /// Where new jobs run: auto, slurm, flux or local [default: $SENDOFF_EXECUTOR, the profile's, or auto]
     #[arg(long, global = true, value_name = "NAME")]
     executor: Option<String>,
+    /// Start from this profile of sendoff.toml [default: $SENDOFF_PROFILE, or default]
+    #[arg(long, global = true, value_name = "NAME")]
+    profile: Option<String>,
     /// Work through ssh on this login node, where the folder then is
     #[arg(long, global = true, value_name = "[USER@]HOST")]
     login: Option<String>,
@@ -24,9 +27,10 @@ pub struct Session {
 
 impl Session {
     pub fn executor(&self) -> Result<Executor> {
-        let inherited = std::env::var_os("SENDOFF_FOLDER").filter(|folder| !folder.is_empty());
-        let folder = self.folder.clone().or(inherited.map(Into::into)).unwrap_or("logs".into());
-        let executor = Executor::named(self.executor.as_deref().unwrap_or("auto"), folder)?;
+        let profile = self.profile.as_deref().map_or_else(Profile::current, Profile::load)?;
+        let folder = self.folder.clone().unwrap_or_else(|| profile.folder());
+        let name = self.executor.as_deref().unwrap_or(profile.executor());
+        let executor = Executor::named(name, folder)?.with(profile.options());
         Ok(executor.with(self.login.iter().fold(Options::new(), Options::login)))
     }
 

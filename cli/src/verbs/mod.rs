@@ -2,9 +2,12 @@
 
 mod completions;
 mod control;
+mod doctor;
 mod events;
+mod gc;
 mod logs;
 pub mod ls;
+mod plot;
 mod restart;
 mod result;
 mod run;
@@ -66,6 +69,12 @@ verbs! {
     Update(control::Update),
     /// Send a signal to every process of running jobs
     Signal(control::Signal),
+    /// Draw a timeline of queueing, attempts and interruptions, as SVG
+    Plot(plot::Plot),
+    /// Check the scheduler, the folder and the nodes, and say what to change
+    Doctor(doctor::Doctor),
+    /// Remove old finished jobs, with their results, and what no job needs any more
+    Gc(gc::Gc),
     /// Print a shell's completion script
     Completions(completions::Completions),
 }

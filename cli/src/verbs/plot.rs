@@ -1,0 +1,71 @@
+//! `sendoff plot`.
+
+use std::{io::IsTerminal, path::PathBuf, time::SystemTime};
+
+use sendoff::{Handle, Info};
+use serde_json::json;
+
+use crate::{
+    exit::{Error, Exit, Result},
+    output,
+    session::Session,
+    show,
+    timeline::{self, Shape},
+};
+
+#[derive(clap::Args)]
+pub struct Plot {
+    /// Ids or their starts, names, keys or schedulers' ids
+    #[arg(required = true, value_name = "ID")]
+    ids: Vec<String>,
+    /// Write the picture to this file instead of standard output
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+impl Plot {
+    pub fn run(self, session: &Session) -> Result {
+        if self.output.is_none() && !session.json && std::io::stdout().is_terminal() {
+            return Err(Error::usage(
+                "the picture is SVG; name a file for it, as in -o timeline.svg",
+            ));
+        }
+        let jobs = session.find_all(&self.ids)?;
+        let exit = session.refresh(&jobs)?;
+        let (mut lanes, mut title, now) = (Vec::new(), String::new(), SystemTime::now());
+        for job in &jobs {
+            let info = job.info()?;
+            let name = show::title(&info);
+            lanes.extend(timeline::lanes(info.id, &name, shape(job, &info), &job.events()?, now));
+            let state = info.counts.as_ref().map_or(info.state.to_string(), show::counts);
+            title = format!("{} ({state}) {name}", info.id);
+        }
+        if jobs.len() > 1 {
+            title = show::counted(jobs.len(), "job");
+        }
+        let svg = timeline::draw(&title, &lanes);
+        if let Some(path) = &self.output {
+            std::fs::write(path, &svg).map_err(|cause| {
+                Error::new(Exit::FILE, format!("cannot write {}: {cause}", path.display()))
+            })?;
+        }
+        let path = self.output.as_ref().map(|path| path.to_string_lossy());
+        match (session.json, path) {
+            (true, path) => {
+                output::json(&json!({ "path": path, "lanes": lanes.len(), "svg": svg }))?
+            }
+            (false, None) => output::bytes(svg.as_bytes())?,
+            (false, Some(_)) => {}
+        }
+        Ok(exit)
+    }
+}
+
+fn shape(job: &Handle, info: &Info) -> Shape {
+    let Handle::Array(array) = job else { return Shape::Single };
+    let (len, options) = (array.len() as u64, serde_json::to_value(&info.options));
+    match options.ok().and_then(|options| options["workers"].as_u64()) {
+        Some(workers) => Shape::Workers(workers.min(len)),
+        None => Shape::Items(len),
+    }
+}
