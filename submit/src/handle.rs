@@ -1,6 +1,6 @@
 //! Jobs whose types are not known, and finding them by what people call them.
 
-use sendoff_store::{Folder, error};
+use sendoff_store::{Folder, error, folder::DESCRIPTION};
 
 use crate::{
     Array, ErrorKind, Event, Info, Job, JobId, Result, State, Value, controls::controls,
@@ -45,9 +45,36 @@ pub(crate) fn newest_first(
     folder: Folder,
     prefix: &str,
 ) -> impl Iterator<Item = Result<Handle>> + use<> {
-    folder.ids(prefix).flat_map(move |ids| {
+    let root = folder.clone();
+    let parts = folder.ids(prefix).flat_map(move |ids| match ids {
+        Ok(ids) => newest_parts(&root, ids).into_iter().map(Ok).collect(),
+        Err(error) => vec![Err(error)],
+    });
+    parts.flat_map(move |ids| {
         ids.map_or_else(|error| vec![Err(error)], |ids| open_newest_first(&folder, ids))
     })
+}
+
+/// Splits jobs that their ids do not order, by when their descriptions were written, so that the
+/// latest few of a burst are found without opening them all.
+fn newest_parts(folder: &Folder, ids: Vec<JobId>) -> Vec<Vec<JobId>> {
+    const PART: usize = 24;
+    if ids.len() <= PART {
+        return vec![ids];
+    }
+    let written = |id| folder.job_dir(id).join(DESCRIPTION).metadata().ok()?.modified().ok();
+    let mut dated: Vec<_> = ids.into_iter().map(|id| (written(id), id)).collect();
+    dated.sort_unstable_by(|one, other| other.cmp(one));
+    let mut parts = vec![Vec::new()];
+    // A file system's clock is coarse, so what it cannot tell apart stays together.
+    for together in dated.chunk_by(|one, other| one.0 == other.0) {
+        let ids = together.iter().map(|(_, id)| *id);
+        match parts.last_mut() {
+            Some(part) if part.len() < PART => part.extend(ids),
+            _ => parts.push(ids.collect()),
+        }
+    }
+    parts
 }
 
 /// Opens the jobs among `ids` that have been written whole.
