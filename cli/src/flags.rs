@@ -73,6 +73,7 @@ const GROUPS: &[(&str, &[Flag])] = &[
         ("hold", "H", Switch, "Wait until released"),
         ("licenses", "L", Commas("LICENSES"), "Licences or hierarchical resources, such as matlab:2,power:full"),
         ("components", "component", Flags, "A component of a heterogeneous job, as flags: '-N 2 --mem 4G'"),
+        ("ignore_unsupported", "", Switch, "Go on without the options that the scheduler lacks"),
         ("sbatch", "", Pairs("NAME[=VALUE]"), "Any other sbatch option, by its long name"),
     ]),
     ("How the job runs", &[

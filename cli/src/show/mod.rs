@@ -4,10 +4,7 @@ pub mod bars;
 pub mod reasons;
 pub mod table;
 
-use std::{
-    borrow::Cow,
-    time::{Duration, SystemTime},
-};
+use std::time::{Duration, SystemTime};
 
 use console::style;
 use jiff::{Timestamp, tz::TimeZone};
@@ -85,7 +82,7 @@ pub fn command(words: impl IntoIterator<Item: AsRef<str>>) -> String {
     };
     let quoted = |word: &str| match is_plain(word) {
         true => word.to_owned(),
-        false => shlex::try_quote(word).unwrap_or(Cow::Borrowed(word)).into_owned(),
+        false => format!("'{}'", word.replace('\'', r"'\''")),
     };
     one_line(&words.into_iter().map(|word| quoted(word.as_ref())).collect::<Vec<_>>().join(" "))
 }

@@ -118,29 +118,50 @@ impl Rows {
             ));
         }
         let width = names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+        // Where the header shows that ", " separates, that space is no part of a value.
+        let is_spaced =
+            width > 1 && header.iter().take(width).skip(1).all(|name| name.starts_with(' '));
+        let unspaced = |(at, cell): (usize, &str)| {
+            cell.strip_prefix(' ').filter(|_| is_spaced && at > 0).unwrap_or(cell).to_owned()
+        };
         let row = |(line, record): (usize, StringRecord)| {
             if record.len() < width || record.iter().skip(width).any(|cell| !cell.trim().is_empty())
             {
                 return Err(format!(
                     ", line {line}, has {}, but the header on line {header_line} names {}; give every row a \
-                     value for each column, and put a value that holds {:?} in double quotes",
+                     value for each column, put a value that holds {:?} in double quotes, and put nothing above \
+                     the header",
                     counted(record.len(), "value"),
                     counted(width, "column"),
                     char::from(delimiter),
                 ));
             }
-            let named = record.iter().zip(&names).filter(|(_, name)| !name.is_empty());
-            Ok(Row { line, cells: named.map(|(cell, _)| Some(cell.into())).collect(), typed: None })
+            let named = record
+                .iter()
+                .enumerate()
+                .map(unspaced)
+                .zip(&names)
+                .filter(|(_, name)| !name.is_empty());
+            Ok(Row { line, cells: named.map(|(cell, _)| Some(cell)).collect(), typed: None })
         };
         Ok(Self { columns, header_line, rows: records.map(row).collect::<Result<_, _>>()? })
     }
 
-    /// Refuses a row that lacks one of these columns.
+    /// Refuses a row that lacks one of these columns, and points out one where it is empty.
     pub fn require(&self, columns: impl Iterator<Item = usize>) -> Result<(), String> {
         for column in columns {
             if let Some(row) = self.rows.iter().find(|row| row.cell(column).is_none()) {
                 let (line, name) = (row.line, &self.columns[column]);
                 return Err(format!(", line {line}, has no {name:?}, which the command uses"));
+            }
+            let is_null = |row: &Row| {
+                row.typed.as_ref().is_some_and(|typed| typed[&self.columns[column]].is_null())
+            };
+            if let Some(row) =
+                self.rows.iter().find(|row| row.cell(column) == Some("") || is_null(row))
+            {
+                let (line, name) = (row.line, &self.columns[column]);
+                log::warn!("line {line} has no value for {name:?}, and is submitted as it is");
             }
         }
         Ok(())
@@ -244,6 +265,7 @@ mod tests {
             "\t lr \tcafé\n0\t0.010\ta, \"b\"\n1\t007\t crème \n".as_bytes(),
             &encoding_rs::WINDOWS_1252.encode(clean).0,
             &wide,
+            "lr; café\n0.010; a, \"b\"\n007;  crème \n".as_bytes(),
         ] {
             assert_eq!(read(bytes).unwrap(), expected, "{}", String::from_utf8_lossy(bytes));
         }

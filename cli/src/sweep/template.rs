@@ -68,7 +68,7 @@ fn pieces(word: &[u8], columns: &[String]) -> Result<Vec<Piece>, String> {
             pieces.extend(braced.iter().copied().map(Piece::Byte));
             at += braced.len() + 2;
         } else if let Some(name) = placeholder(rest, columns).filter(|_| !before.ends_with(b"$")) {
-            pieces.push(match columns.iter().position(|column| column == name) {
+            pieces.push(match column_named(name, columns) {
                 Some(column) => Piece::Column(column),
                 None if name == INDEX => Piece::Index,
                 None => return Err(name.into()),
@@ -80,6 +80,14 @@ fn pieces(word: &[u8], columns: &[String]) -> Result<Vec<Piece>, String> {
         }
     }
     Ok(pieces)
+}
+
+/// Case counts only where it must, since spreadsheets capitalise what is typed into them.
+fn column_named(name: &str, columns: &[String]) -> Option<usize> {
+    let mut alike =
+        (0..columns.len()).filter(|at| columns[*at].to_lowercase() == name.to_lowercase());
+    let only = alike.next().filter(|_| alike.next().is_none() && name != INDEX);
+    columns.iter().position(|column| column == name).or(only)
 }
 
 /// The name in the braces that `text` starts with, if it is a column's or looks like one.
@@ -120,6 +128,7 @@ mod tests {
                 "${HOME} ${lr} {} {1} {a..z} {a,b} {print $1} { }{",
                 "${HOME} ${lr} {} {1} {a..z} {a,b} {print $1} { }{",
             ),
+            ("{LR}", "{lr} $x"),
             ("", ""),
         ] {
             assert_eq!(fill(word).as_deref(), Ok(filled));
@@ -128,7 +137,7 @@ mod tests {
 
     #[test]
     fn a_name_that_is_no_column_is_refused() {
-        for name in ["LR", "learning_rate", "model.size", "learning rate"] {
+        for name in ["learning_rate", "model.size", "learning rate"] {
             assert_eq!(fill(&format!("x={{{name}}}")), Err(name.into()));
         }
     }

@@ -1,6 +1,6 @@
 //! The verbs that do one thing to each job: `cancel`, `hold`, `release`, `requeue`, `signal` and `update`.
 
-use sendoff::{Handle, Options};
+use sendoff::{Handle, Options, State};
 
 use crate::{
     exit::{Error, Exit, Result},
@@ -40,11 +40,11 @@ pub struct Cancel {
 impl Cancel {
     pub fn run(self, session: &Session) -> Result {
         self.targets.each(session, |job| {
-            // Not `state`, which would ask the scheduler before the cancel is safe in the folder.
-            if let Ok(Some(state)) = job.wait_timeout(std::time::Duration::ZERO) {
-                log::info!("job {} had already ended: {state}", job.id());
+            job.cancel()?;
+            if let Ok(state @ (State::Completed | State::Failed)) = job.state() {
+                log::info!("job {} has {state}", job.id());
             }
-            job.cancel()
+            Ok(())
         })
     }
 }

@@ -99,7 +99,12 @@ fn resources(info: &Info) -> Vec<[String; 3]> {
         [name.into(), used.unwrap_or("-".into()), asked.unwrap_or("the default".into())]
     };
     let is_several = info.attempts > 1;
-    let time = info.run_time.map(|time| show::span(time) + if is_several { " in all" } else { "" });
+    let scope = match info.run {
+        2.. => " since the restart",
+        _ if is_several => " in all",
+        _ => "",
+    };
+    let time = info.run_time.map(|time| show::span(time) + scope);
     let busy =
         info.cpu_time.zip(info.run_time).filter(|(_, run)| !run.is_zero()).map(|(cpu, run)| {
             format!("{:.1} on average", cpu.div_duration_f64(run) / f64::from(info.ranks.max(1)))
