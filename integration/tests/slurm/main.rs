@@ -11,6 +11,7 @@ macro_rules! on_slurm {
     )*};
 }
 
+mod cli;
 mod doctor;
 mod faults;
 mod maps;
