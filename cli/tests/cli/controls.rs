@@ -38,7 +38,7 @@ fn followers_see_a_resumable_command_through_a_requeue() {
     let desk = Desk::new();
     desk.write(
         "count",
-        r#"trap 'echo 41 > $SENDOFF_DIR/saved; exit' USR2; trap 'touch heard' USR1
+        r#"trap 'echo 41 > $SENDOFF_DIR/saved; exit' USR2; trap 'touch heard' USR1; trap : TERM
            echo 1/4 > $SENDOFF_PROGRESS; eval "$GATED"; cat $SENDOFF_DIR/saved > $SENDOFF_RESULT"#,
     );
     desk.json("sendoff --json submit -J r --resumable --stop-signal USR2 -- sh count");
