@@ -101,7 +101,7 @@ fn a_held_job_is_explained_updated_and_released() {
     let bed = Bed::new("slurm");
     let submit = placed(&bed, "submit", Options::new());
     let script = output(&mut sendoff(&bed, &format!("{submit} --dry-run -t 90s --mem 0.1GB -- true")));
-    assert_says(&script, &["#SBATCH --time=2", "#SBATCH --mem=103M"]);
+    assert_says(&script, &["#SBATCH --time=00:02:00", "#SBATCH --mem=103M"]);
     assert_says(&output(&mut sendoff(&bed, &format!("{submit} --test-only -- true"))), &["to start at"]);
     let refused = sendoff(&bed, &format!("{submit} --test-only -p nowhere -- true")).output()?;
     assert_eq!((refused.status.code(), bed.jobs().count()), (Some(5), 0));
