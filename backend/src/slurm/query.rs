@@ -21,6 +21,8 @@ use crate::{Phase, Queued, Report, Status, command};
 pub(super) const PACE: Duration = Duration::from_secs(5);
 /// Their ids must fit in one argument.
 const MAX_ACCOUNTED: usize = 10_000;
+/// How long accounting may fail before a job that only it could know counts as gone.
+const ACCOUNTING_PATIENCE: Duration = Duration::from_secs(120);
 const MAX_REMEMBERED: usize = 200_000;
 
 /// Whose jobs, on which cluster.
@@ -58,6 +60,7 @@ struct Known {
     /// What accounting said of jobs that the controller has forgotten.
     ended: HashMap<(Id, Arc<Path>), Status>,
     accounting_is_off: bool,
+    accounting_fails_since: Option<Instant>,
 }
 
 impl Cache {
@@ -97,7 +100,20 @@ impl Cache {
             if !missing.is_empty() && !known.accounting_is_off {
                 *due += pace;
                 let ids: BTreeSet<u32> = missing.iter().map(|(_, id)| id.job).collect();
-                accounts = account(cluster, ids, &mut known.accounting_is_off).unwrap_or_default();
+                let last_asked = ids.iter().take(MAX_ACCOUNTED).next_back().copied();
+                match account(cluster, ids, &mut known.accounting_is_off) {
+                    Some(answer) => {
+                        (accounts, known.accounting_fails_since) = (answer, None);
+                        missing.retain(|(_, id)| Some(id.job) <= last_asked);
+                    }
+                    None if known.accounting_is_off => {}
+                    None => {
+                        let since = known.accounting_fails_since.get_or_insert(now);
+                        if since.elapsed() < ACCOUNTING_PATIENCE {
+                            missing.clear();
+                        }
+                    }
+                }
             }
             if known.ended.len() > MAX_REMEMBERED {
                 known.ended.clear();

@@ -12,6 +12,7 @@ macro_rules! on_slurm {
 }
 
 mod cli;
+mod deadlines;
 mod doctor;
 mod faults;
 mod maps;

@@ -5,4 +5,5 @@ mod admin {
     mod connection;
     mod jobs;
     mod login;
+    mod pool;
 }

@@ -23,7 +23,7 @@ use sendoff_store::{codec, error, sealed::Label};
 use serde::Serialize;
 pub use status::{PoolEvent, PoolEventKind, PoolStatus, ProfileStatus, WorkerStatus};
 
-use crate::{Codec, ErrorKind, Executor, MapTask, Result, Task};
+use crate::{Codec, ErrorKind, Executor, MapTask, Result, Task, ssh::Relay};
 
 /// Warm workers that the scheduler provides on demand, for calls that cannot wait in a queue.
 ///
@@ -70,14 +70,20 @@ impl Pool {
     ///
     /// If a profile is wrong, the folder cannot be written or the address cannot be listened on.
     pub fn new(executor: &Executor, config: PoolConfig) -> Result<Self> {
-        if executor.site().is_some() {
-            return Err(error::invalid("a pool runs where its scheduler is; unset `login`"));
-        }
         let plan = config.plan(executor)?;
         let (offers, listener) = (plan.offers.clone(), Arc::new(Listener::default()));
         let hearer = listener.clone();
-        let hub = Hub::start(plan, move |events| hearer.hear(events))?;
-        let client = Arc::new(Client::new(move |request| hub.send(request), listener));
+        let hear = move |events| hearer.hear(events);
+        let client = Arc::new(match executor.site() {
+            Some(site) => {
+                let relay = Relay::start(site, plan, hear)?;
+                Client::new(move |request| relay.send(&request), listener)
+            }
+            None => {
+                let hub = Hub::start(plan, hear)?;
+                Client::new(move |request| hub.send(request), listener)
+            }
+        });
         let codec = Settings::from(executor.options()).codec.unwrap_or_default();
         Ok(Self(Arc::new(Inner { client, offers, codec })))
     }

@@ -54,6 +54,8 @@ struct Agent {
     /// The jobs that the client has used. Holding them keeps them tended.
     cores: Mutex<HashMap<Address, Arc<Core>>>,
     waiting: Mutex<Vec<Waiting>>,
+    #[cfg(feature = "pool")]
+    hubs: super::relay::Hubs,
 }
 
 pub(crate) fn serve() -> Result<i32> {
@@ -80,7 +82,13 @@ pub(crate) fn serve() -> Result<i32> {
                 reply(Err(error::io("start a thread on", Path::new("the login node"), cause)));
             }
         }
+        // This ends the requests that wait for a hub's events.
+        #[cfg(feature = "pool")]
+        agent.hubs.close();
     });
+    // A hub may have been starting meanwhile.
+    #[cfg(feature = "pool")]
+    agent.hubs.close();
     Ok(0)
 }
 
@@ -146,6 +154,8 @@ impl Agent {
         match errand {
             Errand::Kind => encode(&executor.kind()?),
             Errand::Script(items) => encode(&executor.render(items)?),
+            #[cfg(feature = "pool")]
+            Errand::Hub(errand) => self.hubs.run(errand),
             Errand::Check => encode(&executor.check()?),
             Errand::Collect { age, is_dry } => encode(&executor.collect(age, is_dry)?),
             Errand::Doctor(probe) => encode(&executor.doctor(probe)),

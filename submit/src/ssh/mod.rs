@@ -9,10 +9,14 @@ mod connection;
 mod job;
 mod once;
 mod poller;
+#[cfg(feature = "pool")]
+mod relay;
 mod site;
 mod wire;
 
 pub(crate) use agent::{ROLE, serve};
 pub(crate) use job::RemoteJob;
+#[cfg(feature = "pool")]
+pub(crate) use relay::Relay;
 pub(crate) use site::{Errand, Site};
 pub(crate) use wire::{SentError, encode};

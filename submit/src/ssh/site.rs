@@ -56,6 +56,8 @@ pub(crate) enum Errand {
         is_dry: bool,
     },
     Doctor(Option<std::time::Duration>),
+    #[cfg(feature = "pool")]
+    Hub(super::relay::HubErrand),
     Open(JobId),
     Find(String),
     /// About this many jobs, of those that are older than the given one's moment.
