@@ -1,6 +1,7 @@
 //! The caller's end of a hub: it sends requests, and ends the waits that the hub's events answer.
 
 use std::{
+    cell::Cell,
     collections::{HashMap, VecDeque},
     sync::{
         Arc, Condvar, Mutex, OnceLock, PoisonError,
@@ -21,6 +22,11 @@ use super::{
 use crate::{Error, Failure, Result};
 
 const KEPT_EVENTS: usize = 10_000;
+
+thread_local! {
+    /// Whether this thread brings a hub's events, and so must not wait for one.
+    static IS_HEARING: Cell<bool> = const { Cell::new(false) };
+}
 
 /// A value that comes once, and those who wait for it.
 pub(super) struct Promise<T> {
@@ -129,8 +135,9 @@ impl Listener {
                 }
             }
         }
-        // A waker or a logger is the user's code, and may call the pool.
+        // A waker or a logger is the user's code, and may call the pool or drop it.
         drop(open);
+        IS_HEARING.set(true);
         notices.iter().for_each(|notice| sendoff_store::warn!("{notice}"));
         answers.into_iter().for_each(|(answer, outcome)| answer.keep(outcome));
         if let Some(closing) = end {
@@ -197,6 +204,9 @@ impl Client {
     }
 
     pub fn status(&self) -> Result<PoolStatus> {
+        if IS_HEARING.get() {
+            return Err(error::invalid("a pool's status cannot be read from a waker or a logger"));
+        }
         let (asker, answer) = mpsc::channel();
         match &mut *lock(&self.listener.open) {
             Open { is_closing: true, .. } => return Err(closed()),
@@ -214,6 +224,6 @@ impl Client {
         if !std::mem::replace(&mut lock(&self.listener.open).is_closing, true) {
             self.send(Request::Close);
         }
-        self.listener.closed.wait().clone()
+        if IS_HEARING.get() { Ok(()) } else { self.listener.closed.wait().clone() }
     }
 }

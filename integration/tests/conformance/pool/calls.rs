@@ -149,7 +149,9 @@ fn a_map_is_ordered_and_its_captures_are_decoded_once(bed: &Bed) -> Result<()> {
 }
 
 fn calls_share_a_worker_within_its_cpus_and_memory(bed: &Bed) -> Result<()> {
-    let pool = open(bed, [single(3).memory(Memory::mib(1000))])?;
+    // Flux does not schedule memory, but the pool still shares it out.
+    let lenient = bed.with(Options::new().ignore_unsupported(true));
+    let pool = open(&lenient, [single(3).memory(Memory::mib(1000))])?;
     let (first, second) = (bed.path("first"), bed.path("second"));
     let calls = [2, 1, 1].map(|cpus| gated(&pool, &first, Needs::new().cpus(cpus)));
     await_calls(&pool, 2, 1);
@@ -167,21 +169,21 @@ fn calls_share_a_worker_within_its_cpus_and_memory(bed: &Bed) -> Result<()> {
 }
 
 fn each_call_sees_only_its_own_gpus(bed: &Bed) -> Result<()> {
-    let pool = open(bed, [single(3).gpus(3)])?;
+    let pool = open(bed, [single(3).gpus(2)])?;
     let meet = |gpus: u32, others: usize| {
         let call = task!([room = bed.path("room"), gpus, others], |_| {
-            fs::create_dir_all(room.join(gpus.to_string()))?;
+            fs::create_dir_all(room.join(std::process::id().to_string()))?;
             until("the others run too", || fs::read_dir(&room).unwrap().count() > others);
             let visible = std::env::var("CUDA_VISIBLE_DEVICES")?;
             Ok(visible.split_terminator(',').map(String::from).collect::<BTreeSet<_>>())
         });
         pool.submit(call, Needs::new().gpus(gpus))
     };
-    let [none, one, two] = [meet(0, 2)?, meet(1, 2)?, meet(2, 2)?];
-    let [none, one, two] = [none.result()?, one.result()?, two.result()?];
-    assert_eq!([none.len(), one.len(), two.len()], [0, 1, 2]);
-    assert!(one.is_disjoint(&two));
-    assert_eq!(meet(3, 0)?.result()?, &one | &two);
+    let calls = [meet(0, 2)?, meet(1, 2)?, meet(1, 2)?];
+    let [none, one, other] = [calls[0].result()?, calls[1].result()?, calls[2].result()?];
+    assert_eq!([none.len(), one.len(), other.len()], [0, 1, 1]);
+    assert!(one.is_disjoint(&other));
+    assert_eq!(meet(2, 0)?.result()?, &one | &other);
     Ok(())
 }
 

@@ -224,7 +224,7 @@ impl Board {
             Some(failure) => self.fail(entry, failure, Some(ticket), lines),
             None => {
                 entry.call.attempt = entry.call.attempt.saturating_add(1);
-                self.enqueue(&Class { is_alone: entry.spent.deaths > 0, ..class }, entry);
+                self.enqueue(&Class { is_alone: entry.spent.must_run_alone(), ..class }, entry);
             }
         }
     }
@@ -266,3 +266,6 @@ impl Queue {
         taken
     }
 }
+
+#[cfg(test)]
+mod tests;

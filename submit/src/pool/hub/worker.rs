@@ -15,7 +15,9 @@ use crate::{
 
 /// A call fails once so many workers have died under it. After the first it runs alone, so that
 /// the others are its own doing.
-pub(super) const MAX_DEATHS: u32 = 3;
+const MAX_DEATHS: u32 = 3;
+/// A call whose worker has been stopped this often runs alone too: it, or a neighbour, may be why.
+const SUSPICIOUS_INTERRUPTIONS: u32 = 5;
 
 /// Calls that are interchangeable when workers are chosen.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,7 +40,7 @@ pub(super) struct Spent {
     failures: u32,
     timeouts: u32,
     interruptions: u32,
-    pub deaths: u32,
+    deaths: u32,
 }
 
 pub(super) enum Setback {
@@ -48,6 +50,10 @@ pub(super) enum Setback {
 }
 
 impl Spent {
+    pub fn must_run_alone(&self) -> bool {
+        self.deaths > 0 || self.interruptions >= SUSPICIOUS_INTERRUPTIONS
+    }
+
     /// Counts a setback, and gives the call's failure if it may not run again.
     pub fn add(&mut self, setback: Setback, offer: &Offer) -> Option<Failure> {
         let (count, allowed, failure) = match setback {
