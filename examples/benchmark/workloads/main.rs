@@ -16,7 +16,8 @@ fn main() -> Result<()> {
     let (_program, workload): (String, String) = (args.next()?, args.next()?);
     let figures = match workload.as_str() {
         "latency" => throughput::latency(args),
-        "map" => throughput::map(args),
+        "map" => throughput::map("slurm", args),
+        "map-on-flux" => throughput::map("flux", args),
         "commands" => throughput::commands(args),
         "capture" => capture::measure(args),
         "checkpoint" => checkpoint::measure(args),

@@ -30,6 +30,14 @@ fn main() -> Result<()> {
             println!("{}", job.id());
             println!("{}", job.result()?);
         }
+        "map" => {
+            let items = 0..rest.first().context("give a count")?.parse::<u64>()?;
+            println!("{}", executor.map(items, task!(|_, item: u64| Ok(item)))?.id());
+        }
+        "count-held" => {
+            let array = executor.attach_array::<Value>(rest.first().context("give an id")?)?;
+            println!("{}", array.counts()?.held);
+        }
         "result" => {
             println!("{}", executor.attach::<Value>(rest.first().context("give an id")?)?.result()?)
         }
