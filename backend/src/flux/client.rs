@@ -1,7 +1,11 @@
 //! Finding an instance, and calling `flux` on it.
 
 use std::{
-    env, io::ErrorKind as Io, os::unix::net::UnixStream, path::Path, process::Command,
+    env,
+    io::ErrorKind as Io,
+    os::unix::net::UnixStream,
+    path::Path,
+    process::{Command, Stdio},
     time::Duration,
 };
 
@@ -15,6 +19,7 @@ use crate::{
 
 pub(super) const DEADLINE: Duration = Duration::from_secs(45);
 pub(super) const URI_VARIABLE: &str = "FLUX_URI";
+pub(super) const PROGRAM_VARIABLE: &str = "SENDOFF_FLUX_PROGRAM";
 /// Flux's commands send all their requests at once, and abort at a little over a thousand.
 pub(super) const IDS_PER_CALL: usize = 500;
 
@@ -72,7 +77,7 @@ impl Instance {
     }
 
     pub fn flux(&self) -> Result<Command> {
-        let mut flux = command::program("Flux", "flux")?;
+        let mut flux = program()?;
         self.aim(&mut flux);
         // Inside a job, this would hide all that is not the job's own.
         flux.env_remove("FLUX_KVS_NAMESPACE");
@@ -120,6 +125,15 @@ impl Instance {
         };
         error::new(ErrorKind::Unreachable, message)
     }
+}
+
+/// `flux`, from `PATH` or else from where the job's submitter had it: a setup line may change `PATH`.
+pub(super) fn program() -> Result<Command> {
+    command::program("Flux", "flux").or_else(|missing| {
+        let mut flux = Command::new(env::var_os(PROGRAM_VARIABLE).ok_or(missing)?);
+        flux.stdin(Stdio::null());
+        Ok(flux)
+    })
 }
 
 pub(super) fn refusal(action: &str, words: &str) -> Error {

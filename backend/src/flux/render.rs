@@ -94,6 +94,8 @@ fn options(launch: &Launch) -> Result<Vec<String>> {
         (Some(0), _) => {
             return Err(error::invalid("there is nothing to queue; submit at least one item"));
         }
+        // Flux refuses the range 0-0.
+        (Some(1), None) => options.push("--cc=0".into()),
         (Some(slots), None) => options.push(format!("--cc=0-{}", slots - 1)),
         _ => {}
     }
@@ -133,7 +135,8 @@ pub(super) fn slot_template(launch: &Launch) -> &'static str {
     }
 }
 
-/// The environment of `flux`, which the job inherits. Flux takes only UTF-8, so the loader sets the rest.
+/// The environment of `flux`, which the job inherits. Flux takes only UTF-8 and rewrites
+/// `PATH`, so the loader sets those.
 pub(super) fn environment(launch: &Launch) -> Vec<(OsString, OsString)> {
     let (mut env, binary): (Vec<_>, Vec<_>) = launch
         .env
@@ -141,7 +144,8 @@ pub(super) fn environment(launch: &Launch) -> Vec<(OsString, OsString)> {
         .cloned()
         .partition(|(name, value)| name.to_str().and(value.to_str()).is_some());
     let mut loader = format!("unset {LOADER_VARIABLE}; ");
-    for (name, value) in binary {
+    let path = env.iter().find(|(name, _)| name == "PATH").cloned();
+    for (name, value) in binary.into_iter().chain(path) {
         let bytes = [name.as_bytes(), b"=", value.as_bytes()].concat();
         let escaped: String = bytes.iter().map(|byte| format!("\\x{byte:02x}")).collect();
         loader += &format!("export $'{escaped}'; ");

@@ -18,7 +18,7 @@ use sendoff_store::{
 use serde_json::Value;
 
 use super::{
-    client::{self, DEADLINE, Instance, URI_VARIABLE},
+    client::{self, DEADLINE, Instance, PROGRAM_VARIABLE, URI_VARIABLE},
     id::Id,
     query, render, request,
 };
@@ -54,9 +54,10 @@ impl Target {
     }
 
     fn flux(&self, launch: &Launch, more: &[String]) -> Result<Command> {
-        let mut flux = command::program("Flux", "flux")?;
+        let mut flux = client::program()?;
+        let program = flux.get_program().to_owned();
         flux.args(render::arguments(launch, more)?).env_clear().envs(render::environment(launch));
-        self.0.aim(&mut flux);
+        self.0.aim(flux.env(PROGRAM_VARIABLE, program));
         // A listing shows the directory, which tells our jobs from all others.
         flux.current_dir(
             launch.script.parent().filter(|dir| dir.is_dir()).unwrap_or(Path::new("/")),
@@ -71,6 +72,12 @@ impl Target {
 
     /// Flux refuses a dependency on a job that it does not know.
     fn dependencies(&self, launch: &Launch) -> Result<Vec<String>> {
+        // A job that queues its own successor has only seconds left, and is certainly known.
+        if let [own] = &launch.after[..]
+            && launch.follows.as_ref().is_some_and(|job| job.id == own.id)
+        {
+            return Ok(vec![format!("--dependency=afterany:{own}")]);
+        }
         let mut parents: Vec<(Id, &SchedulerId)> =
             launch.after.iter().filter_map(|job| Some((Id::parse(&job.id)?, job))).collect();
         parents.sort_by_key(|(id, _)| std::cmp::Reverse(*id));

@@ -22,7 +22,8 @@ pub fn latency(mut args: Args) -> Result<Value> {
 /// `FOLDER ITEMS [WORKERS]`
 pub fn map(back_end: &str, mut args: Args) -> Result<Value> {
     let began = Instant::now();
-    let (mut executor, items) = (Executor::named(back_end, args.next::<PathBuf>()?)?, args.next::<u64>()?);
+    let (mut executor, items) =
+        (Executor::named(back_end, args.next::<PathBuf>()?)?, args.next::<u64>()?);
     if let Some(workers) = args.optional()? {
         executor = executor.with(Options::new().workers(workers));
     }

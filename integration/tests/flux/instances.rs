@@ -29,8 +29,10 @@ impl Other {
     fn start(bed: &Bed) -> Result<Self> {
         let mut flux = Command::new(START[0]);
         flux.args(&START[1..]).args(["sh", "-c", "echo $FLUX_URI >uri; cat"]);
-        let process = flux.env_remove("FLUX_URI").current_dir(bed.path("")).stdin(Stdio::piped()).spawn()?;
-        let read = || Some(fs::read_to_string(bed.path("uri")).ok()?.strip_suffix('\n')?.to_owned());
+        let process =
+            flux.env_remove("FLUX_URI").current_dir(bed.path("")).stdin(Stdio::piped()).spawn()?;
+        let read =
+            || Some(fs::read_to_string(bed.path("uri")).ok()?.strip_suffix('\n')?.to_owned());
         Ok(Self { process, uri: until_some("the instance is up", read) })
     }
 

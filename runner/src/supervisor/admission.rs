@@ -119,11 +119,13 @@ impl Candidate<'_> {
             self.job.commit(view, failure.clone())?;
             Ok(Some(self.leave("needs no further attempt", failure.is_some())))
         };
-        // A scheduler may requeue a job that had its result, or that has used up its requeues.
+        // A task may return its result after its job has been queued again, under any ticket.
+        let last_of_run = view.last_attempt()?.filter(|last| last.run == view.ticket.run);
+        if last_of_run.as_ref().is_some_and(|last| view.listing.has_results(last)) {
+            return finish(None);
+        }
+        // A scheduler may requeue a job that has used up its requeues.
         if let Some(last) = view.attempt()? {
-            if view.listing.has_results(&last) {
-                return finish(None);
-            }
             let ending = view.ending(last.number)?;
             let ending = ending.unwrap_or(Ending::Interrupted(Cause::NodeFailure));
             if let Next::Finish(failure @ Some(_)) = self.job.next(view, last.number, &ending)? {
@@ -134,7 +136,7 @@ impl Candidate<'_> {
             return finish(Some(ban.into()));
         }
         let settings = self.job.settings(view)?;
-        let has_begun = view.last_attempt()?.is_some_and(|last| last.run == view.ticket.run);
+        let has_begun = last_of_run.is_some();
         match if has_begun { Parents::Done } else { self.job.parents(&settings, true)? } {
             Parents::Done => {}
             Parents::Failed(failure) => return finish(Some(failure)),
