@@ -10,26 +10,27 @@ use std::{
 use jiff::Timestamp;
 use nix::libc::SIGALRM;
 use sendoff_store::{Cause, ErrorKind, Result, error, process::host};
-use serde::Deserialize;
 
 use super::{
     client::Instance,
     eventlog,
     id::Id,
+    listing,
     render::{NODE_RANK_VARIABLE, NODE_VARIABLE, PREDECESSOR_VARIABLE, SLOT_VARIABLE},
 };
 use crate::{
     Allocation, End, Requeue, SchedulerId, Seat, Standing, Verdict, command, slurm::hosts,
 };
 
-/// SIGKILL follows SIGTERM after 5 s by default, so a later answer is of no use to a job being stopped.
-const DEADLINE: Duration = Duration::from_secs(5);
+/// Flux answers in milliseconds, unless its node is overloaded.
+const DEADLINE: Duration = Duration::from_secs(20);
 
 /// The Flux job that this process is a rank of, read from the environment.
 pub fn allocation() -> Result<Box<dyn Allocation>> {
     let mut seat = seat(&|name| env::var(name).ok())?;
     if seat.local_size < seat.world_size {
-        seat.hosts = Resources::of(&seat.id.id)?.hosts().ok_or_else(|| unreadable("nodes"))?;
+        let resources = flux(&["job", "info", &seat.id.id, "R"])?;
+        seat.hosts = hosts_in(&resources).ok_or_else(|| unreadable("nodes"))?;
         seat.address = host().to_owned();
     }
     // A job is listed as running for a moment after it has queued this one, and may be cancelled then.
@@ -73,10 +74,19 @@ impl Allocation for Job {
     }
 
     fn ask(&self) -> Result<Standing> {
-        let Some(end) = end_of(&self.seat.id.id)? else {
-            let now = Timestamp::now().as_duration().as_secs_f64();
-            return Ok(Resources::of(&self.seat.id.id)?.standing(now));
+        // The event log is written after the signal is sent, so only the listing is sure to know of it.
+        let rows = listing::parse(&flux(&["job", "list-ids", &self.seat.id.id])?)?;
+        let row = rows.values().next().ok_or_else(|| unreadable("state"))?;
+        let times = row.limit_and_left(Timestamp::now().as_duration().as_secs_f64());
+        let (limit, left) = times.unzip();
+        let end = match row.fatal() {
+            Some(first) => {
+                end_of(&self.seat.id.id).unwrap_or_default().or(eventlog::meaning(first))
+            }
+            // SIGALRM can even come before its exception.
+            None => (left == Some(Duration::ZERO)).then_some(End::TimedOut),
         };
+        let Some(end) = end else { return Ok(Standing { verdict: Verdict::Running, limit, left }) };
         self.is_to_be_held.store(end == End::Requeued { hold: true }, SeqCst);
         let cause = match end {
             End::TimedOut => Cause::TimeLimit,
@@ -105,40 +115,11 @@ impl Allocation for Job {
     }
 }
 
-/// What was allocated: the `execution` of the job's `R`, with any change of its limit.
-#[derive(Deserialize)]
-struct Resources {
-    nodelist: Vec<String>,
-    #[serde(default)]
-    starttime: f64,
-    /// 0 for none.
-    #[serde(default)]
-    expiration: f64,
-}
-
-impl Resources {
-    fn of(job: &str) -> Result<Self> {
-        Self::parse(&flux(&["job", "info", job, "R"])?).ok_or_else(|| unreadable("resources"))
-    }
-
-    fn parse(text: &str) -> Option<Self> {
-        let mut all: serde_json::Value = serde_json::from_str(text).ok()?;
-        serde_json::from_value(all.get_mut("execution")?.take()).ok()
-    }
-
-    fn hosts(&self) -> Option<Vec<String>> {
-        hosts::expand(&self.nodelist.join(","))
-    }
-
-    /// Flux gives only the time of day at which the job ends, and takes its nodes' clocks to agree.
-    fn standing(&self, now: f64) -> Standing {
-        let until_the_end = |from: f64| {
-            let millis = ((self.expiration - from) * 1000.0).round();
-            (self.expiration > 0.0).then(|| Duration::from_millis(millis as u64))
-        };
-        let (limit, left) = (until_the_end(self.starttime), until_the_end(now));
-        Standing { verdict: Verdict::Running, limit, left }
-    }
+/// The nodes in a job's `R`, its record of what was allocated.
+fn hosts_in(resources: &str) -> Option<Vec<String>> {
+    let mut resources: serde_json::Value = serde_json::from_str(resources).ok()?;
+    let lists = resources.pointer_mut("/execution/nodelist")?.take();
+    hosts::expand(&serde_json::from_value::<Vec<String>>(lists).ok()?.join(","))
 }
 
 /// The seat as if the job had one node.
@@ -176,16 +157,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_resources_give_the_nodes_and_the_limit() {
-        let mut resources = Resources::parse(include_str!("recorded/R.json")).unwrap();
-        assert_eq!(resources.hosts().unwrap(), ["n1", "n2"]);
-        for (elapsed, left) in [(30.0, 70), (101.0, 0)] {
-            let standing = resources.standing(resources.starttime + elapsed);
-            let expected = [100, left].map(|seconds| Some(Duration::from_secs(seconds)));
-            assert_eq!([standing.limit, standing.left], expected);
-        }
-        resources.expiration = 0.0;
-        assert_eq!(resources.standing(5.0).left, None);
+    fn the_resources_give_the_nodes() {
+        assert_eq!(hosts_in(include_str!("recorded/R.json")).unwrap(), ["n1", "n2"]);
+        assert_eq!(hosts_in("[]"), None);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! The rows that `flux job list` prints, one JSON object a line.
 
-use std::{collections::HashMap, path::Path};
+use std::{collections::HashMap, path::Path, time::Duration};
 
 use sendoff_store::{ErrorKind, Result, error};
 use serde::Deserialize;
@@ -26,6 +26,9 @@ pub(super) struct Row {
     #[serde(default)]
     dependencies: Vec<String>,
     t_run: Option<f64>,
+    /// Both are 0 for none. Without a duration, a job may still end with its instance.
+    duration: Option<f64>,
+    expiration: Option<f64>,
     result: Option<u32>,
     waitstatus: Option<i32>,
     exception_type: Option<String>,
@@ -52,8 +55,22 @@ impl Row {
         self.state == RUN
     }
 
+    /// The type of the first exception that ends the job.
+    pub fn fatal(&self) -> Option<&str> {
+        self.exception_type.as_deref().filter(|_| self.exception_severity == Some(0))
+    }
+
+    /// The time limit and what is left of it at `now`, in seconds since 1970. Flux gives only the
+    /// time at which the job ends, and takes its nodes' clocks to agree.
+    pub fn limit_and_left(&self, now: f64) -> Option<(Duration, Duration)> {
+        let end = self.expiration.filter(|end| *end > 0.0)?;
+        let limit = self.duration.filter(|limit| *limit > 0.0).unwrap_or(end - self.t_run?);
+        let span = |seconds: f64| Duration::from_millis((seconds * 1000.0).round() as u64);
+        Some((span(limit), span(end - now)))
+    }
+
     pub fn status(&self) -> Status {
-        let fatal = self.exception_type.as_deref().filter(|_| self.exception_severity == Some(0));
+        let fatal = self.fatal();
         let is_held = self.urgency == Some(0);
         let waiting = if is_held { Phase::Held } else { Phase::Pending };
         let (phase, state) = match (self.state, self.result) {
@@ -119,6 +136,19 @@ mod tests {
             let said = status.reason.unwrap_or_default();
             assert!(said.starts_with(reason) && said.is_empty() == reason.is_empty(), "{said}");
         }
+    }
+
+    #[test]
+    fn the_time_left_is_read() {
+        let listing = parse(include_str!("recorded/list.jsonl")).unwrap();
+        let row =
+            |name| listing.values().find(|row| row.is_beside(&Path::new(name).join("job.sh")));
+        let (running, seconds) = (row("running").unwrap(), Duration::from_secs);
+        for (from_the_end, left) in [(-70.0, 70), (1.0, 0)] {
+            let now = running.expiration.unwrap() + from_the_end;
+            assert_eq!(running.limit_and_left(now), Some((seconds(100), seconds(left))));
+        }
+        assert_eq!(row("completed").unwrap().limit_and_left(5.0), None);
     }
 
     #[test]
