@@ -75,7 +75,6 @@ const GROUPS: &[(&str, &[Flag])] = &[
         ("components", "component", Flags, "A component of a heterogeneous job, as flags: '-N 2 --mem 4G'"),
         ("ignore_unsupported", "", Switch, "Go on without the options that the scheduler lacks"),
         ("sbatch", "", Pairs("NAME[=VALUE]"), "Any other sbatch option, by its long name"),
-        ("ignore_unsupported", "", Switch, "Ignore, with a warning, options that the executor cannot honour"),
     ]),
     ("How the job runs", &[
         ("env", "", Pairs("NAME=VALUE"), "A variable, on top of your environment"),
