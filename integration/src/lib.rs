@@ -76,6 +76,10 @@ impl Bed {
         };
         // Tests mostly sleep, so many share a small machine.
         let mut options = Options::new().cwd(&dir).env("SENDOFF_LOCAL_CPUS", "16");
+        if back_end == "flux" {
+            // A pool's workers share out their memory, which Flux cannot reserve.
+            options = options.ignore_unsupported(true);
+        }
         if back_end == "slurm" {
             options = setting("PARTITION").into_iter().fold(options, Options::partition);
             options = setting("ACCOUNT").into_iter().fold(options, Options::account);

@@ -3,13 +3,22 @@
 use std::{
     env,
     net::Ipv4Addr,
-    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    path::Path,
+    process,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
     time::Duration,
 };
 
 use jiff::Timestamp;
-use nix::libc::SIGALRM;
-use sendoff_store::{Cause, ErrorKind, Result, error, process::host};
+use sendoff_store::{
+    Cause, ErrorKind, Result,
+    error::{self, Doing},
+    process::host,
+};
+use signal_hook::consts::{SIGALRM, SIGTERM};
 
 use super::{
     client::Instance,
@@ -42,7 +51,12 @@ pub fn allocation() -> Result<Box<dyn Allocation>> {
             "Flux job {predecessor}, which this one follows, was cancelled"
         )));
     }
-    Ok(Box::new(Job { seat, is_to_be_held: AtomicBool::new(false) }))
+    let was_signalled = Arc::new(AtomicBool::new(false));
+    for signal in [SIGTERM, SIGALRM] {
+        signal_hook::flag::register(signal, was_signalled.clone())
+            .doing("handle signals in", Path::new("the supervisor"))?;
+    }
+    Ok(Box::new(Job { seat, is_to_be_held: AtomicBool::new(false), was_signalled }))
 }
 
 fn flux(words: &[&str]) -> Result<String> {
@@ -59,6 +73,13 @@ fn end_of(job: &str) -> Result<Option<End>> {
     Ok(eventlog::end(&flux(&["job", "eventlog", "--format=json", job])?))
 }
 
+/// Flux signals a job before it has recorded why. Once a memo is in the log, so is all before it.
+fn await_log(job: &str) -> Result<()> {
+    let memo = format!("sendoff=asked-{}-{}", process::id(), Timestamp::now().as_microsecond());
+    flux(&["job", "memo", job, &memo])?;
+    flux(&["job", "wait-event", &format!("--match-context={memo}"), job, "memo"]).map(drop)
+}
+
 fn unreadable(what: &str) -> sendoff_store::Error {
     error::new(ErrorKind::Unreachable, format!("cannot read the job's {what} in Flux's answer"))
 }
@@ -66,6 +87,7 @@ fn unreadable(what: &str) -> sendoff_store::Error {
 struct Job {
     seat: Seat,
     is_to_be_held: AtomicBool,
+    was_signalled: Arc<AtomicBool>,
 }
 
 impl Allocation for Job {
@@ -74,7 +96,7 @@ impl Allocation for Job {
     }
 
     fn ask(&self) -> Result<Standing> {
-        // The event log is written after the signal is sent, so only the listing is sure to know of it.
+        let was_signalled = self.was_signalled.swap(false, SeqCst);
         let rows = listing::parse(&flux(&["job", "list-ids", &self.seat.id.id])?)?;
         let row = rows.values().next().ok_or_else(|| unreadable("state"))?;
         let times = row.limit_and_left(Timestamp::now().as_duration().as_secs_f64());
@@ -83,8 +105,13 @@ impl Allocation for Job {
             Some(first) => {
                 end_of(&self.seat.id.id).unwrap_or_default().or(eventlog::meaning(first))
             }
-            // SIGALRM can even come before its exception.
-            None => (left == Some(Duration::ZERO)).then_some(End::TimedOut),
+            // SIGALRM can even come before its exception is raised.
+            None if left == Some(Duration::ZERO) => Some(End::TimedOut),
+            None if was_signalled => {
+                await_log(&self.seat.id.id)?;
+                end_of(&self.seat.id.id)?
+            }
+            None => None,
         };
         let Some(end) = end else { return Ok(Standing { verdict: Verdict::Running, limit, left }) };
         self.is_to_be_held.store(end == End::Requeued { hold: true }, SeqCst);
