@@ -1,5 +1,7 @@
 //! How a user's values become bytes.
 
+mod lean;
+
 use std::io::{Read, Write};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -8,9 +10,6 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 pub const MAX_VALUE_BYTES: u64 = u32::MAX as u64 - 1024;
 
 pub const TOO_LARGE: &str = "one value is limited to just under 4 GiB; pass a file's path instead";
-
-/// The deepest nesting that is decoded, so that a value cannot overflow the reader's stack.
-const MAX_DEPTH: usize = 256;
 
 /// The encoding of captures, inputs, checkpoints and results.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,11 +55,7 @@ pub fn encode<T: Serialize + ?Sized>(
 /// Decodes one value, which must be all there is.
 pub fn decode<T: DeserializeOwned>(codec: Codec, mut from: impl Read) -> Result<T, String> {
     let value = match codec {
-        Codec::MessagePack => {
-            let mut decoder = rmp_serde::Deserializer::new(&mut from);
-            decoder.set_max_depth(MAX_DEPTH);
-            T::deserialize(&mut decoder).map_err(|why| why.to_string())?
-        }
+        Codec::MessagePack => lean::decode(&mut from).map_err(|why| why.to_string())?,
         #[cfg(feature = "bincode")]
         Codec::Bincode => bincode::serde::decode_from_std_read(&mut from, bincode_config())
             .map_err(|why| why.to_string())?,
