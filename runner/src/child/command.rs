@@ -26,6 +26,7 @@ use sendoff_store::{
     unit::Stream,
 };
 
+use super::spare::Spare;
 use crate::{
     Context,
     child::wire::Note,
@@ -51,9 +52,14 @@ pub(crate) struct Control {
     is_settled: AtomicBool,
     /// The command, until it has been told to stop.
     untold: Mutex<Option<Pid>>,
+    spare: Option<Spare>,
 }
 
 impl Control {
+    pub fn new(spare: Option<Spare>) -> Self {
+        Self { spare, ..Self::default() }
+    }
+
     /// Tells a resumable command to save and exit.
     pub fn stop(&self, settings: &Settings) {
         if settings.is_resumable() {
@@ -105,6 +111,8 @@ pub(super) fn run(
     delivery: Delivery,
 ) -> Result<Ending> {
     let (shared, unit) = (&context.shared, context.unit());
+    let spare = control.and_then(|control| control.spare.as_ref());
+    spare.inspect(|spare| spare.lend(&unit, context.life));
     let dir = context.make_dir()?;
     let result_file =
         unit.dir().join(format!("reported.{}.{}.json", context.attempt, context.rank()));
@@ -136,8 +144,10 @@ pub(super) fn run(
     let reported = files::if_present(fs::read(&result_file), &result_file)?;
     if shared.job.is_packed() {
         // A million items must not leave a million empty folders.
-        let _ = fs::remove_file(&result_file);
-        let _ = fs::remove_dir(&dir).and_then(|()| fs::remove_dir(unit.dir()));
+        let _ = reported.as_ref().map(|_| fs::remove_file(&result_file));
+        if !spare.is_some_and(|spare| spare.take_back(&unit, context.life)) {
+            let _ = fs::remove_dir(&dir).and_then(|()| fs::remove_dir(unit.dir()));
+        }
     }
     let status = status.doing("start", &program)?;
     let value = reported.map(|text| {

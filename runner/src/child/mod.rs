@@ -3,6 +3,7 @@
 mod command;
 pub(crate) mod panics;
 mod slot;
+mod spare;
 pub(crate) mod wire;
 pub(crate) mod work;
 
@@ -43,7 +44,8 @@ pub(crate) fn main() -> Result<i32> {
     let tell = move |note: &Note| wire::send(&lock(&socket), note);
     let shared =
         Shared::new(job.clone(), brief.settings, brief.unit, (brief.attempt, brief.rank), tell);
-    let control = Arc::new(command::Control::default());
+    let spare = spare::Spare::of_slot(&job, brief.unit, shared.attempt.number);
+    let control = Arc::new(command::Control::new(spare));
     let fail = |cause| error::io("set up", Path::new("the task's process"), cause);
     for flag in [&control.was_signalled, &shared.stopping, &shared.attention] {
         signal_hook::flag::register(Signal::SIGTERM as i32, flag.clone()).map_err(fail)?;
