@@ -14,6 +14,9 @@ use sendoff_runner::lock;
 
 const SHORTEST_PAUSE: Duration = Duration::from_micros(300);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// More than it takes to look at one job on a local disk.
+const CHEAP_LOOK: Duration = Duration::from_micros(100);
+const LONGEST_BATCH: Duration = Duration::from_millis(50);
 /// While nothing happens, the pause grows to this many times the cost of one look at everything.
 const MOST_PAUSES_PER_LOOK: f64 = 300.0;
 
@@ -63,8 +66,15 @@ fn pause(quiet: Duration, cost: Duration) -> Duration {
         .max(cost.mul_f64(pauses_per_look).min(Duration::from_secs(60)))
 }
 
+/// New watches cut a pause short, but not this. While results stream in, it makes them come in batches.
+fn rest(cost: Duration) -> Duration {
+    let for_batches = (cost.saturating_sub(CHEAP_LOOK) * 50).min(LONGEST_BATCH);
+    for_batches.max(cost.min(LONGEST_PAUSE) * 2)
+}
+
 fn watch() {
     let (mut probes, mut stirred) = (Vec::new(), Instant::now());
+    let mut last_cost = Duration::ZERO;
     loop {
         let (began, known) = (Instant::now(), probes.len());
         probes.append(&mut lock(&NEW_PROBES));
@@ -82,9 +92,10 @@ fn watch() {
             stirred = began;
             false
         });
+        // One look that the machine held up is no reason for a pause hundreds of times as long.
         let cost = began.elapsed();
-        // New watches cut a pause short, but must not keep the thread busy.
-        thread::sleep(cost.min(LONGEST_PAUSE) * 2);
+        let cost = cost.min(std::mem::replace(&mut last_cost, cost));
+        thread::sleep(rest(cost));
         match probes.is_empty() {
             true => thread::park(),
             false => thread::park_timeout(pause(stirred.elapsed(), cost)),

@@ -1,5 +1,6 @@
 """No-op items on Slurm, one job each."""
 
+import logging
 from collections.abc import Iterator
 
 import submitit
@@ -19,6 +20,8 @@ def bare_array(bench: Bench) -> None:
 
 
 def with_submitit(bench: Bench) -> None:
+    # It asks sacct, which this cluster lacks, and then finds its results in the folder.
+    logging.getLogger("submitit").setLevel(logging.ERROR)
     executor = submitit.SlurmExecutor(bench.folder())
     executor.update_parameters(array_parallelism=ITEMS)
     expect([job.result() for job in executor.map_array(abs, range(ITEMS))], list(range(ITEMS)))

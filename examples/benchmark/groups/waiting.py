@@ -34,15 +34,16 @@ def measure(bench: Bench) -> Iterator[Row]:
     for folder, (shape, count) in zip(folders, [("jobs", 1), ("array", JOBS), ("jobs", JOBS)], strict=True):
         bench.workload("hold", folder, shape, count)
     # They mostly sleep, and each is charged for its own CPU time, so they can share the minute.
+    # That counts against them, since every squeue then lists the jobs of all three.
     with ThreadPoolExecutor(len(folders)) as pool:
-        (calls_for_one, cpu_for_one), *costs = pool.map(lambda folder: wait(bench, folder), folders)
+        (calls_for_one, _), *costs = pool.map(lambda folder: wait(bench, folder), folders)
     bench.stop_slurm()
 
     for shape, (calls, cpu) in zip(["as one array", "submitted apart"], costs, strict=True):
         yield Row(
             f"Slurm: waiting on {JOBS:,} jobs, {shape}",
             f"{calls:.0f} calls a minute, {cpu:.2%} of a CPU",
-            f"one job: {calls_for_one:.0f} calls, {cpu_for_one:.2%}",
+            f"one job: {calls_for_one:.0f} calls",
             f"{calls / calls_for_one:.2f} times the calls",
             "no more calls than for one, at most 12; under 1% of a CPU",
             calls <= min(calls_for_one, 12) and cpu < 0.01,

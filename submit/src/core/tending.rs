@@ -27,6 +27,9 @@ use crate::{
 const MOST_BACKOFF: u32 = 6;
 /// The shortest time between two looks at a waiting job's parents.
 const PARENTS_EVERY: Duration = Duration::from_secs(2);
+/// A listing costs the controller and this process by the row, so long ones are asked for rarely.
+const QUIET_PER_UNIT: Duration = Duration::from_millis(4);
+const LONGEST_QUIET: Duration = Duration::from_secs(60);
 /// A folder that cannot be read or written this many times in a row ends the waits on it.
 const FAILURES_BEFORE_FAULT: u32 = 3;
 
@@ -217,8 +220,12 @@ impl Group {
         let pace = self.backend.pace();
         let has_deadline = self.wards.iter().any(|ward| ward.has_deadline);
         let quiet = asked.saturating_duration_since(self.stirred);
-        let backoff =
-            if has_deadline { pace } else { (quiet / 8).clamp(pace, pace * MOST_BACKOFF) };
+        let units: usize = self.wards.iter().map(|ward| ward.units.len()).sum();
+        let for_size = QUIET_PER_UNIT.mul_f64(units as f64).min(LONGEST_QUIET);
+        let backoff = match has_deadline {
+            true => pace,
+            false => (quiet / 8).clamp(pace, pace * MOST_BACKOFF).max(for_size),
+        };
         backoff.max((cost * 10).min(Duration::from_secs(30))).saturating_sub(asked.elapsed())
     }
 
