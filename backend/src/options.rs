@@ -225,6 +225,21 @@ impl Options {
         self
     }
 
+    /// The Kafka brokers, each as `HOST:PORT`, to which the site's Slurm publishes its job records.
+    ///
+    /// Whoever waits for the job then hears of changes at once, and asks Slurm less often. It needs
+    /// the cargo feature `kafka`, and [`kafka_topics`](Self::kafka_topics). An empty list turns it off.
+    pub fn kafka_brokers(mut self, brokers: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.0.kafka_brokers = Some(brokers.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// The topics that hold those records.
+    pub fn kafka_topics(mut self, topics: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.0.kafka_topics = Some(topics.into_iter().map(Into::into).collect());
+        self
+    }
+
     /// Has the scheduler mail `user` at the events in `types`, such as `"END,FAIL"`.
     pub fn mail(self, user: impl Into<String>, types: impl Into<String>) -> Self {
         self.mail_user(user).mail_type(types)

@@ -125,6 +125,9 @@ settings! {
     after: Vec<JobId>,
     after_any: Vec<JobId>,
     max_pending: Span,
+
+    kafka_brokers: Vec<String>,
+    kafka_topics: Vec<String>,
 }
 
 impl Settings {

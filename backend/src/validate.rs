@@ -2,7 +2,7 @@
 
 use sendoff_store::{Result, error};
 
-use crate::{Memory, Settings, Signal, Span, license};
+use crate::{Memory, Settings, Signal, Span, license, slurm::kafka};
 
 /// sbatch options that sendoff must control, each with what to do instead.
 const RESERVED: &[(&str, &str)] = &[
@@ -84,6 +84,7 @@ impl Settings {
     /// Refuses the first wrong value or conflict, by name.
     pub fn validate(&self) -> Result<()> {
         self.validate_values()?;
+        kafka::validate(self)?;
         if self.is_heterogeneous() {
             return self.validate_components();
         }
@@ -96,6 +97,7 @@ impl Settings {
         self.validate_text()?;
         self.validate_hooks_and_codes()?;
         license::validate(self.licenses.as_deref().unwrap_or_default())?;
+        kafka::validate_values(self)?;
         self.validate_sbatch()
     }
 

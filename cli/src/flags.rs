@@ -115,6 +115,10 @@ const GROUPS: &[(&str, &[Flag])] = &[
         ("after_any", "", Jobs, "Start once this job has ended in any way"),
         ("max_pending", "", TIME, "Cancel the job if it waits for longer"),
     ]),
+    ("Slurm's records in Kafka, in a build with the feature `kafka`", &[
+        ("kafka_brokers", "", Commas("HOST:PORT,..."), "The site's brokers, so that whoever waits hears of changes at once"),
+        ("kafka_topics", "", Commas("TOPICS"), "The topics that Slurm publishes to"),
+    ]),
 ];
 
 fn flags() -> impl Iterator<Item = &'static Flag> {

@@ -34,6 +34,8 @@ const IGNORED: &[&str] = &[
     "mail_type",
     "sbatch",
     "srun_args",
+    "kafka_brokers",
+    "kafka_topics",
 ];
 
 /// With [`IGNORED`], the options that are not written into the script.

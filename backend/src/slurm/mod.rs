@@ -4,6 +4,7 @@ mod client;
 mod control;
 pub(crate) mod hosts;
 mod inside;
+pub mod kafka;
 mod listing;
 mod outside;
 mod parse;

@@ -27,6 +27,7 @@ impl Draft {
     /// Checks the settings. Nothing is written yet.
     pub fn new(folder: &Folder, backend: Kind, mut options: Settings) -> Result<Self> {
         options.validate()?;
+        sendoff_backend::slurm::kafka::require(&options)?;
         options.cwd.get_or_insert_with(|| PathBuf::from("."));
         environment::anchor_paths(&mut options)?;
         options.validate()?;

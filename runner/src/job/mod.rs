@@ -10,6 +10,7 @@ mod dependencies;
 mod dispatch;
 pub(crate) mod environment;
 pub mod gc;
+mod hearsay;
 mod holds;
 mod items;
 mod packed;

@@ -77,12 +77,15 @@ impl StoredJob {
     /// Whether the unit was last known to be held.
     pub fn was_held(&self, view: &View) -> Result<bool> {
         let attempt = view.attempt()?;
-        let number = view.listing.last::<Hold>();
-        let record = (number > 0).then(|| view.unit.read::<Hold>(number)).transpose()?;
         let is_current = |hold: &Hold| {
             hold.ticket == view.ticket_number && hold.after_attempt == view.attempts()
         };
-        match (record.filter(is_current), attempt) {
+        // A hold from an earlier wait may have been recorded late.
+        let record = (1..=view.listing.last::<Hold>())
+            .rev()
+            .map(|number| view.unit.read::<Hold>(number))
+            .find(|read| read.as_ref().map_or(true, is_current));
+        match (record.transpose()?, attempt) {
             (Some(hold), _) => Ok(hold.held),
             (None, Some(attempt)) => {
                 Ok(view.journal(attempt.number)?.requeue().is_some_and(|(_, held)| held))

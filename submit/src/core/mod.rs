@@ -1,6 +1,7 @@
 //! A job without its types, as handles use it. It moves only bytes, ids and plain records.
 
 mod history;
+mod listening;
 mod logs;
 mod refresh;
 mod results;

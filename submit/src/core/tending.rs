@@ -17,7 +17,7 @@ use sendoff_runner::{
     lock,
 };
 
-use super::Core;
+use super::{Core, listening::Listener};
 use crate::{
     Error, JobId, Result,
     watcher::{self, Background},
@@ -30,6 +30,8 @@ const PARENTS_EVERY: Duration = Duration::from_secs(2);
 /// A listing costs the controller and this process by the row, so long ones are asked for rarely.
 const QUIET_PER_UNIT: Duration = Duration::from_millis(4);
 const LONGEST_QUIET: Duration = Duration::from_secs(60);
+/// The time between queries while Kafka tells of changes. Slurm remembers an ended job for longer.
+const BACKSTOP: Duration = Duration::from_secs(120);
 /// A folder that cannot be read or written this many times in a row ends the waits on it.
 const FAILURES_BEFORE_FAULT: u32 = 3;
 
@@ -94,6 +96,7 @@ struct Ward {
     parents: (HashSet<JobId>, Instant),
     failures: u32,
     has_explained_hold: bool,
+    listener: Option<Listener>,
 }
 
 impl Ward {
@@ -115,6 +118,38 @@ impl Ward {
             self.parents.0.extend(batch.options.after.iter().flatten());
         }
         Ok(())
+    }
+
+    /// Acts on the records that Kafka has brought. They decide nothing, so their errors fail no wait.
+    fn listen(&mut self, core: &Core) {
+        let placed =
+            self.units.iter().filter_map(|(index, (queued, _))| Some((*index, queued.as_ref()?)));
+        if let Some(Err(error)) =
+            self.listener.as_mut().map(|listener| listener.listen(core, placed))
+        {
+            sendoff_store::warn!(
+                "job {}: a hold may be missing from its history: {error}",
+                core.id(None)
+            );
+        }
+    }
+
+    fn has_question(&self) -> bool {
+        self.listener.as_ref().is_some_and(|listener| listener.has_question)
+    }
+
+    /// Whether nothing can become of the job without a record in Kafka.
+    fn is_at_rest(&self) -> bool {
+        // A job's last record comes before it has left its nodes.
+        let is_steady = |report: &Report| {
+            matches!(report, Report::Known(status)
+                if !matches!(status.phase, Phase::Ended(_)) && status.state != "COMPLETING")
+        };
+        self.listener.as_ref().is_some_and(Listener::is_reliable)
+            && self.failures == 0
+            && self.parents.0.is_empty()
+            && !self.units.is_empty()
+            && self.units.values().all(|(_, report)| is_steady(report))
     }
 
     /// Acts on a report for each unit that has a scheduler job, and says whether any was news.
@@ -224,9 +259,21 @@ impl Group {
         let for_size = QUIET_PER_UNIT.mul_f64(units as f64).min(LONGEST_QUIET);
         let backoff = match has_deadline {
             true => pace,
+            false if self.wards.iter().any(Ward::has_question) => pace.max(for_size),
+            false if asked > self.stirred && self.wards.iter().all(Ward::is_at_rest) => BACKSTOP,
             false => (quiet / 8).clamp(pace, pace * MOST_BACKOFF).max(for_size),
         };
         backoff.max((cost * 10).min(Duration::from_secs(30))).saturating_sub(asked.elapsed())
+    }
+
+    fn listen(&mut self) {
+        for ward in &mut self.wards {
+            if ward.listener.as_ref().is_some_and(Listener::has_news)
+                && let Some(core) = ward.core.upgrade()
+            {
+                ward.listen(&core);
+            }
+        }
     }
 
     fn round(&mut self) {
@@ -238,12 +285,18 @@ impl Group {
                 failed => ward.record(&core, failed),
             }
         }
+        let mut is_fresh = false;
+        for (ward, core) in &mut ready {
+            ward.listen(core);
+            is_fresh |= ward.has_question();
+            ward.listener.iter_mut().for_each(|listener| listener.has_question = false);
+        }
         let placed = |ward: &Ward| {
             ward.units.values().filter_map(|(queued, _)| queued.clone()).collect::<Vec<_>>()
         };
         let jobs: Vec<Queued> = ready.iter().flat_map(|(ward, _)| placed(ward)).collect();
         let answer =
-            if jobs.is_empty() { Ok(Vec::new()) } else { self.backend.query(&jobs, false) };
+            if jobs.is_empty() { Ok(Vec::new()) } else { self.backend.query(&jobs, is_fresh) };
         let answer = answer
             .inspect_err(|error| sendoff_store::warn!("keeping the last known states: {error}"));
         let mut reports = answer.unwrap_or_default().into_iter();
@@ -278,6 +331,7 @@ fn tend() {
                 asked,
                 stirred: now,
             });
+            let listener = Listener::of(&core, || TENDER.wake());
             let (core, units) = (Arc::downgrade(&core), BTreeMap::new());
             group.wards.push(Ward {
                 core,
@@ -287,6 +341,7 @@ fn tend() {
                 parents: (HashSet::new(), now),
                 failures: 0,
                 has_explained_hold: false,
+                listener,
             });
             group.stirred = now;
         }
@@ -295,6 +350,7 @@ fn tend() {
             if is_hurried {
                 group.stirred = now;
             }
+            group.listen();
             if group.due_in().is_zero() {
                 group.round();
             }
