@@ -95,7 +95,7 @@ const GROUPS: &[(&str, &[Flag])] = &[
     ]),
     ("Interruptions", &[
         ("resumable", "", Switch, "The command saves in $SENDOFF_DIR when signalled, and resumes from there"),
-        ("stop_signal", "", Text("SIGNAL"), "What tells it to save and exit; it must survive the scheduler's TERM too [default: TERM]"),
+        ("stop_signal", "", Text("SIGNAL"), "What tells it to save and exit; with another than TERM, it starts with TERM ignored [default: TERM]"),
         ("checkpoint_interval", "", TIME, "The time between a closure's periodic saves"),
         ("warning_lead", "", TIME, "How long before its limit it is signalled [default: 90s]"),
         ("max_timeouts", "", Count, "Requeues at the time limit [default: 3]"),

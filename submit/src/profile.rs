@@ -106,7 +106,7 @@ impl Profile {
         for entry in entries {
             match entry.key.as_str() {
                 "executor" => self.executor = Some(executor(entry)?),
-                "folder" => self.folder = Some(entry.anchor(&entry.read::<PathBuf>()?)?),
+                "folder" => self.folder = Some(place(entry, &entry.read::<PathBuf>()?, entries)?),
                 _ => {}
             }
         }
@@ -143,13 +143,24 @@ pub(crate) fn options_among(entries: &[Entry], others: &[&str]) -> Result<Settin
     // Within one table nothing overrides, so that a conflict there is refused and not hidden.
     let mut layer = serde_json::Map::new();
     for entry in entries.iter().filter(|entry| !others.contains(&entry.key.as_str())) {
-        layer.extend(option(entry, others)?);
+        layer.extend(option(entry, entries, others)?);
     }
     serde_json::from_value(layer.into()).map_err(|why| error::invalid(why.to_string()))
 }
 
+/// Where a job's folder or directory is. In a table with a `login`, a relative one starts at the home there.
+fn place(entry: &Entry, path: &Path, table: &[Entry]) -> Result<PathBuf> {
+    let here = entry.anchor(path)?;
+    let has_login = table.iter().any(|entry| entry.key == "login");
+    Ok(if has_login { Path::new(".").join(path.strip_prefix("~").unwrap_or(path)) } else { here })
+}
+
 /// The checked option, as a record of one field.
-fn option(entry: &Entry, others: &[&str]) -> Result<serde_json::Map<String, serde_json::Value>> {
+fn option(
+    entry: &Entry,
+    table: &[Entry],
+    others: &[&str],
+) -> Result<serde_json::Map<String, serde_json::Value>> {
     if !Settings::NAMES.contains(&entry.key.as_str()) {
         return Err(
             match ELSEWHERE.iter().find(|(name, _)| *name == entry.key.replace('-', "_")) {
@@ -160,7 +171,8 @@ fn option(entry: &Entry, others: &[&str]) -> Result<serde_json::Map<String, serd
     }
     let mut settings: Settings = entry.read_as_field()?;
     settings.validate_values().map_err(|wrong| entry.fault(wrong))?;
-    for path in settings.cwd.iter_mut().chain(settings.snapshot.iter_mut().flatten()) {
+    settings.cwd = settings.cwd.map(|cwd| place(entry, &cwd, table)).transpose()?;
+    for path in settings.snapshot.iter_mut().flatten() {
         *path = entry.anchor(path)?;
     }
     serde_json::to_value(settings).and_then(serde_json::from_value).map_err(|why| entry.fault(why))

@@ -68,9 +68,8 @@ fn followers_see_a_resumable_command_through_a_requeue() {
         |events: Vec<Value>| events.iter().map(|event| event["event"].clone()).collect::<Vec<_>>();
     let followed = words(desk.json("cat e"));
     assert_eq!(followed, words(desk.json("sendoff events r --json")));
-    // Which event records the hold is for the conformance suite to say.
     assert_eq!(
-        followed.into_iter().filter(|event| event != "hold").collect::<Vec<_>>(),
+        followed,
         ["queue", "start", "interrupt", "finish", "requeue", "release", "start", "finish"]
     );
     assert_eq!(desk.json("tail -1 w")[0]["state"], "completed");

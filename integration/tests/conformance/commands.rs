@@ -17,6 +17,7 @@ on_every_back_end!(
     a_command_fails_with_its_code,
     a_resumable_command_resumes_whatever_its_code,
     a_command_chooses_its_stop_signal,
+    a_chosen_stop_signal_comes_though_the_scheduler_sends_another,
     a_result_file_is_final_while_being_stopped,
     a_polite_exit_after_a_cancel_is_no_success,
     what_a_command_leaves_behind_is_killed,
@@ -73,6 +74,18 @@ fn a_resumable_command_resumes_whatever_its_code(bed: &Bed) -> Result<()> {
     job.requeue()?;
     job.result()?;
     assert_eq!((job.stdout()?.trim(), job.info()?.attempts), ("attempt 1", 2));
+    Ok(())
+}
+
+fn a_chosen_stop_signal_comes_though_the_scheduler_sends_another(bed: &Bed) -> Result<()> {
+    let script = r#"cat "$SENDOFF_DIR/saved" 2>/dev/null && exit
+        trap 'echo resumed >"$SENDOFF_DIR/saved"; exit' USR1
+        [ "$SENDOFF_ATTEMPT" = 1 ] && echo up && while :; do sleep 0.1; done"#;
+    let job = shell(bed, Options::new().resumable(true).stop_signal(Signal::USR1), script)?;
+    until("it is up", || job.stdout().unwrap() == "up\n");
+    job.requeue()?;
+    job.result()?;
+    assert_eq!(job.stdout()?, "up\nresumed\n");
     Ok(())
 }
 

@@ -228,7 +228,11 @@ fn describe(line: &Line, context: &Context, dir: &Path, result_file: &Path) -> R
         .argv()
         .enumerate()
         .map(|(at, word)| if is_path(at, &word) { frozen(word, context) } else { word });
-    let mut words = launcher.chain(argv);
+    // The scheduler's SIGTERM goes to every process, and would kill one that waits for another signal.
+    let is_shielded = settings.is_resumable()
+        && settings.stop_signal.is_some_and(|signal| signal.number() != Signal::SIGTERM as i32);
+    let shield = ["bash", "-c", "trap '' TERM; exec -- \"$@\"", "sendoff"].map(OsString::from);
+    let mut words = shield.into_iter().filter(|_| is_shielded).chain(launcher).chain(argv);
     let mut command =
         Command::new(words.next().ok_or_else(|| error::invalid("the command is empty"))?);
     command.args(words).stdin(Stdio::null());

@@ -4,7 +4,7 @@ use std::{fs, time::Duration};
 
 use anyhow::Result;
 use sendoff::{Command, ErrorKind, Executor, Failure, Options, State, task};
-use sendoff_integration::{until, until_some};
+use sendoff_integration::{setting, until, until_some};
 
 use super::login::as_client;
 
@@ -84,6 +84,33 @@ fn maps_stream_and_frozen_files_are_uploaded() -> Result<()> {
         assert_eq!(values, [0, 2, 4]);
         assert_eq!(doubled.inputs().collect::<Result<Vec<_>, _>>()?, [0, 1, 2]);
         until_some("the events are there", || doubled.events().unwrap().into_iter().nth(6));
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs Slurm and sshd: run integration/run"]
+fn the_command_works_from_a_profile() -> Result<()> {
+    as_client(|login| {
+        fs::write("sendoff.toml", "[profile.default]\nlogin = 'cluster'\nfolder = '~/logs'\n")?;
+        let sendoff = |words: &[&str]| {
+            let output =
+                std::process::Command::new(setting("CLI").unwrap()).args(words).output().unwrap();
+            assert!(
+                output.status.success(),
+                "{words:?}: {}",
+                String::from_utf8_lossy(&output.stderr)
+            );
+            String::from_utf8(output.stdout).unwrap()
+        };
+        assert_eq!(sendoff(&["run", "-J", "first", "--", "echo", "far away"]), "far away\n");
+        let held = sendoff(&["submit", "--hold", "--", "true"]);
+        assert_eq!(sendoff(&["ls", "--json"]).lines().count(), 2);
+        sendoff(&["cancel", held.trim()]);
+        assert_eq!(login.executor().find(held.trim())?.state()?, State::Cancelled);
+        assert_eq!(sendoff(&["logs", "first"]), "far away\n");
+        assert!(sendoff(&["doctor"]).contains("slurm"));
+        sendoff(&["gc", "--older-than", "1s"]);
         Ok(())
     })
 }
