@@ -23,7 +23,11 @@ fn main() -> Result<()> {
         Ok(a + b)
     });
     match action.as_str() {
-        "name" => println!("{}", executor.name()),
+        "name" => {
+            // The choice is announced with the first submission, whatever becomes of that.
+            let _ = executor.submit_all::<()>([]);
+            println!("{}", executor.name());
+        }
         "submit" => println!("{}", executor.submit(add)?.id()),
         "wait" => {
             let job = executor.submit(add)?;
