@@ -1,0 +1,243 @@
+//! Reads the ledger for broken promises.
+
+use std::collections::{HashMap, HashSet};
+
+use sendoff::{Failure, JobId};
+
+use crate::{
+    ledger::{Launch, Line, Start},
+    plan::Shape,
+    work::{Answer, Chore},
+};
+
+/// Each list describes the cases that were found.
+#[derive(Debug, Default)]
+pub struct Audit {
+    pub wrong: Vec<String>,
+    pub doubled: Vec<String>,
+    pub misexplained: Vec<String>,
+    pub revived: Vec<String>,
+    pub behind: Vec<String>,
+    pub hung: Vec<String>,
+    pub left: Vec<String>,
+}
+
+type Outcome = Result<Vec<Answer>, Failure>;
+
+/// What the ledger has said of one unit so far.
+#[derive(Default)]
+struct Story<'a> {
+    job: Option<JobId>,
+    starts: Vec<&'a Start>,
+    /// For each process, the step that it had to resume from at the least.
+    floors: HashMap<u32, u64>,
+    /// How many ranks of a launch have saved at a step.
+    savers: HashMap<(&'a Launch, u64), u32>,
+    saved: u64,
+    outcome: Option<&'a Outcome>,
+    /// From a restart to the next start, a cancel may have met the run before.
+    is_restarting: bool,
+    may_be_cancelled: bool,
+    /// Once it is cancelled, the launch that may have been under way.
+    cancelled: Option<Option<&'a Launch>>,
+}
+
+struct Reading<'a> {
+    chores: &'a [Chore],
+    stories: Vec<Story<'a>>,
+    killed: HashSet<u32>,
+    scancelled: HashMap<&'a str, &'a Launch>,
+    audit: Audit,
+}
+
+impl Audit {
+    pub fn of(chores: &[Chore], lines: &[Line]) -> Self {
+        let stories = chores.iter().map(|_| Story::default()).collect();
+        let (killed, scancelled, audit) = Default::default();
+        let mut reading = Reading { chores, stories, killed, scancelled, audit };
+        lines.iter().for_each(|line| reading.read(line));
+        let open = reading.stories.iter().enumerate().filter(|(_, story)| story.outcome.is_none());
+        let hung = open.map(|(unit, story)| format!("unit {unit}: {:?}", story.job)).collect();
+        Self { hung, ..reading.audit }
+    }
+
+    pub fn findings(&self) -> [(&'static str, &[String]); 7] {
+        [
+            ("Wrong results", &self.wrong),
+            ("Outcomes replaced; work started after its outcome, or as two jobs", &self.doubled),
+            ("Failures without their true cause", &self.misexplained),
+            ("Cancelled jobs that ran again", &self.revived),
+            ("Tasks that resumed behind their last checkpoint", &self.behind),
+            ("Waits that did not end", &self.hung),
+            ("Processes and queued jobs left", &self.left),
+        ]
+    }
+
+    pub fn is_clean(&self) -> bool {
+        self.findings().iter().all(|(_, cases)| cases.is_empty())
+    }
+}
+
+impl<'a> Reading<'a> {
+    fn read(&mut self, line: &'a Line) {
+        match *line {
+            Line::Start(ref start) => self.start(start),
+            Line::Resumed { unit, pid, step } => {
+                let floor = self.stories[unit].floors[&pid];
+                let case = || format!("unit {unit}: at step {step}, after a save at {floor}");
+                self.audit.behind.extend((step < floor).then(case));
+            }
+            Line::Saved { unit, pid, step } => {
+                let story = &mut self.stories[unit];
+                let start =
+                    story.starts.iter().rfind(|start| start.pid == pid).expect("it started");
+                let savers = story.savers.entry((&start.launch, step)).or_default();
+                *savers += 1;
+                if *savers >= self.chores[unit].ranks() {
+                    story.saved = story.saved.max(step);
+                }
+            }
+            Line::Submitted { unit, job, .. } => {
+                let earlier = self.stories[unit].job.replace(job).filter(|earlier| *earlier != job);
+                self.audit
+                    .doubled
+                    .extend(earlier.map(|earlier| format!("{earlier} is also {job}")));
+            }
+            Line::Outcome { unit, ref outcome } => self.outcome(unit, outcome),
+            Line::Restart { unit } => {
+                let story = &mut self.stories[unit];
+                (story.outcome, story.cancelled, story.is_restarting) = (None, None, true);
+            }
+            Line::Killing { pid } => _ = self.killed.insert(pid),
+            Line::Cancelling { unit } => self.stories[unit].may_be_cancelled = true,
+            Line::Cancelled { unit, ref last } => self.cancelled(unit, last.as_ref()),
+            Line::Scancelled { unit, ref last } => {
+                self.scancelled.insert(&last.id, last);
+                // In a packed map it hits the worker, whose items go on in the others.
+                if self.chores[unit].shape != Shape::Packed {
+                    self.cancelled(unit, Some(last));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn cancelled(&mut self, unit: usize, last: Option<&'a Launch>) {
+        let story = &mut self.stories[unit];
+        story.cancelled = (!story.is_restarting).then_some(last);
+    }
+
+    fn start(&mut self, start: &'a Start) {
+        let story = &mut self.stories[start.unit];
+        let case = || format!("unit {}: {} as {:?}", start.unit, start.job, start.launch);
+        let is_revived = story.cancelled.is_some_and(|last| last != Some(&start.launch))
+            || self.scancelled.get(&*start.launch.id).is_some_and(|last| **last != start.launch);
+        self.audit.revived.extend(is_revived.then(case));
+        let is_another_job = story.starts.first().is_some_and(|first| first.job != start.job);
+        let is_late = story.outcome.is_some_and(|outcome| *outcome != Err(Failure::Cancelled));
+        self.audit.doubled.extend((is_another_job || is_late).then(case));
+        story.floors.insert(start.pid, story.saved);
+        story.starts.push(start);
+        story.is_restarting = false;
+    }
+
+    fn outcome(&mut self, unit: usize, outcome: &'a Outcome) {
+        let (chore, job) = (&self.chores[unit], self.stories[unit].job);
+        let case = format!("unit {unit}: {job:?} gave {outcome:?}");
+        match (self.stories[unit].outcome.replace(outcome), outcome) {
+            (Some(earlier), _) if earlier == outcome => {}
+            (Some(earlier), _) => self.audit.doubled.push(format!("{case} after {earlier:?}")),
+            (None, Ok(answers)) => {
+                let right = (0..chore.ranks()).map(|rank| chore.digest(rank));
+                let is_right = answers.iter().map(|answer| answer.digest).eq(right);
+                self.audit.wrong.extend((!is_right).then_some(case));
+            }
+            (None, Err(failure)) if self.is_true(unit, failure) => {}
+            (None, Err(_)) => self.audit.misexplained.push(case),
+        }
+    }
+
+    /// No other failure can be true, since every other fault calls for another attempt.
+    fn is_true(&self, unit: usize, failure: &Failure) -> bool {
+        let story = &self.stories[unit];
+        match failure {
+            Failure::Cancelled => story.may_be_cancelled || self.has_lost_a_worker(unit),
+            Failure::Signal { signal: 9 } => {
+                let last = story.starts.last().map(|start| &start.launch);
+                let ranks = story.starts.iter().filter(|start| Some(&start.launch) == last);
+                ranks
+                    .flat_map(|rank| [rank.pid, rank.supervisor])
+                    .any(|pid| self.killed.contains(&pid))
+            }
+            _ => false,
+        }
+    }
+
+    fn has_lost_a_worker(&self, unit: usize) -> bool {
+        let map = self.stories[unit].job.map(|job| job.whole());
+        self.chores[unit].shape == Shape::Packed
+            && self.stories.iter().flat_map(|story| &story.starts).any(|start| {
+                Some(start.job.whole()) == map && self.scancelled.contains_key(&*start.launch.id)
+            })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CHORE: Chore = Chore { unit: 0, shape: Shape::Single, steps: 9, saves: true };
+
+    fn launch(restarts: u32) -> Launch {
+        Launch { id: "7".into(), restarts }
+    }
+
+    fn start(restarts: u32) -> Line {
+        let (job, launch) = ("dcq3xk7m2a".parse().unwrap(), launch(restarts));
+        let (node, partition) = Default::default();
+        Line::Start(Start {
+            unit: 0,
+            job,
+            rank: 0,
+            pid: restarts,
+            supervisor: 99,
+            node,
+            partition,
+            launch,
+        })
+    }
+
+    fn gave(digest: u64, pid: u32) -> Line {
+        Line::Outcome { unit: 0, outcome: Ok(vec![Answer { digest, pid }]) }
+    }
+
+    /// The positions in [`Audit::findings`] that have a case.
+    fn found(lines: &[Line]) -> Vec<usize> {
+        let audit = Audit::of(&[CHORE], lines);
+        (0..7).filter(|at| !audit.findings()[*at].1.is_empty()).collect()
+    }
+
+    #[test]
+    fn each_broken_promise_is_found() {
+        let right = || gave(CHORE.digest(0), 0);
+        let killed = || Line::Outcome { unit: 0, outcome: Err(Failure::Signal { signal: 9 }) };
+        let saved = || Line::Saved { unit: 0, pid: 0, step: 5 };
+        let resumed = |step| Line::Resumed { unit: 0, pid: 1, step };
+        let scancelled = || Line::Scancelled { unit: 0, last: launch(0) };
+        for (lines, expected) in [
+            (vec![start(0), saved(), start(1), resumed(5), right(), right()], vec![]),
+            (vec![start(0), Line::Killing { pid: 99 }, killed()], vec![]),
+            (vec![scancelled(), start(0), right()], vec![]),
+            (vec![gave(1, 0)], vec![0]),
+            (vec![right(), gave(CHORE.digest(0), 1)], vec![1]),
+            (vec![right(), start(1)], vec![1]),
+            (vec![start(0), Line::Killing { pid: 0 }, start(1), killed()], vec![2]),
+            (vec![start(0), scancelled(), start(1), right()], vec![3]),
+            (vec![Line::Cancelled { unit: 0, last: None }, start(0), right()], vec![3]),
+            (vec![start(0), saved(), start(1), resumed(4), right()], vec![4]),
+            (vec![start(0)], vec![5]),
+        ] {
+            assert_eq!(found(&lines), expected, "{lines:?}");
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! The fault campaign: many jobs on the throwaway cluster suffer many faults, and an audit then says
+//! whether any work was lost, any cancelled job revived, or any wait left hanging.
+//!
+//! `integration/campaign` starts it. The same program is the submitter, the tasks and the faulty
+//! scheduler commands.
+
+mod audit;
+mod cluster;
+mod conductor;
+mod faults;
+mod ledger;
+mod plan;
+mod report;
+mod shim;
+mod submitter;
+mod work;
+
+use std::{env, process::ExitCode};
+
+use anyhow::{Result, bail};
+use ledger::Ledger;
+use plan::Plan;
+
+fn main() -> Result<ExitCode> {
+    sendoff::init();
+    let args: Vec<String> = env::args().skip(1).collect();
+    let args: Vec<&str> = args.iter().map(String::as_str).collect();
+    match args[..] {
+        ["run", seed, scale] => return conductor::run(Plan::new(seed.parse()?, scale.parse()?)),
+        ["submit", dir, seed, scale] => {
+            submitter::run(&Ledger::at(dir), &Plan::new(seed.parse()?, scale.parse()?))?
+        }
+        ["cancel", dir, id] => submitter::executor(&Ledger::at(dir))?.find(id)?.cancel()?,
+        ["shim", dir, program, ref words @ ..] => {
+            return shim::run(&Ledger::at(dir), program.as_ref(), words);
+        }
+        _ => bail!("start the campaign with integration/campaign"),
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,102 @@
+//! A user's program: it submits the plan under keys and waits for all of it. It may be killed at any
+//! moment, and is then simply run again.
+
+use std::{
+    sync::{Condvar, Mutex},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use sendoff::{Executor, Failure, Job, task};
+
+use crate::{
+    ledger::{Ledger, Line},
+    plan::{Plan, Shape, Submission},
+    work::{Answer, Chore},
+};
+
+/// More than the cluster runs at once, and so few that submitting goes on for most of the campaign.
+const IN_FLIGHT: usize = 48;
+
+pub fn executor(ledger: &Ledger) -> Result<Executor> {
+    Ok(Executor::slurm(ledger.dir.join("logs"))?)
+}
+
+pub fn run(ledger: &Ledger, plan: &Plan) -> Result<()> {
+    let executor = executor(ledger)?;
+    let (in_flight, has_room) = (Mutex::new(0), Condvar::new());
+    thread::scope(|scope| {
+        for (number, submission) in plan.submissions.iter().enumerate() {
+            *has_room
+                .wait_while(in_flight.lock().unwrap(), |count| *count >= IN_FLIGHT)
+                .unwrap() += 1;
+            let executor = executor.with(submission.options.clone()).with_key(number.to_string());
+            let (in_flight, has_room) = (&in_flight, &has_room);
+            scope.spawn(move || {
+                let jobs = persist(ledger, || submit(&executor, ledger, plan, submission));
+                see_through(ledger, submission, &jobs);
+                *in_flight.lock().unwrap() -= 1;
+                has_room.notify_one();
+            });
+        }
+    });
+    Ok(())
+}
+
+/// Makes a call again after an error, as a user would once the scheduler is back.
+fn persist<T>(ledger: &Ledger, mut call: impl FnMut() -> Result<T>) -> T {
+    loop {
+        match call() {
+            Ok(value) => return value,
+            Err(error) => ledger.write(Line::Error(format!("{error:#}"))),
+        }
+        thread::sleep(Duration::from_secs(2));
+    }
+}
+
+fn submit(
+    executor: &Executor,
+    ledger: &Ledger,
+    plan: &Plan,
+    submission: &Submission,
+) -> Result<Vec<Job<Answer>>> {
+    let chores = &plan.chores[submission.units.clone()];
+    let jobs: Vec<Job<Answer>> = if matches!(submission.shape, Shape::Single | Shape::Ranks) {
+        let task =
+            task!([chore = chores[0], ledger = ledger.clone()], |ctx| chore.run(ctx, &ledger));
+        vec![executor.submit(task)?]
+    } else {
+        let task = task!([ledger = ledger.clone()], |ctx, chore: Chore| chore.run(ctx, &ledger));
+        let array = executor.map(chores.iter().copied(), task)?;
+        let items = (0..chores.len()).map(|index| array.get(index).context("an item is missing"));
+        items.collect::<Result<_>>()?
+    };
+    for (unit, job) in submission.units.clone().zip(&jobs) {
+        ledger.write(Line::Submitted { unit, job: job.id(), scheduler_id: job.scheduler_id()? });
+    }
+    Ok(jobs)
+}
+
+/// Waits for every unit, and restarts those that fail until they complete or are cancelled.
+fn see_through(ledger: &Ledger, submission: &Submission, jobs: &[Job<Answer>]) {
+    let mut open: Vec<_> = submission.units.clone().zip(jobs).collect();
+    while !open.is_empty() {
+        open.retain(|&(unit, job)| {
+            let outcome = persist(ledger, || match job.results() {
+                Ok(answers) => Ok(Ok(answers)),
+                Err(error) => Ok(Err(error.failure().cloned().ok_or(error)?)),
+            });
+            let has_failed = outcome.as_ref().is_err_and(|failure| *failure != Failure::Cancelled);
+            ledger.write(Line::Outcome { unit, outcome });
+            has_failed
+        });
+        for &(unit, job) in &open {
+            ledger.write(Line::Restart { unit });
+            // After an error the next wait shows whether it took.
+            if let Err(error) = job.restart() {
+                ledger.write(Line::Error(error.to_string()));
+            }
+        }
+    }
+}
