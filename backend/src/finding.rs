@@ -1,4 +1,5 @@
 //! What a check of the site found.
+#![warn(missing_docs)]
 
 use std::fmt;
 
@@ -39,14 +40,17 @@ impl fmt::Display for Severity {
 
 // The constructors are free functions so that they stay out of the public API.
 
+/// Nothing needs to change.
 pub fn ok(check: &str, found: impl Into<String>) -> Finding {
     Finding { check: check.into(), severity: Severity::Ok, found: found.into(), advice: None }
 }
 
+/// Something may surprise the user.
 pub fn warning(check: &str, found: impl Into<String>, advice: impl Into<String>) -> Finding {
     Finding { severity: Severity::Warning, advice: Some(advice.into()), ..ok(check, found) }
 }
 
+/// Jobs will not work.
 pub fn problem(check: &str, found: impl Into<String>, advice: impl Into<String>) -> Finding {
     Finding { severity: Severity::Problem, ..warning(check, found, advice) }
 }

@@ -1,4 +1,5 @@
 //! Licences and hierarchical resources.
+#![warn(missing_docs)]
 
 use std::{fmt, str::FromStr};
 

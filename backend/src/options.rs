@@ -1,6 +1,7 @@
 //! The public builder of a job's settings.
+#![warn(missing_docs)]
 
-use std::{path::PathBuf, time::Duration};
+use std::{fmt, path::PathBuf, time::Duration};
 
 use sendoff_store::{Codec, JobId};
 use serde::{Deserialize, Serialize};
@@ -11,11 +12,33 @@ use crate::{License, Memory, Settings, Signal};
 ///
 /// An option that is not set is not sent to the scheduler, so the site's default holds. No method
 /// here fails: a wrong value or a conflict is reported, by name, when a job is submitted.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+///
+/// ```
+/// # use {sendoff_backend::{Memory, Options}, std::time::Duration};
+/// let site = Options::new().partition("low").timeout(Duration::from_secs(900));
+/// let mine = Options::new().partition("gpu").gpus(1).memory(Memory::gib(32));
+/// let both = serde_json::to_string(&site.merge(mine)).unwrap();
+/// assert_eq!(both, r#"{"partition":"gpu","timeout":"15m","memory":"32G","gpus":1}"#);
+/// ```
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
 #[must_use = "options do nothing until an executor is given them"]
 pub struct Options(Box<Settings>);
 
+/// The options that are set, without the values of `env`, which may be secrets.
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut shown = self.0.clone();
+        shown.env.iter_mut().flatten().for_each(|(_, value)| *value = "..".into());
+        match serde_json::to_string(&shown) {
+            Ok(json) => write!(f, "Options {json}"),
+            // JSON has no word for a path that is not UTF-8.
+            Err(_) => shown.fmt(f),
+        }
+    }
+}
+
+#[doc(hidden)]
 impl From<Options> for Settings {
     fn from(options: Options) -> Self {
         *options.0
@@ -175,7 +198,7 @@ impl Options {
         max_running(count: u32);
         /// The most scheduler jobs that one map may queue. The default is 10,000.
         max_jobs(count: u64);
-        /// Cancels the job if it waits in the queue for longer than this.
+        /// Takes the job out of the queue, and fails it, if it has not started in this time.
         max_pending(limit: Duration);
     }
 
@@ -198,7 +221,7 @@ impl Options {
         self
     }
 
-    /// Sets all of the job's licences. None takes back an earlier request.
+    /// Sets all of the job's licences. An empty list takes back an earlier request.
     pub fn licenses(mut self, licenses: impl IntoIterator<Item = License>) -> Self {
         self.0.licenses = Some(licenses.into_iter().collect());
         self
@@ -300,6 +323,12 @@ mod tests {
         assert_eq!(site.clone().merge(mine), both);
         assert_eq!(site.clone().merge(Options::new()), site);
         Settings::from(site.merge(Options::new().gpus(0))).validate().unwrap();
+    }
+
+    #[test]
+    fn debug_shows_what_is_set_and_no_secret() {
+        let options = Options::new().cpus(2).env("TOKEN", "secret");
+        assert_eq!(format!("{options:?}"), r#"Options {"cpus":2,"env":{"TOKEN":".."}}"#);
     }
 
     #[test]

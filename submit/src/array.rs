@@ -12,6 +12,21 @@ use crate::{
 /// A task over many items, each with an `R` or a failure of its own.
 ///
 /// Dropping it does nothing to the array. Its controls apply to the items that they suit.
+///
+/// ```
+/// # sendoff::init();
+/// # let folder = tempfile::tempdir()?;
+/// # let executor = sendoff::Executor::inline(&folder)?;
+/// use sendoff::{Options, State, task};
+///
+/// let array = executor.map(["1", "two", "3"].map(String::from), task!(|_, text: String| {
+///     Ok(text.parse::<u32>()?)
+/// }))?;
+/// assert_eq!(array.wait()?, State::Failed);
+/// assert_eq!(array.results().map(Result::ok).collect::<Vec<_>>(), [Some(1), None, Some(3)]);
+/// assert_eq!(array.restart_failed(Options::new())?, 1);
+/// # anyhow::Ok(())
+/// ```
 pub struct Array<R> {
     link: Link,
     result: PhantomData<fn() -> R>,
@@ -108,14 +123,20 @@ impl<R> From<&Array<R>> for JobId {
 /// How many of an array's items are in each [`State`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub struct Counts {
+    /// Those that wait to start.
     pub pending: usize,
+    /// Those that will not start until they are released.
     pub held: usize,
+    /// Those that have started.
     pub running: usize,
+    /// Those that the scheduler has paused.
     pub suspended: usize,
+    /// Those that have a result.
     pub completed: usize,
+    /// Those that ended without one.
     pub failed: usize,
+    /// Those that were cancelled.
     pub cancelled: usize,
 }
 

@@ -9,6 +9,17 @@ use crate::Value;
 /// A program and its arguments. No shell is involved, so each word arrives as it is.
 ///
 /// Wherever a `Command` is wanted, an array or a `Vec` of words will do.
+///
+/// ```
+/// # sendoff::init();
+/// # let folder = tempfile::tempdir()?;
+/// # let executor = sendoff::Executor::local(&folder)?;
+/// let script = r#"echo "[$1, $RATE]" > "$SENDOFF_RESULT""#;
+/// let command = sendoff::Command::new("sh").args(["-c", script, "-", "7"]).env("RATE", "0.5");
+/// let output = executor.command(command)?.result()?;
+/// assert_eq!(output.value, Some(serde_json::json!([7, 0.5])));
+/// # anyhow::Ok(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use = "a command does nothing until it is submitted"]
 pub struct Command {

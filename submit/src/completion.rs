@@ -23,6 +23,17 @@ use crate::{
 /// Each job's position in `jobs` and its result, as the jobs finish.
 ///
 /// The jobs may be from different executors. It takes handles or references to them.
+///
+/// ```
+/// # sendoff::init();
+/// # let folder = tempfile::tempdir()?;
+/// # let executor = sendoff::Executor::inline(&folder)?;
+/// let jobs = [2, 3].map(|n: u32| executor.submit(sendoff::task!([n], |_| Ok(n * n))).unwrap());
+/// for (position, result) in sendoff::as_completed(&jobs) {
+///     assert_eq!(result?, [4, 9][position]);
+/// }
+/// # anyhow::Ok(())
+/// ```
 pub fn as_completed<R: DeserializeOwned>(
     jobs: impl IntoIterator<Item: AsRef<Job<R>>>,
 ) -> Completions<R> {

@@ -32,7 +32,17 @@ const CHOICE: &str = "SENDOFF_EXECUTOR";
 ///
 /// The folder must be on a file system that the nodes share. It is made when the first job is
 /// submitted. Every constructor fails if [`init`](crate::init) has not been called.
-#[derive(Clone, Debug)]
+///
+/// ```
+/// use sendoff::{Executor, Options};
+///
+/// sendoff::init();
+/// let executor = Executor::slurm("logs")?.with(Options::new().partition("low").cpus(4));
+/// let larger = executor.with(Options::new().cpus(32));
+/// assert_eq!(larger.options(), Options::new().partition("low").cpus(32));
+/// # anyhow::Ok(())
+/// ```
+#[derive(Clone)]
 pub struct Executor {
     folder: Folder,
     /// The folder as it was given, which is what it means on a login node.
@@ -245,6 +255,19 @@ impl Executor {
     ///
     /// Each item is a scheduler job of its own, unless [`Options::workers`] packs them into a few.
     /// The inputs are written as they come, so they need not fit in memory.
+    ///
+    /// ```
+    /// # sendoff::init();
+    /// # let folder = tempfile::tempdir()?;
+    /// # let executor = sendoff::Executor::local(&folder)?;
+    /// use sendoff::{Options, task};
+    ///
+    /// let table = vec![1, 10, 100];
+    /// let packed = executor.with(Options::new().workers(2));
+    /// let array = packed.map(0..3, task!([table], |_, i: usize| Ok(table[i] * 2)))?;
+    /// assert_eq!(array.results().sum::<sendoff::Result<u32>>()?, 222);
+    /// # anyhow::Ok(())
+    /// ```
     pub fn map<I: Serialize, R>(
         &self,
         inputs: impl IntoIterator<Item = I>,
@@ -293,6 +316,19 @@ impl Executor {
     ///
     /// Any build of any program can attach, whichever back end the job is on. Whether the result
     /// decodes as `R` shows when it is read.
+    ///
+    /// ```
+    /// # sendoff::init();
+    /// # let folder = tempfile::tempdir()?;
+    /// # let executor = sendoff::Executor::inline(&folder)?;
+    /// let id = executor.submit(sendoff::task!(|_| Ok(12_u32)))?.id().to_string();
+    /// assert_eq!(executor.attach::<u32>(&id)?.result()?, 12);
+    /// # anyhow::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the folder has no such job, or the id is that of a whole array.
     pub fn attach<R>(&self, id: impl fmt::Display) -> Result<Job<R>> {
         let id: JobId = id.to_string().parse()?;
         let link = self.open(id)?;
@@ -316,7 +352,20 @@ impl Executor {
 
     /// The job that `text` stands for: its id, its key, the start of its id, its name (the newest
     /// with that name), or its scheduler's id. Any of the first four may end in `_INDEX`.
+    ///
+    /// ```
+    /// # sendoff::init();
+    /// # let folder = tempfile::tempdir()?;
+    /// # let executor = sendoff::Executor::inline(&folder)?;
+    /// executor.submit(sendoff::task!(|_| Ok([1, 2])).key("pair"))?;
+    /// let sendoff::Handle::Job(job) = executor.find("pair")? else { panic!("it is no array") };
+    /// assert_eq!(job.result()?.to_string(), "[1,2]");
+    /// # anyhow::Ok(())
+    /// ```
     pub fn find(&self, text: &str) -> Result<Handle> {
+        if text.is_empty() {
+            return Err(error::invalid("the job's id is empty; give its id, key or name"));
+        }
         self.site().map_or_else(|| handle::find(&self.folder, text), |site| site.find(text))
     }
 
@@ -344,6 +393,17 @@ impl Executor {
             Some(site) => site.ask(Errand::Check),
             None => self.kind()?.backend(&self.folder).check(&self.draft()?.launch(None)?),
         }
+    }
+}
+
+impl fmt::Debug for Executor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Executor")
+            .field("name", &self.backend.map_or("auto", Kind::name))
+            .field("folder", &self.folder())
+            .field("options", &self.options())
+            .field("key", &self.key)
+            .finish()
     }
 }
 

@@ -102,6 +102,7 @@ pub(crate) fn find(folder: &Folder, text: &str) -> Result<Handle> {
     }
     if let Some((whole, Ok(index))) =
         text.rsplit_once('_').map(|(whole, index)| (whole, index.parse()))
+        && !whole.is_empty()
         && let Some(found) = find_whole(folder, whole)?
     {
         return open(folder, found.id().item(index));
@@ -118,7 +119,7 @@ fn find_whole(folder: &Folder, text: &str) -> Result<Option<Handle>> {
         return open(folder, id).map(Some);
     }
     let starting: Vec<Handle> = newest_first(folder.clone(), text).flatten().take(2).collect();
-    if let ([only], false) = (starting.as_slice(), text.is_empty()) {
+    if let [only] = starting.as_slice() {
         return Ok(Some(only.clone()));
     }
     let may_be_a_schedulers = text.contains(|character: char| character.is_ascii_digit());

@@ -18,6 +18,19 @@ use crate::{
 /// A job, or an item of an array, whose result is an `R`.
 ///
 /// Dropping it does nothing to the job. `job.await` is [`result`](Self::result) under any runtime.
+///
+/// ```
+/// # sendoff::init();
+/// # let folder = tempfile::tempdir()?;
+/// # let executor = sendoff::Executor::local(&folder)?;
+/// use sendoff::{Options, State, task};
+///
+/// let job = executor.with(Options::new().hold(true)).submit(task!(|_| Ok(6 * 7)))?;
+/// assert_eq!(job.state()?, State::Held);
+/// job.release()?;
+/// assert_eq!(job.result()?, 42);
+/// # anyhow::Ok(())
+/// ```
 pub struct Job<R> {
     link: Link,
     index: u64,

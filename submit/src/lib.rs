@@ -16,18 +16,74 @@
 //!
 //! | To | Use |
 //! |---|---|
-//! | Choose where jobs run | [`Executor::auto`], [`Executor::slurm`], [`Executor::local`], [`Executor::inline`] |
+//! | Choose where jobs run | [`Executor::auto`], [`Executor::slurm`], [`Executor::flux`], [`Executor::local`], [`Executor::inline`] |
 //! | Ask for resources | [`Options`], or [`Executor::profile`] for those in `sendoff.toml` |
 //! | Run a closure, or a program | [`task!`] and [`Executor::submit`]; [`Executor::command`] |
 //! | Survive preemption and time limits | [`Context::restore`] and [`Context::checkpoint`] |
 //! | Run many items | [`Executor::map`], [`Options::workers`], [`Array`] |
-//! | Come back to a job later | [`Executor::attach`], [`Task::key`] |
+//! | Run on several nodes | [`Options::nodes`], [`Context::rank`], [`Job::results`] |
+//! | Run one job after another | [`Options::after`], [`Options::after_any`] |
+//! | Come back to a job later | [`Executor::attach`], [`Task::key`], [`Executor::find`] |
+//! | Submit from outside the cluster | [`Options::login`] |
 //! | Learn why a job failed | [`Error::failure`], [`Job::stderr`], [`Job::info`], [`Job::events`] |
 //! | Check a site; clear out a folder | [`Executor::doctor`]; [`Executor::gc`] |
 //!
+//! # Surviving an interruption
+//!
+//! A task that is preempted or out of time saves at its next [`checkpoint`](Context::checkpoint),
+//! is queued again, and goes on from there. Here it stops itself once, to show that.
+//!
+//! ```
+//! # sendoff::init();
+//! # let folder = tempfile::tempdir()?;
+//! # let executor = sendoff::Executor::local(&folder)?;
+//! let job = executor.submit(sendoff::task!(|ctx| {
+//!     let (mut step, mut sum): (u64, u64) = ctx.restore()?.unwrap_or_default();
+//!     while step < 100 {
+//!         (step, sum) = (step + 1, sum + step);
+//!         ctx.checkpoint(&(step, sum))?;
+//!         if step == 50 {
+//!             ctx.save(&(step, sum))?;
+//!             return Err(ctx.stop());
+//!         }
+//!     }
+//!     Ok(sum)
+//! }))?;
+//! assert_eq!(job.result()?, 4950);
+//! assert_eq!(job.info()?.attempts, 2);
+//! # anyhow::Ok(())
+//! ```
+//!
+//! # When a job fails
+//!
+//! Every call gives the same [`Error`]. If it reports a job that ended without a result, it has a
+//! [`Failure`]. The wording of its message may change, so match on that or on its [`ErrorKind`].
+//!
+//! ```
+//! # sendoff::init();
+//! # let folder = tempfile::tempdir()?;
+//! # let executor = sendoff::Executor::local(&folder)?;
+//! use sendoff::Failure;
+//!
+//! let error = executor.command(["sh", "-c", "exit 3"])?.result().unwrap_err();
+//! assert!(matches!(error.failure(), Some(Failure::Exit { code: 3, .. })));
+//! # anyhow::Ok(())
+//! ```
+//!
+//! # Notices
+//!
 //! Notices, such as which executor was picked, go to the [`log`](https://docs.rs/log) crate, or to
 //! standard error if the program has no logger. `SENDOFF_QUIET=1` turns the latter off.
-#![warn(missing_docs)]
+//!
+//! # Cargo features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `bincode`, on by default | [`Codec::Bincode`] |
+//! | `kafka` | Listening to [Slurm's job records](Options::kafka_brokers) |
+//! | `pool` | `Pool`: warm workers for calls that cannot wait in a queue |
+//! | `progress` | `Array::wait_with_progress` |
+#![warn(missing_docs, missing_debug_implementations, unnameable_types)]
 
 mod array;
 mod command;
@@ -100,6 +156,8 @@ pub fn init() {
 /// assert!(sendoff::parse_duration("2h30").is_err());
 /// # anyhow::Ok(())
 /// ```
+///
+/// A bare number is minutes.
 pub fn parse_duration(text: &str) -> Result<std::time::Duration> {
     text.parse().map(|sendoff_backend::Span(duration)| duration)
 }

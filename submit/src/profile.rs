@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use sendoff_backend::Settings;
+use sendoff_backend::{Settings, options_of};
 use sendoff_runner::Kind;
 use sendoff_store::error;
 
@@ -48,7 +48,7 @@ const ELSEWHERE: &[(&str, &str)] = &[
 pub struct Profile {
     executor: Option<String>,
     folder: Option<PathBuf>,
-    settings: Settings,
+    options: Options,
 }
 
 impl Profile {
@@ -81,7 +81,7 @@ impl Profile {
 
     /// The profile's options.
     pub fn options(&self) -> Options {
-        sendoff_backend::options_of(self.settings.clone())
+        self.options.clone()
     }
 
     pub(crate) fn from_config(config: &Config, name: &str) -> Result<Self> {
@@ -110,7 +110,8 @@ impl Profile {
                 _ => {}
             }
         }
-        self.settings.overlay(options_among(entries, &["executor", "folder"])?);
+        let later = options_of(options_among(entries, &["executor", "folder"])?);
+        self.options = self.options().merge(later);
         Ok(())
     }
 }

@@ -1,4 +1,5 @@
 //! Amounts of memory.
+#![warn(missing_docs)]
 
 use std::{fmt, str::FromStr};
 

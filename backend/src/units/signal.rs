@@ -1,4 +1,5 @@
 //! Signals by name.
+#![warn(missing_docs)]
 
 use std::{fmt, str::FromStr};
 
