@@ -113,7 +113,7 @@ const GROUPS: &[(&str, &[Flag])] = &[
         ("max_jobs", "", Count, "The most scheduler jobs to queue [default: 10000]"),
         ("after", "", Jobs, "Start once this job has completed; fail if it does not"),
         ("after_any", "", Jobs, "Start once this job has ended in any way"),
-        ("max_pending", "", TIME, "Cancel the job if it waits for longer"),
+        ("max_pending", "", TIME, "Fail the job if it has not started in this time"),
     ]),
     ("Slurm's records in Kafka, in a build with the feature `kafka`", &[
         ("kafka_brokers", "", Commas("HOST:PORT,..."), "The site's brokers, so that whoever waits hears of changes at once"),

@@ -8,6 +8,7 @@ mod show;
 mod sweep;
 mod tails;
 mod timeline;
+mod tips;
 mod verbs;
 mod waiting;
 
@@ -20,6 +21,7 @@ use crate::{session::Session, verbs::Verb};
 /// Runs commands as cluster jobs that survive preemption, and inspects and controls any sendoff job.
 #[derive(Parser)]
 #[command(name = "sendoff", version, after_help = exit::HELP, max_term_width = 110)]
+#[command(subcommand_value_name = "VERB", subcommand_help_heading = "Verbs")]
 struct Cli {
     #[command(subcommand)]
     verb: Verb,
@@ -30,6 +32,7 @@ struct Cli {
 fn main() -> ExitCode {
     sendoff::init();
     output::take_notices();
-    let Cli { verb, session } = Cli::parse();
+    let Cli { verb, session } =
+        Cli::try_parse().unwrap_or_else(|error| tips::improve(error).exit());
     verb.run(&session).unwrap_or_else(exit::Error::report).into()
 }

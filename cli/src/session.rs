@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use clap::builder::NonEmptyStringValueParser;
 use sendoff::{Executor, Handle, Options, Profile};
 
 use crate::exit::{Error, Exit, Result};
@@ -17,8 +18,8 @@ pub struct Session {
     /// Start from this profile of sendoff.toml [default: $SENDOFF_PROFILE, or default]
     #[arg(long, global = true, value_name = "NAME")]
     profile: Option<String>,
-    /// Work through ssh on this login node, where the folder then is
-    #[arg(long, global = true, value_name = "[USER@]HOST")]
+    /// Work through ssh on this login node, where the folder then is [default: the profile's]
+    #[arg(long, global = true, value_name = "[USER@]HOST", value_parser = NonEmptyStringValueParser::new())]
     login: Option<String>,
     /// Print JSON, one value on each line
     #[arg(long, global = true)]

@@ -67,7 +67,7 @@ impl Printer {
 fn line(event: &Event) -> String {
     let worker = event.worker.map(|worker| format!(" worker {worker}")).unwrap_or_default();
     format!(
-        "{}  {:<14}  {:<10}  attempt {}  {}  {}",
+        "{}  {:<19}  {:<10}  attempt {}  {}  {}",
         show::time(event.time),
         format!("{}{worker}", event.job),
         event.event,

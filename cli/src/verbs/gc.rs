@@ -11,12 +11,20 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Gc {
-    /// Remove what finished longer ago than this, such as 7d or 12h; a bare number is minutes
-    #[arg(long, value_name = "TIME", default_value = "30d", value_parser = sendoff::parse_duration)]
+    /// Remove what finished longer ago than this, with its unit, such as 7d or 12h
+    #[arg(long, value_name = "TIME", default_value = "30d", value_parser = age)]
     older_than: Duration,
     /// List what would be removed, and remove nothing
     #[arg(long)]
     dry_run: bool,
+}
+
+/// Elsewhere a bare number is minutes. Here whoever meant days would lose a month's results.
+fn age(text: &str) -> Result<Duration, String> {
+    match text.trim().parse::<u64>() {
+        Ok(number @ 1..) => Err(format!("give it a unit, as in {number}d or {number}m")),
+        _ => sendoff::parse_duration(text).map_err(|why| why.to_string()),
+    }
 }
 
 impl Gc {

@@ -91,11 +91,11 @@ impl Ls {
         if !rows.is_empty() {
             print(&rows)?;
         }
-        if matches == 0 {
+        if matches == 0 && exit == Exit::SUCCESS {
             let which = if self.state.is_empty() { "" } else { "such " };
             log::info!("there are no {which}jobs in {}", executor.folder().display());
         } else if matches > limit {
-            log::info!("there are more than these {limit}; --all lists them");
+            log::info!("there are more; --all lists them");
         }
         Ok(exit)
     }

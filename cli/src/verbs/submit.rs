@@ -73,7 +73,10 @@ impl Submit {
         if self.dry_run {
             self.rehearse(session)?;
         } else if self.test_only {
-            let answer = self.work.prepare(session)?.0.check()?;
+            let (executor, sweep) = self.work.prepare(session)?;
+            // The scheduler is asked about one item, so what is wrong with the whole is found here.
+            sweep.map(|sweep| executor.script_for_array(sweep.len())).transpose()?;
+            let answer = executor.check()?;
             match session.json {
                 true => output::json(&json!({ "answer": answer }))?,
                 false => output::line(output::printable(answer.trim_end()))?,

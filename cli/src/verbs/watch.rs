@@ -51,11 +51,15 @@ impl Watch {
         let (mut jobs, mut known) = (session.find_all(&self.ids)?, HashSet::new());
         let is_of_folder = self.ids.is_empty();
         if is_of_folder {
-            ls::survey(session, executor.jobs(), usize::MAX, |job, info| {
+            let surveyed = ls::survey(session, executor.jobs(), usize::MAX, |job, info| {
                 known.insert(info.id);
                 jobs.extend((!info.state.is_finished()).then(|| job.clone()));
                 Ok(true)
             })?;
+            // What could not be read may well be running.
+            if jobs.is_empty() && surveyed != Exit::SUCCESS {
+                return Ok(surveyed);
+            }
             jobs.reverse();
         }
         if jobs.is_empty() {

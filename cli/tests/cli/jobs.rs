@@ -58,7 +58,12 @@ fn wrong_usage_queues_nothing() {
         sendoff submit --mem 1G --mem-per-cpu 1G -- true
         sendoff submit --after nothing -- true
         sendoff submit --memroy 1G -- true
+        sendoff submit --ntasks=2 -- true
+        sendoff run -d afterok:1 -- true 2>&1 | grep tip
+        sendoff submit --test-only --array 0-20000 -- true
         sendoff status nothing
+        sendoff cancel ''
+        SENDOFF_SSH=false sendoff --login '' ls
         sendoff ls --state done
         sendoff --executor pbs ls 2>&1 | cut -d';' -f1
         touch file; sendoff --folder file submit -- true 2>/dev/null
@@ -100,6 +105,17 @@ fn a_damaged_job_hides_no_other() {
     let damage = "echo '{' > $(grep -rl '\"one\"' logs/jobs --include job.json) && ";
     let listed = desk.json(&format!("{lines}{damage}sendoff ls --json; [ $? = 6 ]"));
     assert_eq!(listed.iter().map(|job| &job["name"]).collect::<Vec<_>>(), ["two"]);
+}
+
+#[test]
+fn a_folder_that_cannot_be_read_is_not_called_empty() {
+    let said = Desk::new().transcript(
+        "sendoff run -- true 2>/dev/null; echo '{' > $(find logs/jobs -name job.json)
+         sendoff ls
+         sendoff watch",
+    );
+    assert_eq!(said.matches("exit 6").count(), 2, "{said}");
+    assert!(!said.contains("no job"), "{said}");
 }
 
 #[test]

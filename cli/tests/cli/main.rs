@@ -4,6 +4,7 @@ mod controls;
 mod jobs;
 mod streams;
 mod sweeps;
+mod upkeep;
 
 use std::{
     fs,
