@@ -110,7 +110,7 @@ fn endure(
     has_faults: bool,
 ) -> Result<bool> {
     let ledger = &submitter.ledger;
-    let saboteur = &Saboteur { ledger, submitter, down: Mutex::default() };
+    let saboteur = &Saboteur { ledger, chores: &plan.chores, submitter, down: Mutex::default() };
     let mut faults: VecDeque<_> = plan.faults.iter().copied().filter(|_| has_faults).collect();
     let mut random = fastrand::Rng::with_seed(plan.seed);
     let (mut stirred, mut tended, mut known) = (Instant::now(), Instant::now(), 0);

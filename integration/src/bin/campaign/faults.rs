@@ -14,8 +14,9 @@ use crate::{
     cluster::{self, Daemon, attempt},
     conductor::Submitter,
     ledger::{Ledger, Line, Start},
-    plan::PARTITIONS,
+    plan::{PARTITIONS, Shape},
     shim::Misdeed,
+    work::Chore,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -74,6 +75,7 @@ pub struct Victims {
 
 pub struct Saboteur<'a> {
     pub ledger: &'a Ledger,
+    pub chores: &'a [Chore],
     pub submitter: &'a Submitter,
     /// The nodes whose slurmd is down, and `None` while the controller is.
     pub down: Mutex<HashSet<Option<String>>>,
@@ -138,9 +140,11 @@ impl Saboteur<'_> {
     }
 
     fn scancel(&self, target: &Target) -> bool {
-        let Some(last) = target.scheduler_id.as_deref().and_then(cluster::launch_of) else {
-            return false;
-        };
+        // A map whose workers are all cancelled has no items left to suffer faults.
+        let is_spared =
+            |id: &&str| self.chores[target.unit].shape == Shape::Packed && !id.ends_with("_0");
+        let id = target.scheduler_id.as_deref().filter(|id| !is_spared(id));
+        let Some(last) = id.and_then(cluster::launch_of) else { return false };
         self.ledger.write(Line::Cancelling { unit: target.unit });
         // It exits 0 for a job that is ending already, and only says so if it is verbose.
         let Some(said) = attempt(&["scancel", "--verbose", &last.id]) else { return false };

@@ -109,7 +109,7 @@ fn the_command_works_from_a_profile() -> Result<()> {
         sendoff(&["cancel", held.trim()]);
         assert_eq!(login.executor().find(held.trim())?.state()?, State::Cancelled);
         assert_eq!(sendoff(&["logs", "first"]), "far away\n");
-        assert!(sendoff(&["doctor"]).contains("slurm"));
+        sendoff_integration::probe::assert_says(&sendoff(&["doctor"]), &["Slurm 2", "probe"]);
         sendoff(&["gc", "--older-than", "1s"]);
         Ok(())
     })
