@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{Result, error, files};
+use crate::{Result, error, failpoint, files};
 
 /// A save: the attempt, and how many saves the rank had made in it.
 pub type Number = (u32, u64);
@@ -112,6 +112,7 @@ impl Checkpoints {
             files::sync_dir(&self.dir);
         }
         for save in old {
+            failpoint::step();
             let _ = fs::remove_file(self.dir.join(save.name()));
         }
         Ok(())

@@ -1,15 +1,24 @@
 //! How a user's values become bytes.
 
+mod bounded;
 mod lean;
 
 use std::io::{Read, Write};
 
+use bounded::{Shallow, Short};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// The most bytes that one encoded value may have: MessagePack's lengths wrap silently at 2^32.
 pub const MAX_VALUE_BYTES: u64 = u32::MAX as u64 - 1024;
 
-pub const TOO_LARGE: &str = "one value is limited to just under 4 GiB; pass a file's path instead";
+pub(crate) const TOO_LARGE: &str =
+    "one value is limited to just under 4 GiB; pass a file's path instead";
+
+/// The most containers around any part of a value, so that none can overflow its reader's stack.
+const MAX_DEPTH: usize = 256;
+
+const TOO_DEEP: &str =
+    "one value is limited to 256 levels of nesting; keep its parts in a Vec instead";
 
 /// The encoding of captures, inputs, checkpoints and results.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,37 +37,34 @@ pub enum Codec {
 #[cfg(not(feature = "bincode"))]
 const NO_BINCODE: &str = "this program was built without sendoff's feature `bincode`";
 
-/// With a limit, bincode refuses a wild length instead of allocating it.
-#[cfg(feature = "bincode")]
-fn bincode_config() -> impl bincode::config::Config {
-    bincode::config::standard().with_limit::<{ 4 * MAX_VALUE_BYTES as usize }>()
-}
-
 pub fn encode<T: Serialize + ?Sized>(
     codec: Codec,
     value: &T,
-    mut to: impl Write,
+    to: impl Write,
 ) -> Result<(), String> {
-    match codec {
+    let (value, mut to) = (Shallow(value, 0), Short::new(to));
+    let encoded = match codec {
         Codec::MessagePack => {
-            rmp_serde::encode::write_named(&mut to, value).map_err(|why| why.to_string())
+            rmp_serde::encode::write_named(&mut to, &value).map_err(|why| why.to_string())
         }
         #[cfg(feature = "bincode")]
-        Codec::Bincode => bincode::serde::encode_into_std_write(value, &mut to, bincode_config())
-            .map(drop)
-            .map_err(|why| why.to_string()),
+        Codec::Bincode => {
+            bincode::serde::encode_into_std_write(value, &mut to, bincode::config::standard())
+                .map(drop)
+                .map_err(|why| why.to_string())
+        }
         #[cfg(not(feature = "bincode"))]
         Codec::Bincode => Err(NO_BINCODE.into()),
-    }
+    };
+    if to.has_refused() { Err(TOO_LARGE.into()) } else { encoded }
 }
 
 /// Decodes one value, which must be all there is.
 pub fn decode<T: DeserializeOwned>(codec: Codec, mut from: impl Read) -> Result<T, String> {
     let value = match codec {
-        Codec::MessagePack => lean::decode(&mut from).map_err(|why| why.to_string())?,
+        Codec::MessagePack => lean::message_pack(&mut from).map_err(|why| why.to_string())?,
         #[cfg(feature = "bincode")]
-        Codec::Bincode => bincode::serde::decode_from_std_read(&mut from, bincode_config())
-            .map_err(|why| why.to_string())?,
+        Codec::Bincode => lean::bincode(&mut from).map_err(|why| why.to_string())?,
         #[cfg(not(feature = "bincode"))]
         Codec::Bincode => return Err(NO_BINCODE.into()),
     };

@@ -119,6 +119,13 @@ pub fn io(action: &str, path: &Path, cause: impl Into<io::Error>) -> Error {
     }))
 }
 
+/// Whether a write failed for want of space or inodes.
+pub fn is_full(error: &Error) -> bool {
+    use io::ErrorKind::{QuotaExceeded, StorageFull};
+    let cause = error.0.source.as_ref().and_then(|cause| cause.downcast_ref::<io::Error>());
+    cause.is_some_and(|cause| matches!(cause.kind(), StorageFull | QuotaExceeded))
+}
+
 /// Names the action and the path of a failed system call.
 pub trait Doing<T> {
     fn doing(self, action: &str, path: &Path) -> Result<T>;

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError},
-    io::{ErrorKind::*, Write},
+    io::ErrorKind::*,
     os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
     time::{Duration, Instant},
@@ -14,6 +14,7 @@ use tempfile::NamedTempFile;
 use crate::{
     Result,
     error::{self, Doing},
+    failpoint,
 };
 
 /// Whoever can write the folder can run code as its owner, so no mode lets others write.
@@ -23,6 +24,14 @@ pub const SECRET: u32 = 0o600;
 
 /// How long a forked child may take to start its program, which closes what it inherited.
 const FORK_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Around the last member of a JSON object, which is the checksum of the text before it.
+const CRC_OPENS: &str = ",\n  \"crc\": \"";
+const CRC_CLOSES: &str = "\"\n}\n";
+
+pub(crate) fn crc(text: &str) -> String {
+    format!("{:08x}", crc32fast::hash(text.as_bytes()))
+}
 
 /// A file that is being written, and that nobody sees until it is committed.
 pub struct Draft {
@@ -35,6 +44,7 @@ impl Draft {
     pub fn new(path: &Path, mode: u32) -> Result<Self> {
         let dir = path.parent().unwrap_or(Path::new("."));
         let open = || {
+            failpoint::step();
             let mut builder = tempfile::Builder::new();
             builder.rand_bytes(12).permissions(Permissions::from_mode(mode)).tempfile_in(dir)
         };
@@ -47,14 +57,17 @@ impl Draft {
 
     pub fn holding(path: &Path, mode: u32, bytes: &[u8]) -> Result<Self> {
         let draft = Self::new(path, mode)?;
-        draft.file().write_all(bytes).doing("write", path)?;
+        failpoint::write_all(draft.file(), bytes).doing("write", path)?;
         Ok(draft)
     }
 
     pub fn json(path: &Path, value: &impl Serialize) -> Result<Self> {
-        let mut text = serde_json::to_vec_pretty(value).doing("write", path)?;
-        text.push(b'\n');
-        Self::holding(path, READABLE, &text)
+        let text = serde_json::to_string_pretty(value).doing("write", path)?;
+        let text = match text.strip_suffix("\n}") {
+            Some(members) => format!("{members}{CRC_OPENS}{}{CRC_CLOSES}", crc(members)),
+            None => text + "\n",
+        };
+        Self::holding(path, READABLE, text.as_bytes())
     }
 
     pub fn file(&self) -> &File {
@@ -64,6 +77,7 @@ impl Draft {
     /// Commits the file in place of any that is there.
     pub fn replace(self) -> Result<()> {
         self.file().sync_data().doing("write", &self.path)?;
+        failpoint::step();
         self.temp.persist(&self.path).map_err(|failed| failed.error).doing("write", &self.path)?;
         Ok(())
     }
@@ -85,6 +99,7 @@ impl Draft {
             std::thread::sleep(Duration::from_millis(1));
         }
         drop(reader);
+        failpoint::step();
         let is_there = || fs::metadata(&self.path).is_ok_and(|kept| kept.len() == length);
         if fs::hard_link(&temp, &self.path).is_ok() || is_there() {
             return Ok(());
@@ -95,7 +110,9 @@ impl Draft {
     /// Commits the file unless one is there. Of all who race, exactly one gets the file back.
     pub fn claim(self) -> Result<Option<File>> {
         self.file().sync_data().doing("write", &self.path)?;
+        failpoint::step();
         let linked = fs::hard_link(self.temp.path(), &self.path);
+        failpoint::step();
         // NFS may report failure for a link that it made; the link count knows.
         let ours = || fs::metadata(self.temp.path()).is_ok_and(|found| found.nlink() == 2);
         match linked {
@@ -118,6 +135,7 @@ pub fn touch(path: &Path) -> Result<()> {
 
 /// Opens a log for appending, and makes its folder if need be.
 pub fn append(path: &Path) -> Result<File> {
+    failpoint::step();
     let open = || OpenOptions::new().create(true).append(true).mode(READABLE).open(path);
     match (open(), path.parent()) {
         (Err(cause), Some(dir)) if cause.kind() == NotFound => make_dir(dir).map(|()| open())?,
@@ -127,6 +145,7 @@ pub fn append(path: &Path) -> Result<File> {
 }
 
 pub fn make_dir(path: &Path) -> Result<()> {
+    failpoint::step();
     DirBuilder::new().recursive(true).mode(RUNNABLE).create(path).doing("create the folder", path)
 }
 
@@ -152,10 +171,19 @@ pub fn if_present<T>(result: std::io::Result<T>, path: &Path) -> Result<Option<T
     }
 }
 
+/// An object without its checksum is taken as it is, so that a person can mend one.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    let parse =
-        |text: Vec<u8>| serde_json::from_slice(&text).map_err(|why| error::damaged(path, why));
-    if_present(fs::read(path), path)?.map(parse).transpose()
+    let Some(bytes) = if_present(fs::read(path), path)? else { return Ok(None) };
+    let mut text = String::from_utf8(bytes).map_err(|why| error::damaged(path, why))?;
+    if let Some((members, sum)) =
+        text.strip_suffix(CRC_CLOSES).and_then(|text| text.rsplit_once(CRC_OPENS))
+    {
+        if crc(members) != sum {
+            return Err(error::damaged(path, "its checksum is wrong"));
+        }
+        text.replace_range(members.len().., "}");
+    }
+    serde_json::from_str(&text).map(Some).map_err(|why| error::damaged(path, why))
 }
 
 /// Reads a file that a listing or another record has shown to exist.

@@ -1,6 +1,7 @@
 //! The top of the folder: where jobs, keys and snapshots are.
 
 use std::{
+    collections::BTreeSet,
     fs::{self, DirBuilder, File},
     io::{
         ErrorKind::{AlreadyExists, NotFound},
@@ -8,6 +9,8 @@ use std::{
     },
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
+    sync::{Mutex, PoisonError},
+    time::{Duration, Instant},
 };
 
 use serde::{Deserialize, Serialize};
@@ -15,12 +18,16 @@ use serde::{Deserialize, Serialize};
 use crate::{
     JobId, Result,
     error::{self, Doing},
+    failpoint,
     files::{self, Draft, RUNNABLE},
     id,
 };
 
 /// The file whose presence makes a folder a job. It is written last.
 pub const DESCRIPTION: &str = "job.json";
+
+/// How long a network file system may hide what another host wrote.
+pub const VISIBILITY_GRACE: Duration = Duration::from_secs(30);
 
 /// A folder of jobs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -69,6 +76,7 @@ impl Folder {
             let id = id::generate();
             let dir = self.job_dir(id);
             files::make_dir(dir.parent().unwrap_or(&self.root))?;
+            failpoint::step();
             match DirBuilder::new().mode(RUNNABLE).create(&dir) {
                 // gc removes empty shards.
                 Err(cause) if matches!(cause.kind(), AlreadyExists | NotFound) => {}
@@ -81,6 +89,7 @@ impl Folder {
     pub fn remove(&self, id: JobId) -> Result<()> {
         let dir = self.job_dir(id);
         files::if_present(fs::remove_file(dir.join(DESCRIPTION)), &dir)?;
+        failpoint::step();
         fs::remove_dir_all(&dir).doing("remove", &dir)
     }
 
@@ -158,6 +167,7 @@ impl Folder {
         let length = program.metadata().doing("read the program for", &path)?.len();
         if !fs::metadata(&path).is_ok_and(|kept| kept.len() == length) {
             let draft = Draft::new(&path, RUNNABLE)?;
+            failpoint::step();
             program
                 .rewind()
                 .and_then(|()| std::io::copy(&mut program, &mut draft.file()))
@@ -169,11 +179,29 @@ impl Folder {
 
     /// Whether another host's writes may take a while to show here.
     pub fn may_lag(&self) -> bool {
-        use nix::sys::statfs::*;
-        // nix has no name for it on musl.
-        const XFS: FsType = FsType(0x5846_5342);
-        let own_disks =
-            [EXT4_SUPER_MAGIC, XFS, BTRFS_SUPER_MAGIC, TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC];
-        !statfs(&self.root).is_ok_and(|found| own_disks.contains(&found.filesystem_type()))
+        may_lag(&self.root)
+    }
+}
+
+fn may_lag(path: &Path) -> bool {
+    use nix::sys::statfs::*;
+    // nix has no name for it on musl.
+    const XFS: FsType = FsType(0x5846_5342);
+    let own_disks = [EXT4_SUPER_MAGIC, XFS, BTRFS_SUPER_MAGIC, TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC];
+    !statfs(path).is_ok_and(|found| own_disks.contains(&found.filesystem_type()))
+}
+
+/// Waits until `is_there`, for something of a job's that another of its files shows to be written.
+///
+/// What is gone for good costs a process one wait for each job, and none on a disk of its own.
+pub fn await_visible(job_dir: &Path, mut is_there: impl FnMut() -> bool) {
+    static IN_VAIN: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+    let in_vain = || IN_VAIN.lock().unwrap_or_else(PoisonError::into_inner);
+    let began = Instant::now();
+    while may_lag(job_dir) && !in_vain().contains(job_dir) && !is_there() {
+        if began.elapsed() >= VISIBILITY_GRACE {
+            in_vain().insert(job_dir.to_owned());
+        }
+        std::thread::sleep((began.elapsed() / 8).max(Duration::from_millis(10)));
     }
 }

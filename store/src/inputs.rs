@@ -2,7 +2,6 @@
 
 use std::{
     fs::File,
-    io::Write,
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
 };
@@ -10,6 +9,7 @@ use std::{
 use crate::{
     Result,
     error::{self, Doing},
+    failpoint,
     files::{Draft, READABLE},
     format,
     records::{self, Reader},
@@ -59,7 +59,7 @@ impl InputWriter {
     }
 
     fn flush(&mut self) -> Result<()> {
-        self.draft.file().write_all(&self.buffer).doing("write", &self.path)?;
+        failpoint::write_all(self.draft.file(), &self.buffer).doing("write", &self.path)?;
         self.flushed += self.buffer.len() as u64;
         self.buffer.clear();
         Ok(())
@@ -89,7 +89,7 @@ impl Inputs {
 
     /// The encoded input of `item`. Reading in order is the quickest.
     pub fn get(&mut self, item: u64) -> Result<&[u8]> {
-        if !(self.next.0..self.next.0 + STRIDE).contains(&item) {
+        if item.checked_sub(self.next.0).is_none_or(|ahead| ahead >= STRIDE) {
             let mut offset = [0; 8];
             let read = self.index.read_exact_at(&mut offset, Reader::FIRST + item / STRIDE * 8);
             read.map_err(|why| error::damaged(&index_path(&self.records.path), why))?;

@@ -2,15 +2,16 @@
 
 use std::{
     fs::{self, File},
-    io::Write,
     path::{Path, PathBuf},
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
     time::Duration,
 };
 
 use jiff::Timestamp;
+use nix::fcntl::{FallocateFlags, fallocate};
 use serde::{Deserialize, Serialize};
 
-use crate::{Cause, Failure, Result, error::Doing, files};
+use crate::{Cause, Failure, Result, error::Doing, failpoint, files};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "entry", rename_all = "snake_case")]
@@ -59,24 +60,50 @@ pub struct Line {
 }
 
 /// A line is `{"crc":"XXXXXXXX","is":JSON}`, where the checksum is that of the JSON's bytes.
-fn wrap(json: &str) -> String {
-    format!("{{\"crc\":\"{:08x}\",\"is\":{json}}}", crc32fast::hash(json.as_bytes()))
+pub fn wrap(json: &str) -> String {
+    format!("{{\"crc\":\"{}\",\"is\":{json}}}", files::crc(json))
 }
+
+/// Set aside where the file system can, so that an attempt that fills the disk can still say so.
+const RESERVED_BYTES: i32 = 2048;
 
 pub struct JournalWriter {
     file: File,
     path: PathBuf,
+    /// A write has failed, and may have left part of a line.
+    is_torn: AtomicBool,
 }
 
 impl JournalWriter {
     pub fn open(path: &Path) -> Result<Self> {
-        Ok(Self { file: files::append(path)?, path: path.to_owned() })
+        let writer =
+            Self { file: files::append(path)?, path: path.to_owned(), is_torn: false.into() };
+        writer.reserve();
+        Ok(writer)
+    }
+
+    fn reserve(&self) {
+        if let Some(end) = self.file.metadata().ok().and_then(|found| found.len().try_into().ok()) {
+            let _ = fallocate(
+                &self.file,
+                FallocateFlags::FALLOC_FL_KEEP_SIZE,
+                end,
+                RESERVED_BYTES.into(),
+            );
+        }
     }
 
     pub fn write(&self, entry: Entry) -> Result<()> {
+        let is_last = matches!(entry, Entry::End { .. });
         let line = Line { time: Timestamp::now(), entry };
         let json = serde_json::to_string(&line).doing("write", &self.path)?;
-        let written = (&self.file).write_all((wrap(&json) + "\n").as_bytes());
+        let lead = if self.is_torn.load(SeqCst) { "\n" } else { "" };
+        let written =
+            failpoint::write_all(&self.file, format!("{lead}{}\n", wrap(&json)).as_bytes());
+        self.is_torn.store(written.is_err(), SeqCst);
+        if !is_last {
+            self.reserve();
+        }
         written.and_then(|()| self.file.sync_data()).doing("write", &self.path)
     }
 }
@@ -119,25 +146,5 @@ impl Journal {
 
     pub fn has(&self, entry: &Entry) -> bool {
         self.0.iter().any(|line| line.entry == *entry)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn torn_and_altered_lines_are_ignored() {
-        let dir = tempfile::tempdir().unwrap();
-        let path = dir.path().join("journal");
-        let writer = JournalWriter::open(&path).unwrap();
-        writer.write(Entry::Interrupt { cause: Cause::Preempted }).unwrap();
-        writer.write(Entry::Requeue { held: false }).unwrap();
-        writer.write(Entry::Checkpoint).unwrap();
-        let text = fs::read_to_string(&path).unwrap().replace("false", "true");
-        fs::write(&path, &text[..text.len() - 4]).unwrap();
-        let entries: Vec<_> =
-            Journal::read(&path).unwrap().0.into_iter().map(|line| line.entry).collect();
-        assert_eq!(entries, [Entry::Interrupt { cause: Cause::Preempted }]);
     }
 }

@@ -5,6 +5,7 @@
 pub mod checkpoints;
 pub mod codec;
 pub mod error;
+pub mod failpoint;
 mod failure;
 pub mod files;
 pub mod folder;

@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     ErrorKind, Result,
-    codec::{MAX_VALUE_BYTES, TOO_LARGE},
+    codec::TOO_LARGE,
     error::{self, Doing},
     format,
 };
@@ -23,9 +23,9 @@ pub(crate) fn frame(
 ) -> Result<()> {
     let start = buffer.len();
     buffer.extend([0; FRAME_BYTES]);
-    let filled = fill(buffer).and_then(|()| match (buffer.len() - start) as u64 {
-        0..=MAX_VALUE_BYTES => Ok(()),
-        _ => Err(error::new(ErrorKind::Data, TOO_LARGE)),
+    let filled = fill(buffer).and_then(|()| match u32::try_from(buffer.len() - start) {
+        Ok(_) => Ok(()),
+        Err(_) => Err(error::new(ErrorKind::Data, TOO_LARGE)),
     });
     if filled.is_err() {
         buffer.truncate(start);

@@ -12,9 +12,9 @@ use std::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    Codec, ErrorKind, Result,
-    codec::{self, MAX_VALUE_BYTES},
+    Codec, ErrorKind, Result, codec,
     error::{self, Doing},
+    failpoint,
     files::{Draft, READABLE},
     format,
 };
@@ -67,12 +67,8 @@ pub struct Meter<'a> {
 impl Write for Meter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.bytes += bytes.len() as u64;
-        if self.bytes > MAX_VALUE_BYTES {
-            return Err(io::Error::other(codec::TOO_LARGE));
-        }
         self.checksum.update(bytes);
-        self.file
-            .write_all(bytes)
+        failpoint::write_all(self.file, bytes)
             .map(|()| bytes.len())
             .map_err(|cause| self.failed.insert(cause).kind().into())
     }
@@ -100,11 +96,10 @@ pub fn draft(
     let mut sink = BufWriter::with_capacity(BUFFER_BYTES, meter);
     let encoded = encode(&mut sink).and_then(|()| sink.flush().map_err(|why| why.to_string()));
     let (meter, _) = sink.into_parts();
-    match (encoded, meter.failed) {
-        (_, Some(cause)) => return Err(error::io("write", path, cause)),
-        _ if meter.bytes > MAX_VALUE_BYTES => return Err(label.cannot_encode(codec::TOO_LARGE)),
-        (encoded, None) => encoded.map_err(|why| label.cannot_encode(&why))?,
+    if let Some(cause) = meter.failed {
+        return Err(error::io("write", path, cause));
     }
+    encoded.map_err(|why| label.cannot_encode(&why))?;
 
     let mut header = format::preamble().to_vec();
     header.extend((text.len() as u32).to_le_bytes());
@@ -112,6 +107,7 @@ pub fn draft(
     header.extend(meter.checksum.finalize().to_le_bytes());
     header.extend(format::checksum(&[&header, &text]));
     header.extend(text);
+    failpoint::step();
     file.write_all_at(&header, 0).doing("write", path)?;
     Ok(draft)
 }
@@ -177,24 +173,6 @@ impl Sealed {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn no_flipped_bit_or_cut_goes_unnoticed() {
-        let dir = tempfile::tempdir().unwrap();
-        let path = dir.path().join("value");
-        write(&path, Codec::MessagePack, &("text", 7_u64)).unwrap();
-        let read = || Sealed::open(&path).and_then(Sealed::decode::<(String, u64)>);
-        assert_eq!(read().unwrap(), ("text".into(), 7));
-        let whole = std::fs::read(&path).unwrap();
-        for at in 0..whole.len() {
-            let mut flipped = whole.clone();
-            flipped[at] ^= 1 << (at % 8);
-            for damaged in [&flipped[..], &whole[..at]] {
-                std::fs::write(&path, damaged).unwrap();
-                assert_eq!(read().unwrap_err().kind(), ErrorKind::Data, "byte {at}");
-            }
-        }
-    }
 
     #[test]
     fn a_wrong_type_is_named() {

@@ -4,6 +4,7 @@ use std::{collections::HashSet, ops::Range};
 
 use sendoff_store::{
     Failure, Result, files,
+    folder::await_visible,
     packed::{Tally, Verdict},
     sealed::Sealed,
 };
@@ -141,11 +142,16 @@ impl StoredJob {
     fn unit_outcome(&self, item: u64, rank: u32) -> Result<Option<Result<Encoded, Failure>>> {
         let view = self.look(item)?;
         let Some(outcome) = view.outcome()? else { return Ok(None) };
-        Ok(Some(match outcome.failure {
-            Some(failure) => Err(failure),
-            None => Ok(Encoded::File(
-                Sealed::open(&view.unit.result(outcome.attempt.unwrap_or(0), rank))?.into(),
-            )),
-        }))
+        if let Some(failure) = outcome.failure {
+            return Ok(Some(Err(failure)));
+        }
+        let path = view.unit.result(outcome.attempt.unwrap_or(0), rank);
+        // Another node's result may show after the outcome, and a listing refreshes the cache.
+        let has_shown = || view.unit.list().is_ok_and(|names| names.is_empty()) || path.exists();
+        let sealed = Sealed::open(&path).or_else(|_| {
+            await_visible(&self.dir, has_shown);
+            Sealed::open(&path)
+        })?;
+        Ok(Some(Ok(Encoded::File(sealed.into()))))
     }
 }

@@ -11,7 +11,8 @@ use jiff::Timestamp;
 use sendoff_backend::Control;
 use sendoff_store::{
     Failure, Result, error,
-    packed::{Claim, Pass, PassDir, RangeView, Setback, Tally, Verdict},
+    folder::await_visible,
+    packed::{Claim, ItemView, Pass, PassDir, RangeView, Setback, Tally, Verdict},
     unit::{Outcome, Stream},
 };
 
@@ -20,6 +21,9 @@ use crate::lock;
 
 /// So many ranges are kept in memory.
 const CACHED_RANGES: usize = 64;
+
+/// Why an item has no record, though every worker of its pass completed.
+const NO_RECORD: &str = "its record is damaged; restart it";
 
 /// What is known of one item.
 pub struct PackedItem {
@@ -164,14 +168,31 @@ impl PackedReader {
         Ok(self.glimpse(pass)?.closed.as_ref().and_then(|closed| closed.failure.clone()))
     }
 
+    fn record(&mut self, pass: &Pass, range: usize, place: usize) -> Result<Option<ItemView>> {
+        let read = |reader: &mut Self| match reader.takes(pass, range)? {
+            0 => Ok(None),
+            _ => reader.range(pass, range).map(|view| view.item(place)),
+        };
+        let mut found = read(self);
+        if matches!(found, Ok(None))
+            && matches!(self.closing(pass)?, Some(Failure::Lost { message }) if message == NO_RECORD)
+        {
+            // Another node's records may show after the end of their pass.
+            await_visible(&self.job_dir.clone(), || {
+                self.forget();
+                found = read(self);
+                !matches!(found, Ok(None))
+            });
+        }
+        found
+    }
+
     pub fn verdict(&mut self, item: u64) -> Result<Option<Verdict>> {
         let (pass, range, place) = self.locate(item)?;
         if self.glimpse(&pass)?.withdrawn.contains(&item) {
             return Ok(Some(Verdict::Cancelled));
         }
-        if self.takes(&pass, range)? > 0
-            && let Some(found) = self.range(&pass, range)?.item(place)
-        {
+        if let Some(found) = self.record(&pass, range, place)? {
             return Ok(Some(found.verdict));
         }
         Ok(self.closing(&pass)?.map(|failure| Verdict::of(Some(&failure))))
@@ -183,7 +204,7 @@ impl PackedReader {
         if self.glimpse(&pass)?.withdrawn.contains(&item) {
             return Ok(Some(Err(Failure::Cancelled)));
         }
-        match self.range(&pass, range)?.item(place) {
+        match self.record(&pass, range, place)? {
             Some(found) => Ok(Some(self.range(&pass, range)?.outcome(found)?.map(<[u8]>::to_vec))),
             // The seal may be newer than the view, so only a view read after it can show damage.
             None if self.finished_range(&pass, range)?.is_some() => {
@@ -318,7 +339,7 @@ impl StoredJob {
                 failed = Some(outcome);
             }
         }
-        let failure = Some(Failure::Lost { message: "its record is damaged; restart it".into() });
+        let failure = Some(Failure::Lost { message: NO_RECORD.into() });
         let otherwise =
             Outcome { attempt: None, failure, rank: 0, node: None, time: Timestamp::now() };
         PassDir::of(&self.dir, pass.number).close(&failed.unwrap_or(otherwise))

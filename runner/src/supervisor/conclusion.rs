@@ -95,8 +95,8 @@ impl Supervisor<'_> {
         }
         if own != Ending::Completed {
             let node = attempt.hosts.get(rank.node_rank as usize).cloned().unwrap_or_default();
-            self.unit
-                .claim(attempt.number, &Halt { rank: rank.rank, node, ending: own.clone() })?;
+            let halt = Halt { rank: rank.rank, node, ending: own.clone() };
+            complain(self.unit.claim(attempt.number, &halt).map(drop));
         }
         self.run_epilogs(&own);
         if !self.is_leader() {
@@ -104,10 +104,14 @@ impl Supervisor<'_> {
         }
         let patience = STRAGGLERS.saturating_add(self.epilog_allowance());
         let (mut awaited, mut halted) = (1, None);
+        // On a full disk nothing can be posted, but the journals have room for their ends.
+        let mut unposted = Some(own).filter(|own| *own != Ending::Completed);
         loop {
             while awaited < attempt.world_size
-                && Journal::read(&self.unit.journal(attempt.number, awaited))?.end().is_some()
+                && let Some((_, ending, _)) =
+                    Journal::read(&self.unit.journal(attempt.number, awaited))?.end()
             {
+                unposted = unposted.or((*ending != Ending::Completed).then(|| ending.clone()));
                 awaited += 1;
             }
             let view = self.look()?;
@@ -122,7 +126,8 @@ impl Supervisor<'_> {
                 .cause()
                 .filter(|_| self.policy.is_cutting_short())
                 .map(Ending::Interrupted);
-            if let Some(ending) = view.halt(attempt.number)?.map(|halt| halt.ending).or(stopped)
+            let posted = view.halt(attempt.number)?.map(|halt| halt.ending);
+            if let Some(ending) = posted.or(unposted.clone()).or(stopped)
                 && (awaited == attempt.world_size
                     || halted.get_or_insert_with(Instant::now).elapsed() > patience)
             {

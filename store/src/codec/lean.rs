@@ -1,7 +1,10 @@
-//! Decoding MessagePack without holding a long string twice.
+//! Decoding with bounds on memory and on the stack, whatever the bytes are.
 //!
-//! rmp-serde reads a string or bytes into a buffer of its own, from which the value is then copied.
-//! This wraps it, and hands over the buffer itself where the type asks for one to keep.
+//! This wraps either codec's decoder. Neither counts every kind of nesting, bincode allocates any
+//! length that it reads, and rmp-serde holds a long string twice, in its own buffer and in the value.
+
+#[cfg(test)]
+mod tests;
 
 use std::{
     cell::RefCell,
@@ -10,28 +13,50 @@ use std::{
 };
 
 use serde::de::{
-    DeserializeOwned, DeserializeSeed, Deserializer, EnumAccess, Error, MapAccess, SeqAccess,
-    VariantAccess, Visitor,
+    Deserialize, DeserializeOwned, DeserializeSeed, Deserializer, EnumAccess, Error, MapAccess,
+    SeqAccess, VariantAccess, Visitor,
 };
 
-/// The deepest nesting that is decoded, so that a value cannot overflow the reader's stack.
-const MAX_DEPTH: usize = 256;
+use super::{Codec, MAX_DEPTH, TOO_DEEP};
 
 const NIL: u8 = 0xc0;
 /// The markers of bytes and of strings from 64 KiB.
 const LONG_BYTES: u8 = 0xc6;
 const LONG_STRING: u8 = 0xdb;
 
+/// The most that is allocated for bytes that have not been seen to be there.
+const TRUSTED_BYTES: u64 = 64 << 10;
+
 /// Decodes one value, and reads no further.
-pub(super) fn decode<T: DeserializeOwned>(from: impl Read) -> Result<T, rmp_serde::decode::Error> {
-    let source = Source(RefCell::new((None, from)));
-    let mut decoder = rmp_serde::Deserializer::new(&source);
-    decoder.set_max_depth(MAX_DEPTH);
-    T::deserialize(Lean(&mut decoder, &source))
+pub(super) fn message_pack<T: DeserializeOwned>(
+    from: impl Read,
+) -> Result<T, rmp_serde::decode::Error> {
+    let source = Source(RefCell::new((None, from)), Codec::MessagePack);
+    T::deserialize(Lean(&mut rmp_serde::Deserializer::new(&source), &source, 0))
 }
 
-/// The input, shared with rmp-serde, and the marker that has been looked at but not taken.
-struct Source<R>(RefCell<(Option<u8>, R)>);
+#[cfg(feature = "bincode")]
+pub(super) fn bincode<T: DeserializeOwned>(
+    from: impl Read,
+) -> Result<T, bincode::error::DecodeError> {
+    let source = Source(RefCell::new((None, from)), Codec::Bincode);
+    let mut decoder =
+        bincode::serde::OwnedSerdeDecoder::from_reader(&source, bincode::config::standard());
+    T::deserialize(Lean(decoder.as_deserializer(), &source, 0))
+}
+
+#[cfg(feature = "bincode")]
+impl<R: Read> bincode::de::read::Reader for &Source<R> {
+    #[inline]
+    fn read(&mut self, bytes: &mut [u8]) -> Result<(), bincode::error::DecodeError> {
+        let additional = bytes.len();
+        self.read_exact(bytes)
+            .map_err(|inner| bincode::error::DecodeError::Io { inner, additional })
+    }
+}
+
+/// The input, shared with the decoder, and the marker that has been looked at but not taken.
+struct Source<R>(RefCell<(Option<u8>, R)>, Codec);
 
 impl<R: Read> Read for &Source<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -64,29 +89,36 @@ impl<R: Read> Source<R> {
         Ok(marker[0])
     }
 
-    fn is_at_container<E: Error>(&self) -> Result<bool, E> {
-        Ok(matches!(self.marker()?, 0x80..=0x9f | 0xdc..=0xdf))
+    /// MessagePack's length of bytes or of a string from 64 KiB.
+    fn long_length<E: Error>(&self) -> Result<u64, E> {
+        let (mut source, mut head) = (self, [0; 5]);
+        source.read_exact(&mut head).map_err(E::custom)?;
+        let [_marker, length @ ..] = head;
+        Ok(u32::from_be_bytes(length).into())
     }
 
-    /// The buffer grows with what is read, so a wild length allocates nothing.
-    fn long_value(&self) -> io::Result<Vec<u8>> {
-        let (mut source, mut head, mut bytes) = (self, [0; 5], Vec::new());
-        source.read_exact(&mut head)?;
-        let [_marker, length @ ..] = head;
-        let length = u64::from(u32::from_be_bytes(length));
-        if source.take(length).read_to_end(&mut bytes)? as u64 != length {
-            return Err(io::ErrorKind::UnexpectedEof.into());
+    /// The buffer grows with what is read, so a wild length allocates next to nothing.
+    fn bytes<E: Error>(&self, length: u64) -> Result<Vec<u8>, E> {
+        let (mut source, mut bytes) = (self, vec![0; length.min(TRUSTED_BYTES) as usize]);
+        source.read_exact(&mut bytes).map_err(E::custom)?;
+        if length > TRUSTED_BYTES {
+            source.take(length - TRUSTED_BYTES).read_to_end(&mut bytes).map_err(E::custom)?;
+            bytes.shrink_to_fit();
         }
-        bytes.shrink_to_fit();
-        Ok(bytes)
+        match bytes.len() as u64 == length {
+            true => Ok(bytes),
+            false => Err(E::custom(io::ErrorKind::UnexpectedEof)),
+        }
     }
 }
 
-/// Any of serde's decoding parts, passing the wrapping on to the values within.
-struct Lean<'a, T, R>(T, &'a Source<R>);
+/// Any of serde's decoding parts, with the number of containers around it. It passes the wrapping
+/// on to the values within.
+struct Lean<'a, T, R>(T, &'a Source<R>, usize);
 
 macro_rules! as_it_is {
     ($($method:ident)*) => {$(
+        #[inline]
         fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
             self.0.$method(visitor)
         }
@@ -95,57 +127,68 @@ macro_rules! as_it_is {
 
 macro_rules! into_containers {
     ($($method:ident($($argument:ident: $kind:ty),*))*) => {$(
-        fn $method<V: Visitor<'de>>(self, $($argument: $kind,)* visitor: V) -> Result<V::Value, D::Error> {
-            match self.1.is_at_container()? {
-                true => self.0.$method($($argument,)* Lean(visitor, self.1)),
-                false => self.0.$method($($argument,)* visitor),
-            }
+        #[inline]
+        fn $method<V: Visitor<'de>>(self, $($argument: $kind,)* visitor: V) -> Result<V::Value, Self::Error> {
+            self.0.$method($($argument,)* Lean(visitor, self.1, self.2))
         }
     )*};
+}
+
+/// Hands over the buffer itself: always for bincode, and for MessagePack after that marker.
+macro_rules! buffers {
+    ($($method:ident: $marker:expr => $visit:expr;)*) => {$(
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
+            let length = match self.1.1 {
+                Codec::Bincode => u64::deserialize(self.0)?,
+                Codec::MessagePack if self.1.marker()? == $marker => self.1.long_length()?,
+                Codec::MessagePack => return self.0.$method(Lean(visitor, self.1, self.2)),
+            };
+            $visit(visitor, self.1.bytes(length)?)
+        }
+    )*};
+}
+
+fn visit_text<'de, V: Visitor<'de>, E: Error>(visitor: V, bytes: Vec<u8>) -> Result<V::Value, E> {
+    match String::from_utf8(bytes) {
+        Ok(text) => visitor.visit_string(text),
+        Err(not_text) => visitor.visit_byte_buf(not_text.into_bytes()),
+    }
 }
 
 impl<'de, D: Deserializer<'de>, R: Read> Deserializer<'de> for Lean<'_, D, R> {
     type Error = D::Error;
 
     as_it_is! {
-        deserialize_any deserialize_bool deserialize_char deserialize_f32 deserialize_f64
+        deserialize_bool deserialize_char deserialize_f32 deserialize_f64
         deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64 deserialize_i128
         deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64 deserialize_u128
-        deserialize_str deserialize_bytes deserialize_unit deserialize_identifier
-        deserialize_ignored_any
+        deserialize_unit deserialize_identifier
     }
 
     into_containers! {
+        deserialize_any()
+        deserialize_ignored_any()
         deserialize_seq()
         deserialize_map()
         deserialize_tuple(len: usize)
+        deserialize_unit_struct(name: &'static str)
         deserialize_tuple_struct(name: &'static str, len: usize)
         deserialize_struct(name: &'static str, fields: &'static [&'static str])
         deserialize_enum(name: &'static str, variants: &'static [&'static str])
     }
 
-    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
-        if self.1.marker()? != LONG_STRING {
-            return self.0.deserialize_string(visitor);
-        }
-        match String::from_utf8(self.1.long_value().map_err(Error::custom)?) {
-            Ok(text) => visitor.visit_string(text),
-            Err(not_text) => visitor.visit_byte_buf(not_text.into_bytes()),
-        }
-    }
-
-    fn deserialize_byte_buf<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
-        match self.1.marker()? {
-            LONG_BYTES => visitor.visit_byte_buf(self.1.long_value().map_err(Error::custom)?),
-            _ => self.0.deserialize_byte_buf(visitor),
-        }
+    buffers! {
+        deserialize_str: LONG_STRING => visit_text;
+        deserialize_string: LONG_STRING => visit_text;
+        deserialize_bytes: LONG_BYTES => V::visit_byte_buf;
+        deserialize_byte_buf: LONG_BYTES => V::visit_byte_buf;
     }
 
     // rmp-serde would take the marker out of the input, and keep it for the value inside.
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
-        match self.1.marker()? {
-            NIL => self.0.deserialize_option(visitor),
-            _ => visitor.visit_some(self),
+        match self.1.1 {
+            Codec::MessagePack if self.1.marker()? != NIL => visitor.visit_some(self),
+            _ => self.0.deserialize_option(Lean(visitor, self.1, self.2)),
         }
     }
 
@@ -154,18 +197,13 @@ impl<'de, D: Deserializer<'de>, R: Read> Deserializer<'de> for Lean<'_, D, R> {
         name: &'static str,
         visitor: V,
     ) -> Result<V::Value, D::Error> {
-        match name {
-            rmp_serde::MSGPACK_EXT_STRUCT_NAME => self.0.deserialize_newtype_struct(name, visitor),
-            _ => visitor.visit_newtype_struct(self),
+        match (name, self.1.1) {
+            (rmp_serde::MSGPACK_EXT_STRUCT_NAME, Codec::MessagePack) => {
+                self.0.deserialize_newtype_struct(name, visitor)
+            }
+            _ if self.2 >= MAX_DEPTH => Err(Error::custom(TOO_DEEP)),
+            _ => visitor.visit_newtype_struct(Lean(self.0, self.1, self.2 + 1)),
         }
-    }
-
-    fn deserialize_unit_struct<V: Visitor<'de>>(
-        self,
-        name: &'static str,
-        visitor: V,
-    ) -> Result<V::Value, D::Error> {
-        self.0.deserialize_unit_struct(name, visitor)
     }
 
     fn is_human_readable(&self) -> bool {
@@ -173,7 +211,20 @@ impl<'de, D: Deserializer<'de>, R: Read> Deserializer<'de> for Lean<'_, D, R> {
     }
 }
 
-/// Only for containers, which is all that it is given.
+macro_rules! leaves {
+    ($($method:ident($($kind:ty)?))*) => {$(leaves!(@ $method $($kind)?);)*};
+    (@ $method:ident) => {
+        fn $method<E: Error>(self) -> Result<V::Value, E> {
+            self.0.$method()
+        }
+    };
+    (@ $method:ident $kind:ty) => {
+        fn $method<E: Error>(self, value: $kind) -> Result<V::Value, E> {
+            self.0.$method(value)
+        }
+    };
+}
+
 impl<'de, V: Visitor<'de>, R: Read> Visitor<'de> for Lean<'_, V, R> {
     type Value = V::Value;
 
@@ -181,24 +232,45 @@ impl<'de, V: Visitor<'de>, R: Read> Visitor<'de> for Lean<'_, V, R> {
         self.0.expecting(f)
     }
 
+    // All that either decoder gives where a container could be.
+    leaves! {
+        visit_bool(bool) visit_f32(f32) visit_f64(f64) visit_str(&str) visit_bytes(&[u8])
+        visit_i8(i8) visit_i16(i16) visit_i32(i32) visit_i64(i64)
+        visit_u8(u8) visit_u16(u16) visit_u32(u32) visit_u64(u64)
+        visit_none() visit_unit()
+    }
+
+    fn visit_some<D: Deserializer<'de>>(self, decoder: D) -> Result<V::Value, D::Error> {
+        self.0.visit_some(Lean(decoder, self.1, self.2))
+    }
+
+    /// Only for MessagePack's extensions, which hold no markers and no containers.
+    fn visit_newtype_struct<D: Deserializer<'de>>(self, decoder: D) -> Result<V::Value, D::Error> {
+        self.0.visit_newtype_struct(decoder)
+    }
+
     fn visit_seq<A: SeqAccess<'de>>(self, elements: A) -> Result<V::Value, A::Error> {
-        self.0.visit_seq(Lean(elements, self.1))
+        self.0.visit_seq(Lean(elements, self.1, self.2 + 1))
     }
 
     fn visit_map<A: MapAccess<'de>>(self, entries: A) -> Result<V::Value, A::Error> {
-        self.0.visit_map(Lean(entries, self.1))
+        self.0.visit_map(Lean(entries, self.1, self.2 + 1))
     }
 
     fn visit_enum<A: EnumAccess<'de>>(self, variant: A) -> Result<V::Value, A::Error> {
-        self.0.visit_enum(Lean(variant, self.1))
+        self.0.visit_enum(Lean(variant, self.1, self.2 + 1))
     }
 }
 
 impl<'de, S: DeserializeSeed<'de>, R: Read> DeserializeSeed<'de> for Lean<'_, S, R> {
     type Value = S::Value;
 
+    #[inline]
     fn deserialize<D: Deserializer<'de>>(self, decoder: D) -> Result<S::Value, D::Error> {
-        self.0.deserialize(Lean(decoder, self.1))
+        match self.2 {
+            0..=MAX_DEPTH => self.0.deserialize(Lean(decoder, self.1, self.2)),
+            _ => Err(Error::custom(TOO_DEEP)),
+        }
     }
 }
 
@@ -209,7 +281,7 @@ impl<'de, A: SeqAccess<'de>, R: Read> SeqAccess<'de> for Lean<'_, A, R> {
         &mut self,
         seed: S,
     ) -> Result<Option<S::Value>, A::Error> {
-        self.0.next_element_seed(Lean(seed, self.1))
+        self.0.next_element_seed(Lean(seed, self.1, self.2))
     }
 
     fn size_hint(&self) -> Option<usize> {
@@ -224,11 +296,11 @@ impl<'de, A: MapAccess<'de>, R: Read> MapAccess<'de> for Lean<'_, A, R> {
         &mut self,
         seed: S,
     ) -> Result<Option<S::Value>, A::Error> {
-        self.0.next_key_seed(seed)
+        self.0.next_key_seed(Lean(seed, self.1, self.2))
     }
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, A::Error> {
-        self.0.next_value_seed(Lean(seed, self.1))
+        self.0.next_value_seed(Lean(seed, self.1, self.2))
     }
 
     fn size_hint(&self) -> Option<usize> {
@@ -244,7 +316,7 @@ impl<'a, 'de, A: EnumAccess<'de>, R: Read> EnumAccess<'de> for Lean<'a, A, R> {
         self,
         seed: S,
     ) -> Result<(S::Value, Self::Variant), A::Error> {
-        self.0.variant_seed(seed).map(|(name, variant)| (name, Lean(variant, self.1)))
+        self.0.variant_seed(seed).map(|(name, variant)| (name, Lean(variant, self.1, self.2)))
     }
 }
 
@@ -256,120 +328,11 @@ impl<'de, A: VariantAccess<'de>, R: Read> VariantAccess<'de> for Lean<'_, A, R> 
     }
 
     fn newtype_variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<S::Value, A::Error> {
-        self.0.newtype_variant_seed(Lean(seed, self.1))
+        self.0.newtype_variant_seed(Lean(seed, self.1, self.2))
     }
 
-    fn tuple_variant<V: Visitor<'de>>(self, len: usize, visitor: V) -> Result<V::Value, A::Error> {
-        match self.1.is_at_container()? {
-            true => self.0.tuple_variant(len, Lean(visitor, self.1)),
-            false => self.0.tuple_variant(len, visitor),
-        }
-    }
-
-    fn struct_variant<V: Visitor<'de>>(
-        self,
-        fields: &'static [&'static str],
-        visitor: V,
-    ) -> Result<V::Value, A::Error> {
-        match self.1.is_at_container()? {
-            true => self.0.struct_variant(fields, Lean(visitor, self.1)),
-            false => self.0.struct_variant(fields, visitor),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::BTreeMap;
-
-    use serde::{Deserialize, Serialize};
-    use serde_bytes::ByteBuf;
-
-    use super::*;
-
-    #[derive(Debug, PartialEq, Serialize, Deserialize)]
-    enum Tree<T> {
-        Bare,
-        Leaf(T),
-        Pair(u128, T),
-        Named { text: Option<Wrapped<T>>, bytes: ByteBuf },
-        List(Vec<Tree<T>>),
-        Map(BTreeMap<String, Tree<T>>),
-    }
-
-    #[derive(Debug, PartialEq, Serialize, Deserialize)]
-    struct Wrapped<T>(T);
-
-    fn tree(random: &mut fastrand::Rng, depth: u32, lengths: &[usize]) -> Tree<String> {
-        let length = lengths[random.usize(..lengths.len())];
-        let text = "x".repeat(length);
-        let mut branches = || (0..3).map(|_| tree(random, depth - 1, lengths)).collect();
-        match depth {
-            2 => Tree::List(branches()),
-            1 => Tree::Map(
-                ["a", "b", "c"].map(String::from).into_iter().zip::<Vec<_>>(branches()).collect(),
-            ),
-            _ => match random.u8(..4) {
-                0 => Tree::Bare,
-                1 => Tree::Leaf(text),
-                2 => Tree::Pair(random.u128(..), text),
-                _ => Tree::Named {
-                    text: random.bool().then_some(Wrapped(text)),
-                    bytes: vec![LONG_STRING; length].into(),
-                },
-            },
-        }
-    }
-
-    #[test]
-    fn it_agrees_with_rmp_serde_on_sound_and_damaged_values() {
-        let mut random = fastrand::Rng::with_seed(3);
-        for round in 0..400 {
-            let lengths: &[usize] =
-                if round % 10 == 0 { &[0, 65_535, 65_536] } else { &[0, 1, 40] };
-            let value = tree(&mut random, 2, lengths);
-            let mut bytes = rmp_serde::to_vec_named(&value).unwrap();
-            assert_eq!(decode::<Tree<String>>(&bytes[..]).unwrap(), value);
-            assert!(decode::<Tree<String>>(&bytes[..random.usize(..bytes.len())]).is_err());
-            let at = random.usize(..bytes.len());
-            bytes[at] = random.u8(..);
-            let theirs = rmp_serde::from_read::<_, Tree<String>>(&bytes[..]);
-            assert_eq!(decode(&bytes[..]).ok(), theirs.ok(), "round {round}");
-        }
-    }
-
-    /// A string that decodes only if it is handed its buffer.
-    struct Kept;
-
-    impl<'de> Visitor<'de> for Kept {
-        type Value = Self;
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("a buffer to keep")
-        }
-
-        fn visit_str<E: Error>(self, _: &str) -> Result<Self, E> {
-            Err(E::custom("it would have been copied"))
-        }
-
-        fn visit_string<E>(self, _: String) -> Result<Self, E> {
-            Ok(Self)
-        }
-    }
-
-    impl<'de> Deserialize<'de> for Kept {
-        fn deserialize<D: Deserializer<'de>>(decoder: D) -> Result<Self, D::Error> {
-            decoder.deserialize_string(Self)
-        }
-    }
-
-    #[test]
-    fn a_long_string_is_handed_over_at_any_depth() {
-        let mut random = fastrand::Rng::with_seed(4);
-        for _ in 0..5 {
-            let bytes = rmp_serde::to_vec_named(&(tree(&mut random, 2, &[65_536]),)).unwrap();
-            assert!(decode::<(Tree<Kept>,)>(&bytes[..]).is_ok());
-            assert!(rmp_serde::from_read::<_, (Tree<Kept>,)>(&bytes[..]).is_err());
-        }
+    into_containers! {
+        tuple_variant(len: usize)
+        struct_variant(fields: &'static [&'static str])
     }
 }

@@ -4,7 +4,6 @@
 
 use std::{
     fs::{self, File},
-    io::Write,
     path::{Path, PathBuf},
 };
 
@@ -14,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Cause, Failure, Result,
     error::{self, Doing},
+    failpoint,
     files::{self, Draft, READABLE},
     format,
     journal::Ending,
@@ -36,7 +36,7 @@ pub(super) mod tag {
     pub const SEAL: u8 = b'Z';
 }
 
-pub(super) const HEAD_BYTES: usize = 5;
+const HEAD_BYTES: usize = 5;
 const SEAL_BYTES: u64 = (FRAME_BYTES + HEAD_BYTES + 24) as u64;
 
 /// Who holds a range.
@@ -152,6 +152,7 @@ impl ClaimWriter {
     pub fn open(path: &Path, sound: u64) -> Result<Self> {
         let file = files::append(path)?;
         if file.metadata().doing("write", path)?.len() > sound {
+            failpoint::step();
             file.set_len(sound).doing("write", path)?;
         }
         Ok(Self { file, path: path.to_owned(), buffer: Vec::new() })
@@ -191,7 +192,7 @@ impl ClaimWriter {
 
     /// Hands the records so far to the kernel, where they outlive this process.
     pub fn flush(&mut self) -> Result<()> {
-        let written = self.file.write_all(&self.buffer);
+        let written = failpoint::write_all(&self.file, &self.buffer);
         self.buffer.clear();
         written.doing("write", &self.path)
     }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ops::Range, path::PathBuf};
 
 use super::{
     Claim, ClaimWriter, Pass, PassDir, Setback, Tally,
-    claim::{HEAD_BYTES, numbers, tag},
+    claim::{numbers, tag},
 };
 use crate::{Failure, Result, error, records::Reader, unit::Stream};
 
@@ -47,6 +47,7 @@ impl Tally {
 pub struct ItemView {
     pub verdict: Verdict,
     take: u32,
+    place: u32,
     offset: u64,
 }
 
@@ -114,7 +115,12 @@ impl RangeView {
             };
             match (tag, verdict, self.items.get_mut(place)) {
                 (_, Some(verdict), Some(item @ None)) => {
-                    *item = Some(ItemView { verdict, take: number, offset: take.sound });
+                    *item = Some(ItemView {
+                        verdict,
+                        take: number,
+                        place: place as u32,
+                        offset: take.sound,
+                    });
                     self.tally.count(Some(verdict));
                 }
                 (tag::CLAIM, ..) => take.claim = serde_json::from_slice(payload).ok(),
@@ -182,13 +188,17 @@ impl RangeView {
         };
         let (_, reader) = self.reader.insert((item.take, reader));
         let damaged = || error::damaged(path, format!("at byte {}", item.offset));
-        let payload = reader
-            .read(item.offset)?
-            .and_then(|(record, _)| record.get(HEAD_BYTES..))
-            .ok_or_else(damaged)?;
-        match item.verdict {
-            Verdict::Completed => Ok(Ok(payload)),
-            _ => serde_json::from_slice(payload).map(Err).map_err(|_| damaged()),
+        // Whoever finds a claim damaged cuts it there, and goes on with other records in that place.
+        match (reader.read(item.offset)?, item.verdict) {
+            (Some((&[_, a, b, c, d, ..], _)), _) if [a, b, c, d] != item.place.to_le_bytes() => {
+                Err(damaged())
+            }
+            (Some(([tag::VALUE, _, _, _, _, value @ ..], _)), Verdict::Completed) => Ok(Ok(value)),
+            (
+                Some(([tag::FAILURE, _, _, _, _, json @ ..], _)),
+                Verdict::Failed | Verdict::Cancelled,
+            ) => serde_json::from_slice(json).map(Err).map_err(|_| damaged()),
+            _ => Err(damaged()),
         }
     }
 
