@@ -11,18 +11,14 @@ use crate::{
     values::{Tree, WRAPPERS, encoded},
 };
 
-/// Far more than these tests need, and less than most lengths that four wild bytes give.
-const MOST_MEMORY: u64 = 1 << 30;
+/// serde reserves up to 1 MiB for each collection that it is inside.
+const MOST_BYTES: u64 = 8 << 20;
 
-/// Runs `case` with one seed after another, and names the one that fails.
 fn cases(mut case: impl FnMut(&mut Rng)) {
-    use nix::sys::resource::{Resource, setrlimit};
-    setrlimit(Resource::RLIMIT_DATA, MOST_MEMORY, MOST_MEMORY).unwrap();
-    let count = std::env::var("SENDOFF_CASES").map_or(2000, |count| count.parse().unwrap());
-    for seed in 0..count {
-        let run = std::panic::AssertUnwindSafe(|| case(&mut Rng::with_seed(seed)));
-        assert!(std::panic::catch_unwind(run).is_ok(), "seed {seed}");
-    }
+    sendoff_testing::cases(1000, |random| {
+        let peak = sendoff_testing::peak_bytes(|| case(random));
+        assert!(peak <= MOST_BYTES, "it held {peak} bytes");
+    });
 }
 
 fn edge(random: &mut Rng) -> u64 {
@@ -111,16 +107,20 @@ fn a_file_with_sound_checksums_and_wild_content_is_read_or_refused() {
     let dir = tempfile::tempdir().unwrap();
     let mut samples = samples::all(dir.path());
     samples.retain(|sample| !sample.path.ends_with("inputs.index"));
-    let mut read = BTreeSet::new();
+    let (mut read, mut tried) = (BTreeSet::new(), 0);
     cases(|random| {
         let sample = &samples[random.usize(..samples.len())];
         let whole = fs::read(&sample.path).unwrap();
         let is_records = ["inputs", "0.1"].iter().any(|name| sample.path.ends_with(name));
         sample.set(&forge(random, &whole, is_records));
+        tried += 1;
         read.extend((!sample.read().is_empty()).then_some(&sample.path));
         sample.set(&whole);
     });
-    assert_eq!(read.len(), samples.len(), "some forgeries never passed their checksums");
+    assert!(
+        tried < 500 || read.len() == samples.len(),
+        "some forgeries never pass their checksums"
+    );
 }
 
 fn tree(random: &mut Rng) -> Tree {

@@ -1,0 +1,2 @@
+#!/bin/bash
+exec /srv/logs/bin/27b0074d6894606c5b82a96b37fbd3f8 make --exact --nocapture --include-ignored sendoff-role local ranks 2 supervisor /srv/logs dcqmw2c464 job 0 job.sh
