@@ -118,6 +118,13 @@ impl Checkpoints {
         Ok(())
     }
 
+    /// Frees the space of the saves that earlier attempts were killed in.
+    pub fn sweep(&self, attempt: u32) {
+        files::remove_drafts(&self.dir, |name| {
+            Save::parse(name).is_some_and(|save| save.number.0 < attempt)
+        });
+    }
+
     /// Lets the other ranks' later saves count without this rank's.
     pub fn mark_finished(&self, attempt: u32, rank: u32, world_size: u32) -> Result<()> {
         files::touch(&self.path((attempt, FINISHED), rank, world_size))

@@ -25,6 +25,9 @@ pub const SECRET: u32 = 0o600;
 /// How long a forked child may take to start its program, which closes what it inherited.
 const FORK_PATIENCE: Duration = Duration::from_secs(10);
 
+/// A draft's name is this, its file's name, a dot and random letters.
+const DRAFT: &str = ".tmp.";
+
 /// Around the last member of a JSON object, which is the checksum of the text before it.
 const CRC_OPENS: &str = ",\n  \"crc\": \"";
 const CRC_CLOSES: &str = "\"\n}\n";
@@ -43,9 +46,11 @@ impl Draft {
     /// Starts the file that will be `path`, and makes its folder if need be.
     pub fn new(path: &Path, mode: u32) -> Result<Self> {
         let dir = path.parent().unwrap_or(Path::new("."));
+        let prefix = format!("{DRAFT}{}.", path.file_name().unwrap_or_default().display());
         let open = || {
             failpoint::step();
             let mut builder = tempfile::Builder::new();
+            builder.prefix(&prefix);
             builder.rand_bytes(12).permissions(Permissions::from_mode(mode)).tempfile_in(dir)
         };
         let temp = match open() {
@@ -189,6 +194,17 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
 /// Reads a file that a listing or another record has shown to exist.
 pub fn expect_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     read_json(path)?.ok_or_else(|| error::damaged(path, "it is missing"))
+}
+
+/// Removes the drafts, of files with such names, that killed processes have left in a folder.
+pub fn remove_drafts(dir: &Path, is_stale: impl Fn(&str) -> bool) {
+    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let parts = name.to_str().and_then(|name| name.strip_prefix(DRAFT)?.rsplit_once('.'));
+        if parts.is_some_and(|(file, _)| is_stale(file)) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
 }
 
 /// The names in a folder, or none if it does not exist. Listing also refreshes an NFS client's cache.

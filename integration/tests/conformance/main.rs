@@ -20,4 +20,5 @@ mod packed;
 mod pool;
 mod ranks;
 mod retries;
+mod storage;
 mod surroundings;

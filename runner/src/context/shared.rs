@@ -162,6 +162,9 @@ impl Shared {
             (None, true) => (0, 0),
         };
         let path = checkpoints.path(number, self.rank.rank, self.attempt.world_size);
+        if *saves == 1 && number.0 > 1 {
+            checkpoints.sweep(number.0);
+        }
         sealed::write(&path, self.job.spec.result.codec, state)?;
         *lock(&self.last_save) = Instant::now();
         self.tell(&Note::Saved);

@@ -299,13 +299,15 @@ impl Group {
             if jobs.is_empty() { Ok(Vec::new()) } else { self.backend.query(&jobs, is_fresh) };
         let answer = answer
             .inspect_err(|error| sendoff_store::warn!("keeping the last known states: {error}"));
+        let full =
+            answer.as_ref().err().filter(|error| sendoff_store::error::is_full(error)).cloned();
         let mut reports = answer.unwrap_or_default().into_iter();
         let mut is_news = false;
         for (ward, core) in ready {
             let count = ward.units.values().filter(|(queued, _)| queued.is_some()).count();
             let own: Vec<Report> = reports.by_ref().take(count).collect();
             let heard = ward.hear(&core, own.into_iter()).map(|news| is_news |= news);
-            ward.record(&core, heard);
+            ward.record(&core, full.clone().map_or(heard, Err));
         }
         self.wards.retain(Ward::is_wanted);
         if is_news {
