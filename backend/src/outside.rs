@@ -54,6 +54,12 @@ pub trait Backend: Send + Sync {
     /// is `Unseen`. An error means that nothing is known.
     fn query(&self, jobs: &[Queued], fresh: bool) -> Result<Vec<Report>>;
 
+    /// Whether the end of a failed job's log shows that the scheduler could not start its ranks,
+    /// through no fault of the job.
+    fn blames_itself(&self, _log: &str) -> bool {
+        false
+    }
+
     /// The shortest time between two routine queries.
     fn pace(&self) -> Duration;
 

@@ -98,12 +98,14 @@ impl<I, R> MapTask<I, R> {
     }
 }
 
+#[doc(hidden)]
 impl<R> From<Task<R>> for Closure {
     fn from(task: Task<R>) -> Self {
         task.0
     }
 }
 
+#[doc(hidden)]
 impl<I, R> From<MapTask<I, R>> for Closure {
     fn from(task: MapTask<I, R>) -> Self {
         task.0

@@ -129,12 +129,6 @@ impl Checkpoints {
     pub fn mark_finished(&self, attempt: u32, rank: u32, world_size: u32) -> Result<()> {
         files::touch(&self.path((attempt, FINISHED), rank, world_size))
     }
-
-    /// The ranks that have returned their result in this attempt, given the folder's listing.
-    pub fn finished_ranks(names: &[String], attempt: u32) -> impl Iterator<Item = u32> {
-        let saves = names.iter().filter_map(|name| Save::parse(name));
-        saves.filter(move |save| save.number == (attempt, FINISHED)).map(|save| save.rank)
-    }
 }
 
 #[cfg(test)]

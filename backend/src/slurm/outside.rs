@@ -167,6 +167,13 @@ impl Backend for Slurm {
         super::site::examine(settings)
     }
 
+    fn blames_itself(&self, log: &str) -> bool {
+        log.lines().filter_map(|line| line.strip_prefix("srun: error: ")).any(|error| {
+            error.starts_with("Task launch for")
+                || error.starts_with("Unable to") && parse::is_silence(error)
+        })
+    }
+
     fn pace(&self) -> Duration {
         PACE
     }

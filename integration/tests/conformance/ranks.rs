@@ -4,12 +4,13 @@ use std::{collections::HashSet, io::Read};
 
 use anyhow::{Result, ensure};
 use sendoff::{Failure, Options, Stream, task};
-use sendoff_integration::{Bed, many::*, on_every_back_end};
+use sendoff_integration::{Bed, many::*, on_every_back_end, until};
 
 on_every_back_end!(
     each_rank_has_its_place_log_and_result,
     a_command_gets_the_variables_of_torch,
     ranks_in_lockstep_resume_at_the_same_step,
+    a_rank_does_not_save_at_a_step_that_a_finished_one_passed,
     the_first_failure_ends_the_job_and_is_its_cause,
     a_result_needs_every_rank_of_one_attempt,
 );
@@ -51,6 +52,29 @@ fn ranks_in_lockstep_resume_at_the_same_step(bed: &Bed) -> Result<()> {
     job.requeue()?;
     assert_resumed_together(&job.results()?, 3);
     assert_eq!(job.info()?.attempts, 2);
+    Ok(())
+}
+
+fn a_rank_does_not_save_at_a_step_that_a_finished_one_passed(bed: &Bed) -> Result<()> {
+    let job = bed.with(Options::new().tasks_per_node(2)).submit(task!(|ctx| {
+        if let Some(step) = ctx.restore::<u32>()? {
+            return Ok(step);
+        }
+        ctx.save(&1_u32)?;
+        if ctx.rank() == 0 {
+            let saves = ctx.dir().with_file_name("checkpoints.1");
+            until("rank 1 has finished", || {
+                saves.join(format!("save.1.{}.1.2", u64::MAX)).exists()
+            });
+            note("behind", 0);
+            until("the ranks have agreed to stop", || saves.join("decision.1.1.json").exists());
+        }
+        ctx.checkpoint(&2_u32)?;
+        if ctx.rank() == 0 { Err(ctx.stop()) } else { Ok(2) }
+    }))?;
+    await_notes(bed.path("behind"), 1);
+    job.requeue()?;
+    assert_eq!(job.results()?, [1, 1]);
     Ok(())
 }
 

@@ -102,6 +102,22 @@ mod admin {
             Ok(())
         }
 
+        fn a_job_whose_slurmd_dies_before_its_task_starts_is_submitted_again() {
+            let (bed, node) = (Bed::new("slurm"), Nodes::take(1));
+            let cluster = setting("CLUSTER").unwrap();
+            let kill_once = format!(
+                "test -e killed || kill -KILL $(cat {cluster}/run/slurmd-{}.pid); touch killed",
+                node.0[0]
+            );
+            let job = bed.with(node.high().setup(kill_once)).submit(echo(1))?;
+            let log = job.paths()?.scheduler_log.unwrap();
+            until("srun gives up", || fs::read_to_string(&log).is_ok_and(|log| log.contains("srun: error")));
+            slurm(&[concat!(env!("CARGO_MANIFEST_DIR"), "/cluster"), "start", &cluster, &node.0[0]]);
+            assert_eq!(job.result()?, 1);
+            assert_ne!(job.paths()?.scheduler_log.unwrap(), log);
+            Ok(())
+        }
+
         fn a_job_that_cannot_open_its_log_never_started() {
             let (bed, node) = (Bed::new("slurm"), Nodes::take(1));
             let job = bed.with(node.high().hold(true)).submit(echo(1))?;

@@ -106,7 +106,7 @@ fn launch_failure(error: sendoff_store::Error) -> Ending {
 pub(crate) fn run_alone(work: &mut Work, context: &Context) -> Ending {
     let (unit, rank, world_size) = (context.unit(), context.rank(), context.world_size());
     let ending = work.run(context, Delivery::File(&unit.result(context.attempt, rank)));
-    if ending == Ending::Completed && world_size > 1 {
+    if ending == Ending::Completed && world_size > 1 && context.shared.retire().is_ok() {
         let _ = unit.checkpoints(context.life).mark_finished(context.attempt, rank, world_size);
     }
     context.shared.flush_progress();

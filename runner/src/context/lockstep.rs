@@ -29,6 +29,8 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// How long a rank that is too far behind to be in lockstep gets to reach the agreed call.
 const CATCH_UP: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(20);
+/// The round of a finished rank's vote, which counts in all that follow.
+const EVERY_ROUND: u64 = u64::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Vote {
@@ -145,6 +147,12 @@ impl Lockstep {
         true
     }
 
+    /// Keeps the others from saving at a call that this rank has passed without a save.
+    pub fn retire(&self) -> Result<()> {
+        let calls = lock(&self.progress).calls;
+        files::touch(&self.path(Vote { round: EVERY_ROUND, rank: self.rank, calls, stop: false }))
+    }
+
     fn path(&self, vote: Vote) -> PathBuf {
         let Vote { round, rank, calls, stop } = vote;
         self.checkpoints.dir().join(format!("vote.{}.{round}.{rank}.{calls}.{stop}", self.attempt))
@@ -178,9 +186,9 @@ impl Lockstep {
                 }
                 return Ok(decision);
             }
-            let votes: Vec<Vote> = self.votes(&names, vote.round).collect();
-            let finished = Checkpoints::finished_ranks(&names, self.attempt);
-            let heard: HashSet<u32> = votes.iter().map(|vote| vote.rank).chain(finished).collect();
+            let mut votes: Vec<Vote> = self.votes(&names, vote.round).collect();
+            let mut heard: HashSet<u32> = votes.iter().map(|vote| vote.rank).collect();
+            votes.extend(self.votes(&names, EVERY_ROUND).filter(|vote| heard.insert(vote.rank)));
             let are_all_heard = heard.len() >= self.world_size as usize;
             if are_all_heard || began.elapsed() >= PATIENCE {
                 let call = votes

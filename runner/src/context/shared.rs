@@ -178,6 +178,11 @@ impl Shared {
         }
     }
 
+    /// Tells the other ranks that this one has finished.
+    pub fn retire(&self) -> Result<()> {
+        self.lockstep.as_ref().map_or(Ok(()), Lockstep::retire)
+    }
+
     pub(super) fn report_progress(&self, index: u64, done: u64, total: u64) {
         *lock(&self.progress) = Some((index, done, total));
         self.ticker();

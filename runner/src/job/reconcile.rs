@@ -11,7 +11,7 @@ use sendoff_store::{
     Cause, ErrorKind, Failure, Result, files,
     journal::Ending,
     process::host,
-    unit::{Attempt, Ban, Halt},
+    unit::{Attempt, Ban, Halt, Ticket},
 };
 
 use super::{Next, StoredJob, View};
@@ -19,6 +19,8 @@ use crate::tail;
 
 /// How long a network file system may hide what a job wrote before it ended.
 const VISIBILITY_GRACE: Duration = Duration::from_secs(30);
+/// How often in a row a job is submitted again because its scheduler failed to start it.
+const MAX_RELAUNCHES: u32 = 5;
 
 /// A unit, and what its scheduler said.
 pub struct Seen<'a> {
@@ -211,6 +213,12 @@ impl StoredJob {
         {
             return Ok(());
         }
+        let end = match end {
+            Some(End::Exited(_)) if self.deserves_another_launch(&view, queued)? => {
+                Some(End::NodeFailure)
+            }
+            end => end,
+        };
         let next = match (view.ban(), attempt) {
             (Some(ban), _) => Next::Finish(Some(ban.into())),
             (None, Some(attempt)) => self.after_attempt(&view, &attempt, queued, end)?,
@@ -229,6 +237,20 @@ impl StoredJob {
             }
             Next::Finish(failure) => self.commit(&self.look(index)?.same_run_as(view), failure),
         }
+    }
+
+    /// Whether a node or the controller was out of reach just when the job's ranks were to start.
+    fn deserves_another_launch(&self, view: &View, queued: &Queued) -> Result<bool> {
+        let said = tail::last_lines(&self.scheduler_log(&queued.id.id), 0..u64::MAX);
+        if !said.is_some_and(|said| self.backend.blames_itself(&said)) {
+            return Ok(false);
+        }
+        let earlier = view.ticket_number.saturating_sub(MAX_RELAUNCHES - 1);
+        if earlier == 0 {
+            return Ok(true);
+        }
+        let ticket: Ticket = view.unit.read(earlier)?;
+        Ok(ticket.run != view.ticket.run || ticket.after_attempt != view.attempts())
     }
 
     fn after_attempt(

@@ -18,6 +18,9 @@ use crate::{
 
 /// More than the cluster runs at once, and so few that submitting goes on for most of the campaign.
 const IN_FLIGHT: usize = 48;
+const AFTER_AN_ERROR: Duration = Duration::from_secs(2);
+/// A unit that fails more often than this is left failed, for the audit to explain.
+const MAX_RESTARTS: usize = 8;
 
 pub fn executor(ledger: &Ledger) -> Result<Executor> {
     Ok(Executor::slurm(ledger.dir.join("logs"))?)
@@ -51,7 +54,7 @@ fn persist<T>(ledger: &Ledger, mut call: impl FnMut() -> Result<T>) -> T {
             Ok(value) => return value,
             Err(error) => ledger.write(Line::Error(format!("{error:#}"))),
         }
-        thread::sleep(Duration::from_secs(2));
+        thread::sleep(AFTER_AN_ERROR);
     }
 }
 
@@ -81,7 +84,7 @@ fn submit(
 /// Waits for every unit, and restarts those that fail until they complete or are cancelled.
 fn see_through(ledger: &Ledger, submission: &Submission, jobs: &[Job<Answer>]) {
     let mut open: Vec<_> = submission.units.clone().zip(jobs).collect();
-    while !open.is_empty() {
+    for restarts in 0..=MAX_RESTARTS {
         open.retain(|&(unit, job)| {
             let outcome = persist(ledger, || match job.results() {
                 Ok(answers) => Ok(Ok(answers)),
@@ -89,13 +92,14 @@ fn see_through(ledger: &Ledger, submission: &Submission, jobs: &[Job<Answer>]) {
             });
             let has_failed = outcome.as_ref().is_err_and(|failure| *failure != Failure::Cancelled);
             ledger.write(Line::Outcome { unit, outcome });
-            has_failed
+            has_failed && restarts < MAX_RESTARTS
         });
         for &(unit, job) in &open {
             ledger.write(Line::Restart { unit });
             // After an error the next wait shows whether it took.
             if let Err(error) = job.restart() {
                 ledger.write(Line::Error(error.to_string()));
+                thread::sleep(AFTER_AN_ERROR);
             }
         }
     }
