@@ -1,5 +1,7 @@
 //! Where jobs are submitted and found.
 
+mod lookup;
+
 use std::{
     fmt,
     path::Path,
@@ -18,9 +20,8 @@ use sendoff_store::{Folder, codec, error, sealed::Label};
 use serde::Serialize;
 
 use crate::{
-    Array, Codec, Command, Handle, Job, JobId, MapTask, Options, Output, Result, Task,
+    Array, Codec, Command, Job, MapTask, Options, Output, Result, Task,
     core::Core,
-    handle,
     link::Link,
     ssh::{Errand, Site},
 };
@@ -212,11 +213,6 @@ impl Executor {
         }
     }
 
-    fn open(&self, id: JobId) -> Result<Link> {
-        self.site()
-            .map_or_else(|| Core::open(&self.folder, id).map(Link::Here), |site| site.open(id))
-    }
-
     /// Queues a closure. The job goes on if its handle is dropped or this process exits.
     ///
     /// # Errors
@@ -310,63 +306,6 @@ impl Executor {
             line.validate().and_then(|()| encode(&input, &line, buffer))
         });
         self.start(Work::Commands(&mut feed), None, input.clone(), result).map(Array::new)
-    }
-
-    /// The handle of a job or an item in this folder, by its [`JobId`] or that id's text.
-    ///
-    /// Any build of any program can attach, whichever back end the job is on. Whether the result
-    /// decodes as `R` shows when it is read.
-    ///
-    /// ```
-    /// # sendoff::init();
-    /// # let folder = tempfile::tempdir()?;
-    /// # let executor = sendoff::Executor::inline(&folder)?;
-    /// let id = executor.submit(sendoff::task!(|_| Ok(12_u32)))?.id().to_string();
-    /// assert_eq!(executor.attach::<u32>(&id)?.result()?, 12);
-    /// # anyhow::Ok(())
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// If the folder has no such job, or the id is that of a whole array.
-    pub fn attach<R>(&self, id: impl fmt::Display) -> Result<Job<R>> {
-        let id: JobId = id.to_string().parse()?;
-        let link = self.open(id)?;
-        match id.index() {
-            Some(index) => Ok(Job::new(link, index)),
-            None => Job::whole(link),
-        }
-    }
-
-    /// The handle of an array in this folder. A single job is an array of one.
-    pub fn attach_array<R>(&self, id: impl fmt::Display) -> Result<Array<R>> {
-        self.open(id.to_string().parse()?).map(Array::new)
-    }
-
-    /// The folder's jobs and arrays, newest first. They are read as the iterator advances.
-    pub fn jobs(&self) -> impl Iterator<Item = Result<Handle>> + use<> {
-        let here =
-            self.settings.login.is_none().then(|| handle::newest_first(self.folder.clone(), ""));
-        here.into_iter().flatten().chain(self.site().into_iter().flat_map(Site::jobs))
-    }
-
-    /// The job that `text` stands for: its id, its key, the start of its id, its name (the newest
-    /// with that name), or its scheduler's id. Any of the first four may end in `_INDEX`.
-    ///
-    /// ```
-    /// # sendoff::init();
-    /// # let folder = tempfile::tempdir()?;
-    /// # let executor = sendoff::Executor::inline(&folder)?;
-    /// executor.submit(sendoff::task!(|_| Ok([1, 2])).key("pair"))?;
-    /// let sendoff::Handle::Job(job) = executor.find("pair")? else { panic!("it is no array") };
-    /// assert_eq!(job.result()?.to_string(), "[1,2]");
-    /// # anyhow::Ok(())
-    /// ```
-    pub fn find(&self, text: &str) -> Result<Handle> {
-        if text.is_empty() {
-            return Err(error::invalid("the job's id is empty; give its id, key or name"));
-        }
-        self.site().map_or_else(|| handle::find(&self.folder, text), |site| site.find(text))
     }
 
     /// The script that a job with these options would be submitted with. Nothing is written.

@@ -105,7 +105,6 @@ mod pool;
 mod profile;
 #[cfg(feature = "progress")]
 mod progress;
-mod refresh;
 mod rfc3339;
 mod ssh;
 mod value;
