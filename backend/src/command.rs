@@ -3,7 +3,7 @@
 use std::{
     env,
     fs::File,
-    io::{self, Read},
+    io::{self, Read, Seek, Write},
     os::{
         fd::{AsFd, OwnedFd},
         unix::process::CommandExt,
@@ -23,7 +23,10 @@ use nix::{
     },
     unistd::{AccessFlags, Pid, access},
 };
-use sendoff_store::{ErrorKind, Result, error};
+use sendoff_store::{
+    ErrorKind, Result,
+    error::{self, Doing},
+};
 
 /// How a command ended, and what it printed.
 #[derive(Debug)]
@@ -74,6 +77,15 @@ pub(crate) fn program(scheduler: &str, name: &str) -> Result<Command> {
     let mut command = Command::new(path);
     command.stdin(Stdio::null());
     Ok(command)
+}
+
+/// `text` as a command's standard input. Unlike a pipe, a file cannot fill up.
+pub(crate) fn input(text: &str) -> Result<File> {
+    let file = tempfile::tempfile().and_then(|mut file| {
+        file.write_all(text.as_bytes())?;
+        file.rewind().map(|()| file)
+    });
+    file.doing("write a temporary file in", &env::temp_dir())
 }
 
 /// Runs `command` to its end. An error means that it did not start, or was killed at the deadline.

@@ -7,12 +7,15 @@ mod components;
 mod environment;
 pub mod finding;
 pub mod flux;
+#[cfg(test)]
+mod fuzz;
 mod inside;
 mod license;
 pub mod local;
 mod options;
 mod outside;
 mod program;
+mod scope;
 mod script;
 mod settings;
 pub mod slurm;

@@ -1,5 +1,8 @@
 //! The part of a bash job script that all back ends share.
 
+#[cfg(test)]
+mod properties;
+
 use crate::Launch;
 
 /// One shell word that stands for `text`. No word can hold a zero byte, so those are dropped.

@@ -2,7 +2,7 @@
 
 use sendoff_store::{Result, error};
 
-use crate::{Memory, Settings, Signal, Span, license, slurm::kafka};
+use crate::{Memory, Settings, Signal, Span, environment, license, slurm::kafka};
 
 /// sbatch options that sendoff must control, each with what to do instead.
 const RESERVED: &[(&str, &str)] = &[
@@ -200,23 +200,7 @@ impl Settings {
                 }
             }
         }
-        for (name, value) in self.env.iter().flatten() {
-            let word = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-            if !word || name.chars().next().is_none_or(|c| c.is_ascii_digit()) {
-                let cure = "use letters, digits and _, and no digit first";
-                return refuse(
-                    "env",
-                    format_args!("sets {name:?}, which is no variable's name; {cure}"),
-                );
-            }
-            if value.contains('\0') {
-                return refuse(
-                    "env",
-                    format_args!("gives {name} a zero byte; remove or encode it"),
-                );
-            }
-        }
-        Ok(())
+        self.env.iter().flatten().try_for_each(|(name, value)| environment::validate(name, value))
     }
 
     fn validate_hooks_and_codes(&self) -> Result<()> {
@@ -377,6 +361,9 @@ mod tests {
             (new().setup("a\0"), "setup holds the control character"),
             (new().env("A=B", ""), "no variable's name"),
             (new().env("A", "\0"), "zero byte"),
+            (new().env("RANDOM", "7"), "RANDOM, which the job's shell"),
+            (new().env("A", "x".repeat(128 << 10)), "gives A 128 KiB"),
+            (new().env("A".repeat(256), ""), "no variable's name"),
             (new().sbatch("nice=5", ""), "no long name"),
             (new().sbatch("nice", "5\r"), "control character"),
             (new().sbatch("out", "x"), "is --output"),

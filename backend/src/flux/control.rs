@@ -1,6 +1,6 @@
 //! Cancelling, holding, requeueing, signalling and updating jobs.
 
-use sendoff_store::{ErrorKind, Result, error};
+use sendoff_store::Result;
 
 use super::{
     client::{IDS_PER_CALL, Instance},
@@ -9,7 +9,7 @@ use super::{
     listing::Row,
     query, request,
 };
-use crate::{Control, Phase, Queued, Settings};
+use crate::{Control, Phase, Queued, Settings, scope};
 
 pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
     let changes = match control {
@@ -18,7 +18,7 @@ pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
     };
     let mut applies =
         matches!(control, Control::Cancel | Control::Release | Control::Requeue { .. });
-    for ((owner, _), positions) in query::by_scope(jobs) {
+    for ((owner, _), positions) in scope::split(jobs) {
         let instance = Instance::of(&jobs[positions[0]].id);
         if instance.has_ended() {
             continue;
@@ -89,12 +89,7 @@ pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
             }
         }
     }
-    let Some(job) = jobs.first().filter(|_| !applies) else { return Ok(()) };
-    let why = match control {
-        Control::Signal(_) => "is not running, so it cannot be signalled",
-        _ => "has started or ended; only a job that waits can be held or updated",
-    };
-    Err(error::new(ErrorKind::Refused, format!("Flux's job {} {why}", job.id)))
+    if applies { Ok(()) } else { scope::refuse_control("Flux", jobs, control) }
 }
 
 /// Whether every complaint is of a job that ended since the listing.
@@ -109,12 +104,8 @@ fn changes(settings: &Settings) -> Result<Vec<String>> {
     let mut rest = Settings { hold: None, ..settings.clone() };
     let duration = rest.timeout.take().map(|limit| format!("duration={}", request::time(limit)));
     let queue = rest.partition.take().map(|queue| format!("queue={}", request::json(&queue)));
-    match rest.names().join(", ") {
-        fixed if fixed.is_empty() => Ok(duration.into_iter().chain(queue).collect()),
-        fixed => Err(error::invalid(format!(
-            "{fixed} cannot change in a queued Flux job; cancel it and submit it again"
-        ))),
-    }
+    scope::refuse_fixed("Flux", &rest)?;
+    Ok(duration.into_iter().chain(queue).collect())
 }
 
 #[cfg(test)]

@@ -30,7 +30,7 @@ pub(super) fn meaning(kind: &str) -> Option<End> {
         "node-failure" | "scheduler-restart" => End::NodeFailure,
         REQUEUE => End::Requeued { hold: false },
         REQUEUE_HELD => End::Requeued { hold: true },
-        "exec" | "alloc" | "dependency" | "prolog" | "epilog" => return None,
+        "exec" | "alloc" | "alloc-check" | "dependency" | "prolog" | "epilog" => return None,
         // Someone has ended the job for a reason of their own, and it must stay down.
         _ => End::Cancelled,
     })
@@ -63,5 +63,14 @@ mod tests {
         assert_eq!(end(&log.replace("cancel", "maintenance")), Some(End::Cancelled));
         let held = log.replace("preempt", REQUEUE).replace("cancel", REQUEUE_HELD);
         assert_eq!(end(&held), Some(End::Requeued { hold: true }));
+    }
+
+    #[test]
+    fn fuzz_the_event_log() {
+        let log = include_str!("recorded/preempted-then-cancelled.jsonl");
+        let cancel = log.lines().find(|line| line.contains(r#""cancel""#)).unwrap();
+        sendoff_testing::fuzz(&[log], 0, |damaged| {
+            assert_eq!(end(&format!("{damaged}\n{cancel}\n{damaged}")), Some(End::Cancelled));
+        });
     }
 }

@@ -117,4 +117,14 @@ mod tests {
         let grace = |seconds: f64| grace(&serde_json::json!({ "kill-timeout": seconds }));
         assert_eq!([grace(5.0).severity, grace(60.0).severity], [Warning, Ok]);
     }
+
+    #[test]
+    fn fuzz_the_configuration() {
+        let samples = [include_str!("recorded/config.json"), r#"{"kill-timeout":5.0}"#];
+        let settings = Options::new().partition("debug").into();
+        sendoff_testing::fuzz(&samples, 0, |text| {
+            let json = serde_json::from_str(text).unwrap_or_default();
+            assert!(!limits(&json, &settings).found.is_empty() && grace(&json).severity != Problem);
+        });
+    }
 }

@@ -1,5 +1,8 @@
 //! Flux as seen from inside a job.
 
+#[cfg(test)]
+mod properties;
+
 use std::{
     env,
     net::Ipv4Addr,
@@ -84,35 +87,42 @@ fn unreadable(what: &str) -> sendoff_store::Error {
     error::new(ErrorKind::Unreachable, format!("cannot read the job's {what} in Flux's answer"))
 }
 
+/// How Flux is ending a job, if it is. `listed` is the first fatal exception that a listing has, and
+/// `log` reads the event log, if asked to only once that is up to date.
+fn judge(
+    listed: Option<&str>,
+    is_out_of_time: bool,
+    was_signalled: bool,
+    log: impl FnOnce(bool) -> Result<Option<End>>,
+) -> Result<Option<End>> {
+    match listed.map(eventlog::meaning) {
+        Some(cancelled @ Some(End::Cancelled)) => Ok(cancelled),
+        // Only the log shows a cancel that came after it, so without the log there is no answer.
+        Some(first) => Ok(log(false)?.or(first)),
+        // SIGALRM can even come before its exception is raised.
+        None if is_out_of_time => Ok(Some(End::TimedOut)),
+        None if was_signalled => log(true),
+        None => Ok(None),
+    }
+}
+
 struct Job {
     seat: Seat,
     is_to_be_held: AtomicBool,
     was_signalled: Arc<AtomicBool>,
 }
 
-impl Allocation for Job {
-    fn seat(&self) -> &Seat {
-        &self.seat
-    }
-
-    fn ask(&self) -> Result<Standing> {
-        let was_signalled = self.was_signalled.swap(false, SeqCst);
-        let rows = listing::parse(&flux(&["job", "list-ids", &self.seat.id.id])?)?;
+impl Job {
+    fn standing(&self, was_signalled: bool) -> Result<Standing> {
+        let id = &self.seat.id.id;
+        let rows = listing::parse(&flux(&["job", "list-ids", id])?)?;
         let row = rows.values().next().ok_or_else(|| unreadable("state"))?;
         let times = row.limit_and_left(Timestamp::now().as_duration().as_secs_f64());
         let (limit, left) = times.unzip();
-        let end = match row.fatal() {
-            Some(first) => {
-                end_of(&self.seat.id.id).unwrap_or_default().or(eventlog::meaning(first))
-            }
-            // SIGALRM can even come before its exception is raised.
-            None if left == Some(Duration::ZERO) => Some(End::TimedOut),
-            None if was_signalled => {
-                await_log(&self.seat.id.id)?;
-                end_of(&self.seat.id.id)?
-            }
-            None => None,
-        };
+        let end = judge(row.fatal(), left == Some(Duration::ZERO), was_signalled, |must_wait| {
+            must_wait.then(|| await_log(id)).transpose()?;
+            end_of(id)
+        })?;
         let Some(end) = end else { return Ok(Standing { verdict: Verdict::Running, limit, left }) };
         self.is_to_be_held.store(end == End::Requeued { hold: true }, SeqCst);
         let cause = match end {
@@ -123,6 +133,20 @@ impl Allocation for Job {
             _ => Cause::Cancelled,
         };
         Ok(Standing { verdict: Verdict::Ending(cause), limit: None, left: None })
+    }
+}
+
+impl Allocation for Job {
+    fn seat(&self) -> &Seat {
+        &self.seat
+    }
+
+    fn ask(&self) -> Result<Standing> {
+        let was_signalled = self.was_signalled.swap(false, SeqCst);
+        self.standing(was_signalled).inspect_err(|_| {
+            // The signal is still to be explained.
+            self.was_signalled.fetch_or(was_signalled, SeqCst);
+        })
     }
 
     fn requeue(&self, _: Requeue, _: bool) -> Result<bool> {
@@ -189,16 +213,19 @@ mod tests {
         assert_eq!(hosts_in("[]"), None);
     }
 
+    pub(super) fn seated(env: &str) -> Result<Seat> {
+        seat(&|name| {
+            env.lines()
+                .find_map(|line| Some(line.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+        })
+    }
+
     #[test]
     fn a_rank_finds_its_seat() {
         let env = include_str!("recorded/environment.txt");
-        let get = |name: &str| {
-            env.lines()
-                .find_map(|line| Some(line.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
-        };
         let Seat { id, slot, rank, local_rank, world_size, local_size, node_rank, hosts, .. } =
-            seat(&get).unwrap();
-        assert_eq!(Some(id.id.replacen('f', "ƒ", 1)), get("FLUX_JOB_ID"));
+            seated(env).unwrap();
+        assert!(env.contains(&format!("FLUX_JOB_ID={}\n", id.id.replacen('f', "ƒ", 1))));
         assert_eq!((slot, rank, local_rank, world_size, local_size, node_rank), (7, 3, 1, 4, 2, 1));
         assert_eq!(hosts, ["n2"]);
         assert!(seat(&|_| None).is_err());

@@ -157,4 +157,15 @@ mod tests {
         assert_eq!(listing[&Id(7)].status().phase, Active);
         assert!(parse("{\"id\": 7, \"sta").is_err());
     }
+
+    #[test]
+    fn fuzz_the_listing() {
+        let rows: Vec<&str> = include_str!("recorded/list.jsonl").lines().collect();
+        sendoff_testing::fuzz(&rows, 0, |text| {
+            for row in parse(text).iter().flat_map(Listing::values) {
+                assert_eq!(matches!(row.status().phase, Ended(_)), row.state == INACTIVE);
+                row.limit_and_left(1.8e9);
+            }
+        });
+    }
 }

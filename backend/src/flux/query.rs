@@ -1,7 +1,7 @@
 //! Asking about many jobs in one call for each instance.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::HashMap,
     time::{Duration, Instant},
 };
 
@@ -13,23 +13,16 @@ use super::{
     id::Id,
     listing::{self, Listing},
 };
-use crate::{End, Phase, Queued, Report, Status};
+use crate::{
+    End, Phase, Queued, Report, Status,
+    scope::{self, MAX_REMEMBERED},
+};
 
 /// Flux answers from memory, in a module that the scheduler does not wait for.
 pub(super) const PACE: Duration = Duration::from_secs(1);
 /// A listing has the active jobs first and then those that ended last, and is cut this far past
 /// the number asked about. An instance may remember a hundred thousand.
 const SLACK: usize = 2_000;
-const MAX_REMEMBERED: usize = 200_000;
-
-/// The positions in `jobs` of each owner's jobs in each instance.
-pub(super) fn by_scope(jobs: &[Queued]) -> BTreeMap<(u32, Option<&str>), Vec<usize>> {
-    let mut scopes = BTreeMap::<_, Vec<_>>::new();
-    for (at, job) in jobs.iter().enumerate() {
-        scopes.entry((job.owner, job.id.cluster.as_deref())).or_default().push(at);
-    }
-    scopes
-}
 
 pub(super) fn list(instance: &Instance, owner: u32, wanted: usize) -> Result<Listing> {
     let (user, count) = (format!("--user={owner}"), format!("--count={}", wanted + SLACK));
@@ -92,25 +85,9 @@ impl Cache {
     }
 
     pub fn query(&mut self, jobs: &[Queued], fresh: bool) -> Result<Vec<Report>> {
-        let mut reports = vec![Report::Unseen; jobs.len()];
-        let mut failures = Vec::new();
-        let scopes = by_scope(jobs);
-        for (&(owner, cluster), positions) in &scopes {
-            let known = self.0.entry((owner, cluster.map(Into::into))).or_default();
-            let own: Vec<&Queued> = positions.iter().map(|&at| &jobs[at]).collect();
-            match known.query(&own, fresh) {
-                Ok(own) => positions.iter().zip(own).for_each(|(&at, report)| reports[at] = report),
-                Err(error) => failures.push(error),
-            }
-        }
-        // One instance that is out of reach must not hide what became of the jobs in another.
-        let is_all_unknown = failures.len() == scopes.len();
-        match failures.pop() {
-            Some(error) if is_all_unknown => return Err(error),
-            Some(error) => sendoff_store::warn!("keeping the last known states: {error}"),
-            None => {}
-        }
-        Ok(reports)
+        scope::query(jobs, |(owner, cluster), jobs, _| {
+            self.0.entry((owner, cluster.map(Into::into))).or_default().query(jobs, fresh)
+        })
     }
 }
 

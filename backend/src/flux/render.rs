@@ -147,8 +147,7 @@ pub(super) fn environment(launch: &Launch) -> Vec<(OsString, OsString)> {
     let path = env.iter().find(|(name, _)| name == "PATH").cloned();
     for (name, value) in binary.into_iter().chain(path) {
         let bytes = [name.as_bytes(), b"=", value.as_bytes()].concat();
-        let escaped: String = bytes.iter().map(|byte| format!("\\x{byte:02x}")).collect();
-        loader += &format!("export $'{escaped}'; ");
+        loader += &format!("export $'{}'; ", bytes.escape_ascii());
     }
     loader += &format!(". {}", script::quote(&launch.script.to_string_lossy()));
     env.push((LOADER_VARIABLE.into(), loader.into()));
@@ -221,5 +220,27 @@ exec /j/program sendoff-role supervisor
         }
         assert_eq!(fs::read(dir.path().join("fAf.log")).unwrap(), b"0 \xff'\n0 \xff'\n");
         assert_eq!(fs::read(dir.path().join("torn")).unwrap(), b"down\n");
+    }
+
+    #[test]
+    fn any_name_is_no_template_and_any_value_passes_the_loader() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut launch = script::tests::launch(dir.path(), Default::default());
+        fs::write(&launch.script, r#"printf '%s\0' "$ODD" "$PATH""#).unwrap();
+        sendoff_testing::cases(50, |random| {
+            let name = sendoff_testing::text(random);
+            let json = request::json(&name);
+            assert!(!json.contains(['{', '}', '=']), "{json}");
+            assert_eq!(serde_json::from_str::<String>(&json).unwrap(), name);
+
+            let mut value = sendoff_testing::text(random).replace('\0', "").into_bytes();
+            value.extend((0..random.usize(..4)).map(|_| random.u8(1..)));
+            launch.env =
+                ["ODD", "PATH"].map(|name| (name.into(), OsString::from_vec(value.clone()))).into();
+            let mut bash = Command::new("/bin/bash");
+            bash.args(["--norc", "-c", &format!("eval \"${LOADER_VARIABLE}\"")]);
+            let told = bash.env_clear().envs(environment(&launch)).output().unwrap().stdout;
+            assert_eq!(told, [&value[..], b"\0"].concat().repeat(2));
+        });
     }
 }

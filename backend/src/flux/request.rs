@@ -75,9 +75,9 @@ pub(super) fn options(settings: &Settings) -> Result<Vec<String>> {
         ("exclude", &settings.exclude),
         ("account", &settings.account),
     ] {
-        if text.as_ref().is_some_and(|text| text.contains(['{', '}'])) {
+        if text.as_ref().is_some_and(|text| text.contains(['{', '}']) || text.contains("stache=")) {
             return Err(error::invalid(format!(
-                "the option {option} holds a brace, which Flux would expand; remove it"
+                "the option {option} holds a brace or `stache=`, which Flux would expand; remove it"
             )));
         }
     }

@@ -1,13 +1,6 @@
 //! Submitting a launch, asking whether it would be taken, and finding one whose receipt was lost.
 
-use std::{
-    collections::BTreeMap,
-    env, fs,
-    io::{Seek, Write},
-    path::Path,
-    process::Command,
-    time::Duration,
-};
+use std::{collections::BTreeMap, env, fs, path::Path, process::Command, time::Duration};
 
 use jiff::Timestamp;
 use nix::unistd::geteuid;
@@ -148,11 +141,7 @@ pub(super) fn check(launch: &Launch) -> Result<String> {
         false => Err(target.0.failure(&output, "take the job")),
     };
     let through = |words: &[&str], jobspec: String| {
-        let input = tempfile::tempfile().and_then(|mut file| {
-            writeln!(file, "{}", jobspec.trim())?;
-            file.rewind().map(|()| file)
-        });
-        let input = input.doing("write a temporary file in", &env::temp_dir())?;
+        let input = command::input(&format!("{}\n", jobspec.trim()))?;
         verdict(&answer(command::run(target.0.flux()?.args(words).stdin(input), DEADLINE)?)?)
     };
     let jobspec =
@@ -243,5 +232,18 @@ mod tests {
         assert!(queue.to_string().contains("Invalid queue"), "{queue}");
         assert_eq!(size.kind(), ErrorKind::Refused);
         assert_eq!(verdict("").unwrap_err().kind(), ErrorKind::Unreachable);
+    }
+
+    #[test]
+    fn fuzz_the_answers_to_a_submission() {
+        let samples = include_str!("recorded/verdicts.jsonl").lines();
+        let more = [include_str!("recorded/jobspec.json"), "a banner\nƒ2MGZ5ts\n", "51371835392\n"];
+        sendoff_testing::fuzz(&samples.chain(more).collect::<Vec<_>>(), 0, |text| {
+            assert!(verdict(text).is_err() || text.contains("errnum"));
+            assert!(slot_in(text, "job.0-9.sh").is_none() || text.contains("tasks"));
+            for id in read_replies(&[text.to_owned()]).0 {
+                assert_eq!(Id::parse(&id.to_string()), Some(id));
+            }
+        });
     }
 }

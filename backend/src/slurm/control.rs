@@ -8,15 +8,16 @@ use std::{
     path::Path,
 };
 
-use sendoff_store::{ErrorKind, Result, error};
+use sendoff_store::{ErrorKind, Result};
 
 use super::{
     client::{self, DEADLINE, SEPARATOR},
     listing::Stretch,
     parse::Id,
-    query, render,
+    query::{Commands, Source},
+    render,
 };
-use crate::{Control, Phase, Queued, Settings, command, license};
+use crate::{Control, Phase, Queued, Settings, command, license, scope};
 
 /// Stretches in one call, which keeps its arguments far below the kernel's limit.
 const BATCH: usize = 2_000;
@@ -27,8 +28,8 @@ pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
         _ => Vec::new(),
     };
     let mut applies = false;
-    for (scope @ (_, cluster), positions) in query::by_scope(jobs) {
-        let listing = query::list(scope)?;
+    for (scope @ (_, cluster), positions) in scope::split(jobs) {
+        let listing = Commands.list(scope)?;
         let mut live: Vec<(Stretch, Phase, &Path)> = Vec::new();
         for job in positions.into_iter().map(|at| &jobs[at]) {
             let Some(id) = Id::parse(&job.id.id) else { continue };
@@ -116,12 +117,7 @@ pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
             Control::Signal(_) => live.iter().any(|job| started(job.1)),
         };
     }
-    let Some(job) = jobs.first().filter(|_| !applies) else { return Ok(()) };
-    let why = match control {
-        Control::Signal(_) => "is not running, so it cannot be signalled",
-        _ => "has started or ended; only a job that waits can be held or updated",
-    };
-    Err(error::new(ErrorKind::Refused, format!("Slurm's job {} {why}", job.id)))
+    if applies { Ok(()) } else { scope::refuse_control("Slurm", jobs, control) }
 }
 
 fn has_no_srun(script: &Path) -> bool {
@@ -194,15 +190,7 @@ fn changes(settings: &Settings) -> Result<Vec<Change>> {
         ("StartTime", None, rest.begin.take()),
     ];
     rest.sbatch.take_if(|named| named.is_empty());
-    match rest.names().join(", ") {
-        fixed if fixed.is_empty() => {}
-        fixed => {
-            let message = format!(
-                "{fixed} cannot change in a queued Slurm job; cancel it and submit it again"
-            );
-            return Err(error::invalid(message));
-        }
-    }
+    scope::refuse_fixed("Slurm", &rest)?;
     Ok(fields
         .into_iter()
         .filter_map(|(key, letter, value)| Some(Change { key, value: value?, letter }))

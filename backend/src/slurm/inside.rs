@@ -1,5 +1,8 @@
 //! Slurm as seen from inside a job.
 
+#[cfg(test)]
+mod properties;
+
 use std::{
     env,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket},
@@ -106,7 +109,9 @@ fn standing(row: &str, restarts: u32, noticed: &OnceLock<String>) -> Option<Stan
     let verdict = match state {
         "CANCELLED" => Verdict::Ending(Cause::Cancelled),
         _ if requeued => requeueing,
-        "PENDING" | "REQUEUED" | "REQUEUE_HOLD" | "SPECIAL_EXIT" => requeueing,
+        "PENDING" | "EXPEDITING" | "REQUEUED" | "REQUEUE_FED" | "REQUEUE_HOLD" | "SPECIAL_EXIT" => {
+            requeueing
+        }
         "PREEMPTED" => Verdict::Ending(Cause::Preempted),
         "TIMEOUT" | "DEADLINE" => Verdict::Ending(Cause::TimeLimit),
         "NODE_FAIL" | "BOOT_FAIL" => Verdict::Ending(Cause::NodeFailure),
@@ -240,6 +245,8 @@ mod tests {
             ("COMPLETING|None|1|100|103", Ending(Cause::Cancelled)),
             ("COMPLETING|NodeDown|1|N/A|103", Ending(Cause::NodeFailure)),
             ("PENDING|BeginTime|2|N/A|N/A", Requeueing(Cause::Requeued)),
+            ("REQUEUE_FED|None|1|N/A|900", Requeueing(Cause::Requeued)),
+            ("RUNNING|None assigned|1|None|Unknown", Running),
             ("RUNNING|None|2|N/A|900", Requeueing(Cause::Requeued)),
             ("CANCELLED|BeginTime|2|100|103", Ending(Cause::Cancelled)),
             ("PREEMPTED|None|1|105|105", Ending(Cause::Preempted)),
@@ -264,7 +271,7 @@ mod tests {
         }
     }
 
-    fn seated(env: &str) -> Result<Seat> {
+    pub(super) fn seated(env: &str) -> Result<Seat> {
         let get = |name: &str| {
             let name = format!("{}=", name.strip_prefix("SLURM_").unwrap_or(name));
             env.split_whitespace().find_map(|pair| Some(pair.strip_prefix(&name)?.to_owned()))

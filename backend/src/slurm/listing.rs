@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    ops::RangeInclusive,
     path::Path,
 };
 
@@ -28,11 +29,13 @@ impl Row {
     }
 }
 
+type Elements = Option<(u32, u32)>;
+
 /// Jobs that share a row: a plain job, or the elements `first..=last` of an array.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Stretch {
     pub job: u32,
-    pub elements: Option<(u32, u32)>,
+    pub elements: Elements,
 }
 
 #[derive(Default)]
@@ -41,6 +44,20 @@ pub(super) struct Listing {
     plain: HashMap<u32, usize>,
     /// From an array and a first index to the last index and the row.
     elements: BTreeMap<(u32, u32), (u32, usize)>,
+    /// For each array, the ranges that have a step, such as `0-8:4`.
+    stepped: HashMap<u32, Vec<Stepped>>,
+}
+
+struct Stepped {
+    indices: RangeInclusive<u32>,
+    step: u32,
+    row: usize,
+}
+
+impl Stepped {
+    fn has(&self, index: u32) -> bool {
+        self.indices.contains(&index) && (index - self.indices.start()).is_multiple_of(self.step)
+    }
 }
 
 impl Listing {
@@ -97,42 +114,62 @@ impl Listing {
             match step.parse().ok()? {
                 0 | 1 => self.elements.extend([((job, first), (last, at))]),
                 step => {
-                    let indices = (first..=last.min(MAX_INDEX)).step_by(step);
-                    self.elements.extend(indices.map(|index| ((job, index), (index, at))));
+                    let indices = first..=last.min(MAX_INDEX);
+                    self.stepped.entry(job).or_default().push(Stepped { indices, step, row: at });
                 }
             }
         }
         Some(())
     }
 
-    /// The jobs that `id` stands for, unless they are a stranger's.
-    pub fn members(&self, id: Id, script: &Path) -> Vec<(Stretch, &Status)> {
+    /// The rows that `id` stands for, unless they are a stranger's. Each comes with its elements,
+    /// if it is an array's, and the step between them.
+    fn rows_of(&self, id: Id, script: &Path) -> Vec<(Elements, u32, &Status)> {
         let job = id.job;
-        let plain = self.plain.get(&job).map(|&row| (None, row));
+        let plain = self.plain.get(&job).map(|&row| (None, 1, row));
+        let mut stepped = self.stepped.get(&job).into_iter().flatten();
         let found: Vec<_> = match id.index {
             None => {
                 let all = self.elements.range((job, 0)..=(job, u32::MAX));
-                all.map(|(&(_, first), &(last, row))| (Some((first, last)), row))
+                all.map(|(&(_, first), &(last, row))| (Some((first, last)), 1, row))
+                    .chain(
+                        stepped.map(|it| (Some(it.indices.clone().into_inner()), it.step, it.row)),
+                    )
                     .chain(plain)
                     .collect()
             }
             Some(index) => {
                 let before = self.elements.range((job, 0)..=(job, index)).next_back();
-                let own = before.map(|(_, &entry)| entry).filter(|&(last, _)| index <= last);
+                let own = before.and_then(|(_, &(last, row))| (index <= last).then_some(row));
+                let own = own.or_else(|| Some(stepped.find(|it| it.has(index))?.row));
                 // An array that was cancelled while it waited is one row, under the bare id.
-                let whole = plain.filter(|&(_, row)| {
+                let whole = plain.filter(|&(.., row)| {
                     self.rows[row].status.phase == Phase::Ended(End::Cancelled)
                 });
-                own.map(|(_, row)| (Some((index, index)), row)).or(whole).into_iter().collect()
+                own.map(|row| (Some((index, index)), 1, row)).or(whole).into_iter().collect()
             }
         };
-        let ours = found.into_iter().filter(|&(_, row)| self.rows[row].runs(script));
-        ours.map(|(elements, row)| (Stretch { job, elements }, &self.rows[row].status)).collect()
+        let ours = found.into_iter().filter(|&(.., row)| self.rows[row].runs(script));
+        ours.map(|(elements, step, row)| (elements, step, &self.rows[row].status)).collect()
+    }
+
+    /// The jobs that `id` stands for, unless they are a stranger's.
+    pub fn members(&self, id: Id, script: &Path) -> Vec<(Stretch, &Status)> {
+        let mut members = Vec::new();
+        for (elements, step, status) in self.rows_of(id, script) {
+            let member = |elements| (Stretch { job: id.job, elements }, status);
+            match elements {
+                Some((first, last)) if step > 1 => members
+                    .extend((first..=last).step_by(step as usize).map(|at| member(Some((at, at))))),
+                _ => members.push(member(elements)),
+            }
+        }
+        members
     }
 
     /// For a whole array, the status of its liveliest element.
     pub fn status(&self, id: Id, script: &Path) -> Option<&Status> {
-        self.members(id, script).into_iter().map(|(_, status)| status).min_by_key(|status| {
+        self.rows_of(id, script).into_iter().map(|(.., status)| status).min_by_key(|status| {
             match status.phase {
                 Phase::Active => 0,
                 Phase::Suspended => 1,
@@ -147,7 +184,9 @@ impl Listing {
     /// The first job or array that runs `script`.
     pub fn find(&self, script: &Path) -> Option<u32> {
         let arrays = self.elements.iter().map(|(&(job, _), &(_, row))| (job, row));
-        let all = self.plain.iter().map(|(&job, &row)| (job, row)).chain(arrays);
+        let stepped =
+            self.stepped.iter().flat_map(|(&job, all)| all.iter().map(move |it| (job, it.row)));
+        let all = self.plain.iter().map(|(&job, &row)| (job, row)).chain(arrays).chain(stepped);
         all.filter(|&(_, row)| self.rows[row].runs(script)).map(|(job, _)| job).min()
     }
 }
@@ -207,5 +246,41 @@ half a row";
         assert_eq!(phase(&listing, "21_21", "/j"), Some(Phase::Ended(End::Cancelled)));
         assert_eq!(phase(&listing, "22", "/j"), Some(Phase::Ended(End::OutOfMemory)));
         assert_eq!(phase(&listing, "22", "/k"), None);
+    }
+
+    #[test]
+    fn fuzz_the_rows() {
+        let samples = [
+            "13|FAILED|0|4294901749|768|NonZeroExitCode|/j|\n11_5|RUNNING|0|7|0|None|/j|\n",
+            "11_[0-2,4,6,8-20%2]|PENDING|0|0|0|JobHeldUser|/j|\n",
+            "11_[0-8:4]|PENDING|0|5|0|Resources|/j|\n",
+            "11_[0,3,20-22%2]|CANCELLED by 0|0:0|sbatch /j\n13+0|FAILED|1:0|/j\n13.0|OUT_OF_MEMORY|0:125|\n",
+        ];
+        sendoff_testing::fuzz(&samples.map(|rows| rows.replace('|', "\x1f")), 0, |text| {
+            for listing in [Listing::from_squeue(text), Listing::from_sacct(text)] {
+                for id in ["13", "11", "11_4"] {
+                    assert!(
+                        phase(&listing, id, "/j").is_none()
+                            || listing.find(Path::new("/j")).is_some()
+                    );
+                    assert!(phase(&listing, id, "/a stranger").is_none());
+                }
+            }
+        });
+    }
+
+    #[test]
+    fn a_range_with_a_step_is_not_expanded() {
+        let row = "7_[0-4000000:2]|PENDING|0|5|0|Resources|/j|\n".replace('|', "\x1f");
+        let peak = sendoff_testing::peak_bytes(|| {
+            let listing = Listing::from_squeue(&row);
+            let phases = ["7", "7_4000000", "7_3"].map(|id| phase(&listing, id, "/j"));
+            assert_eq!(phases, [Some(Phase::Pending), Some(Phase::Pending), None]);
+        });
+        assert!(peak < 4096, "{peak}");
+        let listing = recorded();
+        let members = listing.members(Id::parse("30").unwrap(), Path::new("/k"));
+        let elements: Vec<_> = members.iter().flat_map(|(stretch, _)| stretch.elements).collect();
+        assert_eq!(elements, [(0, 0), (4, 4), (8, 8)]);
     }
 }

@@ -1,8 +1,6 @@
 //! Slurm as a back end.
 
 use std::{
-    env,
-    io::{Seek, Write},
     path::Path,
     process::Command,
     sync::{Mutex, MutexGuard, OnceLock, PoisonError},
@@ -10,15 +8,12 @@ use std::{
 };
 
 use nix::unistd::geteuid;
-use sendoff_store::{
-    ErrorKind, Result,
-    error::{self, Doing},
-};
+use sendoff_store::{ErrorKind, Result, error};
 
 use super::{
     client::{self, DEADLINE},
     control, parse,
-    query::{self, Cache, PACE},
+    query::{Cache, Commands, PACE, Source},
     render,
 };
 use crate::{
@@ -56,12 +51,7 @@ fn sbatch(launch: &Launch) -> Result<Command> {
 }
 
 fn test_only(launch: &Launch) -> Result<command::Output> {
-    let text = render::script(launch)?;
-    let script = tempfile::tempfile().and_then(|mut file| {
-        file.write_all(text.as_bytes())?;
-        file.rewind().map(|()| file)
-    });
-    let script = script.doing("write a temporary file in", &env::temp_dir())?;
+    let script = command::input(&render::script(launch)?)?;
     command::run(sbatch(launch)?.arg("--test-only").stdin(script), DEADLINE)
 }
 
@@ -151,7 +141,7 @@ impl Backend for Slurm {
         let clusters = render::clusters(launch)
             .map_or(vec![None], |names| names.split(',').map(Some).collect());
         for cluster in clusters {
-            if let Some(job) = query::list((geteuid().as_raw(), cluster))?.find(&launch.script) {
+            if let Some(job) = Commands.list((geteuid().as_raw(), cluster))?.find(&launch.script) {
                 let id = SchedulerId { id: job.to_string(), cluster: cluster.map(Into::into) };
                 return Ok(Some(receipt(launch, id)));
             }
@@ -160,7 +150,7 @@ impl Backend for Slurm {
     }
 
     fn query(&self, jobs: &[Queued], fresh: bool) -> Result<Vec<Report>> {
-        self.cache().query(jobs, fresh)
+        self.cache().query(&Commands, jobs, fresh)
     }
 
     fn examine(&self, settings: &Settings) -> Result<Vec<crate::finding::Finding>> {

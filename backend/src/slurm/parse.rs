@@ -42,14 +42,18 @@ pub(super) fn receipt(stdout: &str) -> Option<SchedulerId> {
         let line = line.strip_prefix("Submitted batch job ").unwrap_or(line);
         let (id, cluster) =
             line.split_once(';').or(line.split_once(" on cluster ")).unwrap_or((line, ""));
+        // It is a notice, such as `12; hours are left`.
+        if cluster.contains(char::is_whitespace) {
+            return None;
+        }
         let cluster = (!cluster.is_empty()).then(|| cluster.to_owned());
         Some(SchedulerId { id: id.parse::<u32>().ok()?.to_string(), cluster })
     })
 }
 
-/// Whether sbatch has met MaxJobCount, and would now try again for two minutes.
+/// Whether sbatch has met MaxJobCount or busy nodes, and would now try again for two minutes.
 pub(super) fn is_retrying(stderr: &str) -> bool {
-    stderr.contains("sleeping and retrying")
+    stderr.contains("sleeping and retrying") || stderr.contains("temporarily disabled, retrying")
 }
 
 /// Whether sbatch met a limit on the number of queued jobs.
@@ -66,7 +70,7 @@ pub(super) fn is_queue_full(stderr: &str) -> bool {
 
 /// Whether a command failed for want of an answer, so that its request may still have been granted.
 pub(super) fn is_silence(stderr: &str) -> bool {
-    const SIGNS: [&str; 14] = [
+    const SIGNS: [&str; 19] = [
         "timed out",
         "Unable to contact slurm controller",
         "Zero Bytes were transmitted",
@@ -81,6 +85,11 @@ pub(super) fn is_silence(stderr: &str) -> bool {
         "in standby mode",
         "Protocol authentication error",
         "configuration source",
+        "Connection forced closed",
+        "delayed socket error",
+        "Header lengths are longer",
+        "Unable to process ",
+        "Rate limit exceeded",
     ];
     SIGNS.iter().any(|sign| stderr.contains(sign))
 }
@@ -107,10 +116,12 @@ pub(super) fn phase(state: &str, reason: &str, priority: &str, code: i32) -> Pha
     let reason = reason.to_lowercase().replace(' ', "_");
     let held = ["jobheld", "requeued_held", "held_state", "pre-run_failed", "reservationdeleted"];
     Phase::Ended(match state {
-        "PENDING" if priority == "0" || held.iter().any(|sign| reason.contains(sign)) => {
+        "PENDING" | "EXPEDITING"
+            if priority == "0" || held.iter().any(|sign| reason.contains(sign)) =>
+        {
             return Phase::Held;
         }
-        "PENDING" | "REQUEUED" | "REQUEUE_FED" => return Phase::Pending,
+        "PENDING" | "EXPEDITING" | "REQUEUED" | "REQUEUE_FED" => return Phase::Pending,
         "SPECIAL_EXIT" | "RESV_DEL_HOLD" | "REQUEUE_HOLD" => return Phase::Held,
         "SUSPENDED" | "STOPPED" => return Phase::Suspended,
         "COMPLETED" => End::Exited(code),
@@ -149,6 +160,7 @@ mod tests {
             ("12\n", "12", None),
             ("75168975;cluster2\n", "75168975", Some("cluster2")),
             ("4 hours are left\n12\nthank you\n", "12", None),
+            ("12\n3; days until the upgrade\n", "12", None),
             ("Submitted batch job 9 on cluster b\n", "9", Some("b")),
         ] {
             assert_eq!(
@@ -167,6 +179,13 @@ mod tests {
                 true,
                 false,
             ),
+            ("sbatch: Job creation temporarily disabled, retrying", true, false),
+            (
+                "Batch job submission failed: Connection forced closed by quiesce timeout",
+                false,
+                true,
+            ),
+            ("slurm_load_jobs error: Rate limit exceeded, please retry later", false, true),
             ("sbatch: error: QOSMaxSubmitJobPerUserLimit", true, false),
             ("sbatch: error: AssocGrpSubmitJobsLimit", true, false),
             (
@@ -203,6 +222,8 @@ mod tests {
         for (state, reason, priority, status, expected) in [
             ("PENDING", "Resources", "7", "0", Phase::Pending),
             ("PENDING", "JobHeldUser,None", "0", "0", Phase::Held),
+            ("EXPEDITING", "None", "7", "0", Phase::Pending),
+            ("PENDING", "ReqNodeNotAvail, UnavailableNodes:n[1,3]", "7", "0", Phase::Pending),
             ("PENDING", "JobHeldAdmin", "0", "0", Phase::Held),
             ("PENDING", "launch failed requeued held", "7", "0", Phase::Held),
             // Constructed: no Slurm that runs here has a pre-run to fail.
@@ -224,5 +245,24 @@ mod tests {
                 "{state} {reason}"
             );
         }
+    }
+
+    #[test]
+    fn fuzz_receipts_limits_and_codes() {
+        let samples = [
+            "4 hours are left\n75168975;cluster2\n",
+            "Submitted batch job 9 on cluster b\n",
+            "MaxArraySize = 1001\nMaxJobCount = 100\nSchedulerParameters = a=1,max_array_tasks=50\n",
+            "768",
+            "0:9",
+        ];
+        sendoff_testing::fuzz(&samples, 0, |text| {
+            if let Some(SchedulerId { id, cluster }) = receipt(text) {
+                assert!(Id::parse(&id).is_some());
+                assert!(cluster.is_none_or(|name| !name.contains(char::is_whitespace)));
+            }
+            assert!((0..=255).contains(&exit_code(text)));
+            max_array(text);
+        });
     }
 }

@@ -10,6 +10,9 @@ use crate::{Launch, Memory, Settings, Span, license, script, validate::names_gpu
 /// Slurm turns minutes into seconds in a signed 32-bit number.
 const MAX_MINUTES: u128 = i32::MAX as u128 / 60 - 1;
 
+/// The controller refuses a longer name, comment and the like, and does not say which it was.
+const MAX_LABEL_BYTES: usize = 1024;
+
 /// The line by which a script says that it starts no step.
 pub(super) const NO_SRUN: &str = "# There is no srun: the job runs in the batch step.";
 
@@ -126,6 +129,17 @@ fn directives(launch: &Launch) -> Result<Vec<(&str, String)>> {
         );
         return Err(error::invalid(message));
     }
+    for (option, text) in [
+        ("name", &settings.name),
+        ("comment", &settings.comment),
+        ("constraint", &settings.constraint),
+    ] {
+        if text.as_ref().is_some_and(|text| text.len() > MAX_LABEL_BYTES) {
+            return Err(error::invalid(format!(
+                "the option {option} is longer than Slurm's {MAX_LABEL_BYTES} bytes; shorten it"
+            )));
+        }
+    }
     let log = if launch.slots.is_some() { "%A_%a" } else { "%j" };
     let array = match (launch.slots, settings.max_running) {
         (None, _) => None,
@@ -212,6 +226,8 @@ pub(super) fn environment(launch: &Launch) -> Result<Vec<(OsString, OsString)>> 
         let own = name.to_uppercase().replace('-', "_");
         let variables: &[&str] = match name {
             "time" => &["TIMELIMIT"],
+            "cpu-freq" => &["CPU_FREQ_REQ"],
+            "segment" => &["SEGMENT_SIZE"],
             "bb" => &["BURST_BUFFER"],
             "switches" => &["REQ_SWITCH", "WAIT4SWITCH"],
             "mem" | "mem-per-cpu" | "mem-per-gpu" => {
@@ -319,6 +335,8 @@ exec srun --nodes=1 --ntasks=1 ${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPU
             assert!(script(&Launch { log_dir: folder.into(), ..launch(Options::new()) }).is_err());
         }
         assert!(script(&launch(Options::new().timeout(Duration::MAX))).is_err());
+        let long = script(&launch(Options::new().comment("é".repeat(513)))).unwrap_err();
+        assert!(long.to_string().contains("option comment is longer"), "{long}");
     }
 
     #[test]

@@ -55,8 +55,7 @@ fn accounts(cluster: &str) -> Result<Accounts> {
         sacctmgr.args(["--noheader", "--parsable2", "show"]).args(words);
         let rows =
             client::call(sacctmgr.arg(format!("format={}", names.join(","))), "show your limits")?;
-        let row = |line: &str| record(names.iter().copied().zip(line.split('|')));
-        Ok(rows.stdout.lines().map(row).collect())
+        Ok(rows.stdout.lines().map(|line| row(names, line)).collect())
     };
     let me = User::from_uid(geteuid()).ok().flatten().map_or(geteuid().to_string(), |me| me.name);
     let (user, cluster) = (format!("user={me}"), format!("cluster={cluster}"));
@@ -74,6 +73,11 @@ fn accounts(cluster: &str) -> Result<Accounts> {
 
 fn record<'a>(pairs: impl Iterator<Item = (&'a str, &'a str)>) -> Record {
     pairs.map(|(name, value)| (name.trim().to_owned(), value.trim().to_owned())).collect()
+}
+
+/// One of sacctmgr's.
+fn row(names: &[&str], line: &str) -> Record {
+    record(names.iter().copied().zip(line.split('|')))
 }
 
 /// `None` also for the ways in which Slurm says that there is no value.
@@ -327,7 +331,6 @@ mod tests {
 
     #[test]
     fn an_association_and_its_qos_decide_the_limits() {
-        let row = |names: &[&str], line: &str| record(names.iter().copied().zip(line.split('|')));
         let accounts = Accounts {
             default: "lab".into(),
             associations: vec![row(ASSOCIATION, "lab||50|02:00:00||normal,long")],
@@ -367,5 +370,20 @@ mod tests {
         let findings = Site::parse("=\nKillWait = x", "No partitions in the system\n=")
             .findings(&Settings::default());
         assert!(findings.iter().all(|finding| finding.severity != Problem), "{findings:?}");
+    }
+
+    #[test]
+    fn fuzz_what_a_site_says() {
+        let sample =
+            format!("{CONFIG}~{PARTITIONS}~lab||50|02:00:00||long~long|8|3-00|cancel|02:00");
+        let settings = Options::new().timeout(Duration::from_secs(9000)).into();
+        sendoff_testing::fuzz(&[sample], 0, |text| {
+            let mut parts = text.split('~');
+            let mut next = || parts.next().unwrap_or_default();
+            let site = Site::parse(next(), next());
+            let [associations, qos] = [ASSOCIATION, QOS].map(|names| vec![row(names, next())]);
+            let accounts = Some(Result::Ok(Accounts { default: "lab".into(), associations, qos }));
+            assert!(Site { accounts, ..site }.findings(&settings).len() > 3);
+        });
     }
 }

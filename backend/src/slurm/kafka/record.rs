@@ -97,7 +97,7 @@ mod tests {
     use super::*;
 
     /// Constructed from the list of fields in Slurm's tests for 26.11; no controller wrote it.
-    fn constructed(changes: Value) -> Option<Record> {
+    fn message(changes: Value) -> String {
         let mut record = json!({
             "event": "job hold", "@event_time": "2026-12-01T10:00:05", "@submit": "2026-12-01T10:00:00",
             "jobid": 7, "sluid": "s5K1KKYAYG5D00", "restart_cnt": 0, "username": "ada", "user_id": 1000,
@@ -105,7 +105,11 @@ mod tests {
             "state": "PENDING", "state_reason": "JobHeldAdmin", "priority": 0,
         });
         record.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-        Record::parse(record.to_string().as_bytes())
+        record.to_string()
+    }
+
+    fn constructed(changes: Value) -> Option<Record> {
+        Record::parse(message(changes).as_bytes())
     }
 
     #[test]
@@ -137,5 +141,14 @@ mod tests {
             let found = found.map(|record| (record.subject, record.hold.map(|hold| hold.held)));
             assert_eq!(found, expected, "{changes}");
         }
+    }
+
+    #[test]
+    fn fuzz_the_messages() {
+        let samples = [json!({ "array_job_id": 5, "array_task_id": 0 }), json!({ "event": null })];
+        sendoff_testing::fuzz_bytes(&samples.map(message), 0, |bytes| {
+            let reason = Record::parse(bytes).and_then(|record| record.hold?.reason);
+            assert!(reason.is_none_or(|reason| reason.chars().count() <= REASON_CHARS));
+        });
     }
 }

@@ -1,0 +1,68 @@
+//! What Slurm and Flux do alike with many jobs: one call serves one owner's jobs on one cluster.
+
+use std::collections::BTreeMap;
+
+use sendoff_store::{ErrorKind, Result, error};
+
+use crate::{Control, Queued, Report, Settings};
+
+/// Whose jobs, on which cluster or in which instance.
+pub(crate) type Scope<'a> = (u32, Option<&'a str>);
+
+/// Past this many, what was learnt about single jobs is forgotten.
+pub(crate) const MAX_REMEMBERED: usize = 200_000;
+
+/// The positions in `jobs` of each scope's.
+pub(crate) fn split(jobs: &[Queued]) -> BTreeMap<Scope<'_>, Vec<usize>> {
+    let mut scopes = BTreeMap::<_, Vec<_>>::new();
+    for (at, job) in jobs.iter().enumerate() {
+        scopes.entry((job.owner, job.id.cluster.as_deref())).or_default().push(at);
+    }
+    scopes
+}
+
+/// A report for each job. `ask` gets a scope, its jobs, and how many scopes there are.
+///
+/// One cluster that is out of reach must not hide what became of the jobs on another, so this fails
+/// only if all do.
+pub(crate) fn query(
+    jobs: &[Queued],
+    mut ask: impl FnMut(Scope, &[&Queued], usize) -> Result<Vec<Report>>,
+) -> Result<Vec<Report>> {
+    let (mut reports, mut failures) = (vec![Report::Unseen; jobs.len()], Vec::new());
+    let scopes = split(jobs);
+    for (&scope, positions) in &scopes {
+        let own: Vec<&Queued> = positions.iter().map(|&at| &jobs[at]).collect();
+        match ask(scope, &own, scopes.len()) {
+            Ok(own) => positions.iter().zip(own).for_each(|(&at, report)| reports[at] = report),
+            Err(error) => failures.push(error),
+        }
+    }
+    let is_all_unknown = failures.len() == scopes.len();
+    match failures.pop() {
+        Some(error) if is_all_unknown => return Err(error),
+        Some(error) => sendoff_store::warn!("keeping the last known states: {error}"),
+        None => {}
+    }
+    Ok(reports)
+}
+
+/// The refusal of a control that suits none of `jobs`, unless there are none.
+pub(crate) fn refuse_control(scheduler: &str, jobs: &[Queued], control: &Control) -> Result<()> {
+    let Some(job) = jobs.first() else { return Ok(()) };
+    let why = match control {
+        Control::Signal(_) => "is not running, so it cannot be signalled",
+        _ => "has started or ended; only a job that waits can be held or updated",
+    };
+    Err(error::new(ErrorKind::Refused, format!("{scheduler}'s job {} {why}", job.id)))
+}
+
+/// Refuses an update that sets anything in `rest`, which the scheduler cannot change.
+pub(crate) fn refuse_fixed(scheduler: &str, rest: &Settings) -> Result<()> {
+    match rest.names().join(", ") {
+        fixed if fixed.is_empty() => Ok(()),
+        fixed => Err(error::invalid(format!(
+            "{fixed} cannot change in a queued {scheduler} job; cancel it and submit it again"
+        ))),
+    }
+}
