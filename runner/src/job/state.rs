@@ -94,6 +94,9 @@ impl Seen<'_> {
 
 #[cfg(test)]
 mod tests {
+    use sendoff_backend::End;
+    use sendoff_testing::{cases, pick};
+
     use super::*;
 
     #[test]
@@ -124,5 +127,33 @@ mod tests {
                 "{started:?} {said:?}"
             );
         }
+    }
+
+    #[test]
+    fn only_the_folder_ends_a_job_or_calls_it_running() {
+        let ends =
+            [End::Exited(0), End::Exited(1), End::Cancelled, End::Preempted].map(Phase::Ended);
+        let phases =
+            [&[Phase::Pending, Phase::Held, Phase::Active, Phase::Suspended], &ends[..]].concat();
+        cases(2000, |random| {
+            let counts = [None, Some(0), Some(1), Some(u32::MAX)];
+            let (started, restarts, was_held) =
+                (pick(random, &counts), pick(random, &counts), random.bool());
+            let status = Status {
+                phase: pick(random, &phases),
+                state: String::new(),
+                reason: None,
+                restarts,
+            };
+            let (state, unheard) =
+                (derive(started, Some(&status), was_held), derive(started, None, was_held));
+            assert!(!state.is_finished() && !unheard.is_finished());
+            assert!(state != State::Running || started.is_some());
+            assert_eq!(unheard == State::Running, started.is_some());
+            // A listing from before the attempt began cannot put it back in the queue.
+            if started.is_some() && restarts <= started && status.phase != Phase::Suspended {
+                assert_eq!(state, State::Running);
+            }
+        });
     }
 }

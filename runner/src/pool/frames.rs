@@ -98,7 +98,10 @@ pub(super) fn read_some(mut from: impl io::Read, scratch: &mut [u8]) -> io::Resu
 
 #[cfg(test)]
 mod tests {
+    use sendoff_store::{Cause, Failure};
+
     use super::*;
+    use crate::pool::wire::{Call, Hello, Order, Outcome, Report};
 
     #[test]
     fn messages_survive_being_cut_anywhere() {
@@ -122,5 +125,51 @@ mod tests {
         let mut frames = Frames::default();
         frames.buffer().extend((MAX_FRAME_BYTES as u32 + 1).to_le_bytes());
         assert!(frames.pop::<()>().unwrap_err().to_string().contains("over the limit"));
+    }
+
+    /// Damages messages within their frames, and the stream around them.
+    fn fuzz_as<T: Serialize + DeserializeOwned>(messages: &[T]) {
+        let samples: Vec<_> = messages.iter().map(|it| rmp_serde::to_vec(it).unwrap()).collect();
+        // serde reserves up to 1 MiB for a list whose length it is told.
+        sendoff_testing::fuzz_bytes(&samples, 2 << 20, |body| {
+            let framed = [&(body.len() as u32).to_le_bytes(), body].concat();
+            for stream in [&framed[..], &framed[1..], body] {
+                let mut frames = Frames::default();
+                frames.buffer().extend(stream);
+                while let Ok(Some(message)) = frames.pop::<T>() {
+                    let mut again = Frames::default();
+                    again.push(&message).unwrap();
+                    assert!(again.pop::<T>().unwrap().is_some() && again.is_empty());
+                }
+            }
+        });
+    }
+
+    #[test]
+    fn fuzz_the_orders() {
+        let call = Call { id: 7, attempt: 1, map: Some(2), bytes: vec![1, 2, 3].into() };
+        let run = Order::Run { gpus: 1, calls: vec![call; 2] };
+        fuzz_as(&[run, Order::Define(2, vec![9; 40].into()), Order::Cancel(7), Order::Beat]);
+    }
+
+    #[test]
+    fn fuzz_the_reports() {
+        let hello = Hello {
+            ticket: 1,
+            job: sendoff_store::id::generate(),
+            node: "n1".into(),
+            log: "/logs/1.log".into(),
+            cpus: 4,
+            gpus: 0,
+            memory: 1 << 33,
+            time_left: Some(std::time::Duration::MAX),
+        };
+        let failure = Failure::Task { chain: vec!["outer".into(), "inner".into()] };
+        fuzz_as(&[
+            Report::Hello(hello.into()),
+            Report::Ended(7, Outcome::Value(vec![1; 20].into()), 300),
+            Report::Ended(7, Outcome::Failed(failure.into(), "its log".into()), 300),
+            Report::Stopping(Cause::Preempted),
+        ]);
     }
 }

@@ -1,5 +1,12 @@
 //! Why an attempt is being stopped, and how long its task has. No I/O happens here.
 
+#[cfg(test)]
+mod model;
+#[cfg(test)]
+mod properties;
+#[cfg(test)]
+mod runs;
+
 use std::time::{Duration, Instant};
 
 use sendoff_backend::Verdict;
@@ -127,8 +134,8 @@ mod tests {
     use sendoff_store::Failure;
 
     use super::{
-        Cause::{Cancelled, Preempted, Requeued, TimeLimit, Yielded},
-        News::{Answer, Banned, Late, PeerStopped, TimeUp},
+        Cause::{Cancelled, Preempted, Requeued, TimeLimit},
+        News::{Answer, Late, TimeUp},
         Verdict::{Notice, Requeueing, Running},
         *,
     };
@@ -171,31 +178,6 @@ mod tests {
         ];
         for (news, resumable, other) in table {
             assert_eq!((after(true, news), after(false, news)), (resumable, other), "{news:?}");
-        }
-    }
-
-    #[test]
-    fn nothing_undoes_a_cancel() {
-        let verdicts = [
-            Running,
-            Notice,
-            Requeueing(Preempted),
-            Verdict::Ending(Preempted),
-            Verdict::Ending(TimeLimit),
-        ];
-        let mut others =
-            vec![News::Signal(None), News::Recalled, Late, TimeUp, PeerStopped(Yielded)];
-        others.extend(
-            verdicts.iter().flat_map(|verdict| [News::Signal(Some(*verdict)), Answer(*verdict)]),
-        );
-        let mut random = fastrand::Rng::with_seed(3);
-        for _ in 0..2000 {
-            let mut news: Vec<News> =
-                (0..random.usize(..6)).map(|_| others[random.usize(..others.len())]).collect();
-            let cancel =
-                if random.bool() { Banned } else { News::Signal(Some(Verdict::Ending(Cancelled))) };
-            news.insert(random.usize(..=news.len()), cancel);
-            assert_eq!(after(random.bool(), &news).0, Some(Cancelled), "{news:?}");
         }
     }
 }

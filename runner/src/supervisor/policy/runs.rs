@@ -1,0 +1,281 @@
+//! Whole runs: the real admission, supervisor, watcher and folder, on a model of the scheduler.
+//!
+//! No process is started. The test says when a signal comes, how the task ends, and when the
+//! supervisor is killed.
+
+use std::{
+    fs,
+    sync::{Arc, Mutex},
+    time::Instant,
+};
+
+use jiff::Timestamp;
+use sendoff_backend::{Program, Seat, Settings, Verdict};
+use sendoff_store::{
+    Cause, Codec, ErrorKind, Failure, Folder, files,
+    folder::DESCRIPTION,
+    format,
+    journal::{Ending, JournalWriter},
+    process::Process,
+    sealed::Label,
+    unit::Attempt,
+};
+use sendoff_testing::{Rng, cases_apart, pick};
+
+use super::{
+    News, Policy,
+    model::{self, Inside, Model, Queue, Stage},
+};
+use crate::{
+    Kind,
+    child::wire::Brief,
+    context::Rank,
+    job::{Shape, Spec, State, StoredJob, View, observe},
+    supervisor::{
+        Supervisor,
+        admission::{Admission, Candidate},
+        clock::Clock,
+        signals::Signals,
+    },
+};
+
+struct Run {
+    job: StoredJob,
+    model: Model,
+    random: Rng,
+    /// Through sendoff, and not by a bare `scancel`.
+    is_cancelled: bool,
+    /// Whether an attempt has written its result while the run had no outcome.
+    has_result: bool,
+}
+
+fn stored_job(folder: &Folder, options: Settings, model: &Model) -> StoredJob {
+    let (id, nothing) = (folder.reserve().unwrap(), Label::of::<()>(Codec::MessagePack));
+    let spec = Spec {
+        format: format::VERSION,
+        id,
+        key: None,
+        backend: Kind::Slurm,
+        shape: Shape::Closure,
+        len: 1,
+        command: None,
+        input: nothing.clone(),
+        result: nothing,
+        options,
+        program: Program { path: "program".into(), args: Vec::new(), env: Vec::new() },
+        submitted: Timestamp::now(),
+        submitter: Process::current(),
+        owner: 0,
+    };
+    files::claim_json(&folder.job_dir(id).join(DESCRIPTION), &spec).unwrap();
+    let mut job = StoredJob::open(folder, id).unwrap();
+    job.backend = Arc::new(model.clone());
+    job
+}
+
+impl Run {
+    fn view(&self) -> View {
+        self.job.look(0).unwrap()
+    }
+
+    #[track_caller]
+    fn check(&self, holds: bool, what: &str) {
+        assert!(holds, "{what}\n{:?}\n{:#?}", self.view().outcome(), self.model.queue());
+    }
+
+    fn tell(&self, event: impl Into<String>) {
+        self.model.queue().story.push(event.into());
+    }
+
+    fn watch(&self) -> State {
+        observe([(&self.job, 0)], true).unwrap()[0].state().unwrap()
+    }
+
+    fn watch_in_vain(&self) {
+        let before = self.view();
+        self.model.queue().is_down = true;
+        self.watch();
+        self.model.queue().is_down = false;
+        let after = self.view();
+        // A cancel's own marker needs no scheduler.
+        let is_same = after.is_finished() == before.is_finished() || before.ban().is_some();
+        self.check(
+            is_same && after.ticket_number == before.ticket_number,
+            "silence changed the job",
+        );
+    }
+
+    fn cancel(&mut self) {
+        self.tell("job.cancel()");
+        let cancelled = self.job.cancel(None);
+        assert!(cancelled.err().is_none_or(|error| error.kind() == ErrorKind::Unreachable));
+        self.is_cancelled = true;
+    }
+
+    /// The scheduler starts its job `id`, which runs until its supervisor exits or is killed.
+    fn start(&mut self, id: usize) {
+        let mut queue = self.model.queue();
+        queue.story.push(format!("job {id} starts"));
+        queue.entries[id].stage = Stage::Started(Verdict::Running);
+        let ([batch, script], restarts) =
+            (queue.entries[id].role.clone(), queue.entries[id].restarts);
+        drop(queue);
+        let seat = Seat {
+            id: model::name(id),
+            restarts,
+            slot: 0,
+            rank: 0,
+            local_rank: 0,
+            world_size: 1,
+            local_size: 1,
+            node_rank: 0,
+            hosts: vec!["n1".into()],
+            address: "127.0.0.1".into(),
+        };
+        let signals = Signals::install().unwrap();
+        let candidate =
+            Candidate { job: &self.job, index: 0, batch: &batch, script: &script, seat: &seat };
+        let code = match candidate.admit(&signals).unwrap() {
+            Admission::Leave(code) => code,
+            Admission::Run(attempt) => {
+                self.check(!self.has_result, "a task ran again after its result");
+                let is_cancelled = self.is_cancelled || self.model.queue().cancelled.is_some();
+                self.check(!is_cancelled, "a cancelled job ran again");
+                let requeues = std::mem::take(&mut self.model.queue().requeues);
+                self.check(requeues <= 1, "an attempt had two successors");
+                self.supervise(id, *attempt, seat, signals)
+            }
+        };
+        self.model.queue().reap(id, code);
+    }
+
+    fn supervise(&mut self, id: usize, attempt: Attempt, seat: Seat, signals: Signals) -> i32 {
+        let (view, settings) = (self.view(), self.job.spec.options.clone());
+        // The supervisor has the job open by itself, as in its own process.
+        let mut job = StoredJob::open(&self.job.folder, self.job.spec.id).unwrap();
+        job.backend = self.job.backend.clone();
+        let (result, rank) = (view.unit.result(attempt.number, 0), 0);
+        let mut supervisor = Supervisor {
+            job: &job,
+            journal: JournalWriter::open(&view.unit.journal(attempt.number, rank)).unwrap(),
+            unit: view.unit,
+            policy: Policy::new(settings.is_resumable(), false),
+            clock: Clock::new(Instant::now(), &settings),
+            brief: Brief {
+                folder: job.folder.root().into(),
+                job: job.spec.id,
+                unit: 0,
+                settings,
+                attempt,
+                rank: Rank { rank, local_rank: 0, local_size: 1, node_rank: 0 },
+            },
+            allocation: Box::new(Inside(self.model.clone(), seat)),
+            signals,
+            processes: Vec::new(),
+            hooks: Default::default(),
+            looked: None,
+            told: Default::default(),
+            forced: None,
+            is_requeued: false,
+        };
+        let is_stormy = self.model.queue().is_stormy;
+        for _ in 0..if is_stormy { self.random.usize(..6) } else { 0 } {
+            match self.random.u8(..16) {
+                0..3 => self.model.queue().stir(id),
+                3..8 => {
+                    self.tell("a signal");
+                    let verdict = supervisor.ask();
+                    supervisor.hear(News::Signal(verdict));
+                }
+                8 => supervisor.hear(News::Late),
+                9 => supervisor.hear(News::TimeUp),
+                10 | 11 => supervisor.look_around().unwrap(),
+                12 | 13 => drop(self.watch()),
+                14 => self.watch_in_vain(),
+                _ => self.cancel(),
+            }
+        }
+
+        let crash = Ending::Failed(Failure::Signal { signal: 15 });
+        let saved = Ending::Interrupted(Cause::Yielded);
+        let own = match is_stormy {
+            true => pick(
+                &mut self.random,
+                &[Ending::Completed, crash.clone(), crash, saved.clone(), saved],
+            ),
+            false => Ending::Completed,
+        };
+        self.tell(format!("the task ends: {own:?}"));
+        if own == Ending::Completed {
+            self.has_result |= !self.view().is_finished();
+            fs::write(result, "").unwrap();
+        }
+        if is_stormy && self.random.u8(..5) == 0 {
+            self.tell("the supervisor is killed");
+            return 137;
+        }
+        supervisor.conclude(own).unwrap_or(1)
+    }
+
+    /// Starts one of the jobs that wait, if there is one.
+    fn start_any(&mut self) {
+        let stages: Vec<Stage> =
+            self.model.queue().entries.iter().map(|entry| entry.stage).collect();
+        let waiting: Vec<usize> =
+            (0..stages.len()).filter(|&id| stages[id] == Stage::Pending).collect();
+        if !waiting.is_empty() {
+            let id = pick(&mut self.random, &waiting);
+            self.start(id);
+        }
+    }
+}
+
+#[test]
+fn no_result_is_lost_no_cancel_undone_and_every_run_ends() {
+    cases_apart(200, |random| {
+        let dir = tempfile::tempdir().unwrap();
+        let model = Model(Arc::new(Mutex::new(Queue {
+            random: random.fork(),
+            entries: Vec::new(),
+            refuses_requeue: random.u8(..3) == 0,
+            is_stormy: true,
+            is_down: false,
+            cancelled: None,
+            requeues: 0,
+            story: Vec::new(),
+        })));
+        let options = Settings {
+            resumable: Some(random.bool()),
+            retries: Some(random.u32(..2)),
+            ..Settings::default()
+        };
+        let job = stored_job(&Folder::new(dir.path()).unwrap(), options, &model);
+        let mut run =
+            Run { job, model, random: random.fork(), is_cancelled: false, has_result: false };
+
+        let (mut first_outcome, storm) = (None, random.usize(2..12));
+        for round in 0..storm + 4 {
+            run.model.queue().is_stormy = round < storm;
+            match random.u8(..30) {
+                0 if round < storm => run.cancel(),
+                1..6 if round < storm => run.watch_in_vain(),
+                6..12 if round < storm => {}
+                _ => drop(run.watch()),
+            }
+            run.start_any();
+            let outcome = run.view().outcome().unwrap().map(|outcome| outcome.failure);
+            run.check(first_outcome.is_none() || outcome == first_outcome, "an outcome changed");
+            first_outcome = outcome;
+        }
+
+        let (state, cancelled) = (run.watch(), run.model.queue().cancelled);
+        run.check(state.is_finished(), "the run does not end");
+        run.check((state == State::Completed) == run.has_result, "a result was lost or made up");
+        let is_cancelled = run.is_cancelled || cancelled.is_some();
+        run.check(state != State::Cancelled || is_cancelled, "nobody cancelled it");
+        let requeues = run.model.queue().requeues;
+        run.check(requeues <= 1, "the last attempt had two successors");
+        let is_left = run.model.queue().entries.iter().any(|entry| entry.stage == Stage::Pending);
+        run.check(!is_left, "a job is left in the queue");
+    });
+}
