@@ -88,4 +88,14 @@ mod tests {
             assert!(text.parse::<Indices>().is_err(), "{text}");
         }
     }
+
+    #[test]
+    fn fuzz_the_numbers() {
+        // Ranges that overlap are sorted as numbers.
+        sendoff_testing::fuzz(&["0-99", "9, 1-2%2", "0-10:4,1"], 24 * MAX_ITEMS as u64, |text| {
+            let Ok(indices) = text.parse::<Indices>() else { return };
+            let distinct: std::collections::HashSet<u64> = indices.iter().take(1000).collect();
+            assert_eq!(distinct.len(), indices.len().min(1000));
+        });
+    }
 }

@@ -2,10 +2,12 @@
 //!
 //! An error's text follows the file's name.
 
-use std::{borrow::Cow, collections::BTreeMap};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, HashMap, HashSet},
+};
 
 use chardetng::EncodingDetector;
-use csv::StringRecord;
 use encoding_rs::{Encoding, UTF_8};
 use sendoff::Value;
 use serde_json::value::RawValue;
@@ -22,8 +24,8 @@ pub struct Rows {
 
 struct Row {
     line: usize,
-    /// By column. A line of JSON may lack some.
-    cells: Vec<Option<String>>,
+    /// Each with its column, and in their order. A line of JSON may lack most.
+    cells: Vec<(usize, String)>,
     /// For a line of JSON, its values with their types.
     typed: Option<Value>,
 }
@@ -77,19 +79,22 @@ impl Rows {
 
     fn of_json(text: &str) -> Result<Self, String> {
         let (mut columns, mut rows) = (Vec::<String>::new(), Vec::new());
+        let mut known = HashMap::new();
         for (line, text) in (1..).zip(text.lines()).filter(|(_, text)| !text.trim().is_empty()) {
             let refuse = |why: serde_json::Error| {
                 let why = why.to_string().replace(" at line 1 column ", " at column ");
                 format!(", line {line}: {why}; JSON Lines has one whole object on each line")
             };
             let fields: BTreeMap<String, &RawValue> = serde_json::from_str(text).map_err(refuse)?;
-            let new: Vec<_> =
-                fields.keys().filter(|name| !columns.contains(name)).cloned().collect();
-            columns.extend(new);
-            let as_typed = |raw: &&RawValue| {
-                serde_json::from_str(raw.get()).unwrap_or_else(|_| raw.get().to_owned())
+            let cell = |(name, raw): (String, &RawValue)| {
+                let column = *known.entry(name).or_insert_with_key(|name| {
+                    columns.push(name.clone());
+                    columns.len() - 1
+                });
+                (column, serde_json::from_str(raw.get()).unwrap_or_else(|_| raw.get().to_owned()))
             };
-            let cells = columns.iter().map(|name| fields.get(name).map(as_typed)).collect();
+            let mut cells: Vec<(usize, String)> = fields.into_iter().map(cell).collect();
+            cells.sort_unstable();
             rows.push(Row {
                 line,
                 cells,
@@ -108,23 +113,23 @@ impl Rows {
         let delimiter = delimiter.or(hint).map_or_else(|| delimiter_of(text), Ok)?;
         let mut records = records(text, delimiter)?.into_iter();
         let (header_line, header) = records.next().unwrap_or_default();
-        let names: Vec<&str> = header.iter().map(str::trim).collect();
+        let names: Vec<&str> = header.iter().map(|name| name.trim()).collect();
         let columns: Vec<String> =
             names.iter().filter(|name| !name.is_empty()).map(|name| name.to_string()).collect();
-        if let Some(at) = (1..columns.len()).find(|at| columns[..*at].contains(&columns[*at])) {
+        let mut seen = HashSet::new();
+        if let Some(name) = columns.iter().find(|name| !seen.insert(*name)) {
             return Err(format!(
-                ", line {header_line}, has two columns named {:?}; rename one",
-                columns[at]
+                ", line {header_line}, has two columns named {name:?}; rename one"
             ));
         }
         let width = names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
         // Where the header shows that ", " separates, that space is no part of a value.
         let is_spaced =
             width > 1 && header.iter().take(width).skip(1).all(|name| name.starts_with(' '));
-        let unspaced = |(at, cell): (usize, &str)| {
+        let unspaced = |(at, cell): (usize, &String)| {
             cell.strip_prefix(' ').filter(|_| is_spaced && at > 0).unwrap_or(cell).to_owned()
         };
-        let row = |(line, record): (usize, StringRecord)| {
+        let row = |(line, record): (usize, Record)| {
             if record.len() < width || record.iter().skip(width).any(|cell| !cell.trim().is_empty())
             {
                 return Err(format!(
@@ -142,7 +147,7 @@ impl Rows {
                 .map(unspaced)
                 .zip(&names)
                 .filter(|(_, name)| !name.is_empty());
-            Ok(Row { line, cells: named.map(|(cell, _)| Some(cell)).collect(), typed: None })
+            Ok(Row { line, cells: named.map(|(cell, _)| cell).enumerate().collect(), typed: None })
         };
         Ok(Self { columns, header_line, rows: records.map(row).collect::<Result<_, _>>()? })
     }
@@ -177,49 +182,57 @@ impl Rows {
 
     pub fn input(&self, row: usize) -> Value {
         let row = &self.rows[row];
-        row.typed.clone().unwrap_or_else(|| self.columns.iter().zip(row.cells.clone()).collect())
+        let named = row.cells.iter().map(|(column, cell)| (&self.columns[*column], cell.as_str()));
+        row.typed.clone().unwrap_or_else(|| named.collect())
     }
 }
 
 impl Row {
     fn cell(&self, column: usize) -> Option<&str> {
-        self.cells.get(column)?.as_deref()
+        let at = self.cells.binary_search_by_key(&column, |(column, _)| *column).ok()?;
+        Some(&self.cells[at].1)
     }
 }
 
-fn reader(text: &str, delimiter: u8) -> csv::Reader<&[u8]> {
+type Record = Vec<String>;
+
+/// Each record, with the line that it starts on.
+fn split(text: &str, delimiter: u8) -> impl Iterator<Item = (usize, Record)> {
     let mut builder = csv::ReaderBuilder::new();
-    builder.has_headers(false).flexible(true).delimiter(delimiter).from_reader(text.as_bytes())
+    builder.has_headers(false).flexible(true).delimiter(delimiter);
+    // One record is reused, since a clone keeps room for the widest so far.
+    let (mut reader, mut record) = (builder.from_reader(text.as_bytes()), csv::ByteRecord::new());
+    std::iter::from_fn(move || {
+        // Nothing fails where bytes come from memory and a record may have any width.
+        reader.read_byte_record(&mut record).ok().filter(|has_read| *has_read)?;
+        let (line, byte) = record.position().map_or((1, 0), |at| (at.line(), at.byte()));
+        let skipped = text.bytes().skip(byte as usize).take_while(|byte| *byte == b'\n').count();
+        let cells = record.iter().map(|cell| String::from_utf8_lossy(cell).into_owned());
+        Some((line as usize + skipped, cells.collect()))
+    })
 }
 
-fn is_blank(record: &StringRecord) -> bool {
+fn is_blank(record: &Record) -> bool {
     record.iter().all(|cell| cell.trim().is_empty())
 }
 
-/// The records that are not blank, each with the line that it starts on.
-fn records(text: &str, delimiter: u8) -> Result<Vec<(usize, StringRecord)>, String> {
+/// The records that are not blank.
+fn records(text: &str, delimiter: u8) -> Result<Vec<(usize, Record)>, String> {
     // The parser takes all that follows an open quote as one value, and then this mark too.
     let marked = format!("{text}\n\0");
-    let mut records = Vec::new();
-    for record in reader(&marked, delimiter).into_records() {
-        let record = record.map_err(|why| format!(": {why}"))?;
-        let (line, byte) = record.position().map_or((1, 0), |at| (at.line(), at.byte()));
-        let skipped = marked.bytes().skip(byte as usize).take_while(|byte| *byte == b'\n').count();
-        records.push((line as usize + skipped, record));
-    }
+    let mut records: Vec<_> = split(&marked, delimiter).filter(|(_, it)| !is_blank(it)).collect();
     match records.pop() {
-        Some((line, last)) if last != vec!["\0"] => Err(format!(
+        Some((line, last)) if last != ["\0"] => Err(format!(
             ", line {line}, opens a quote that is never closed; write a quote inside a value as \"\""
         )),
-        _ => Ok(records.into_iter().filter(|(_, record)| !is_blank(record)).collect()),
+        _ => Ok(records),
     }
 }
 
 /// The delimiter that splits the header. If several do, the one that splits every row alike.
 fn delimiter_of(text: &str) -> Result<u8, String> {
     let widths = |delimiter| {
-        let records = reader(text, delimiter).into_records().flatten();
-        records.filter(|record| !is_blank(record)).map(|record| record.len())
+        split(text, delimiter).filter(|(_, it)| !is_blank(it)).map(|(_, record)| record.len())
     };
     let splits_header = |delimiter: &u8| widths(*delimiter).next().is_some_and(|width| width > 1);
     let splits_all = |delimiter: &u8| widths(*delimiter).min() == widths(*delimiter).max();
@@ -312,5 +325,54 @@ mod tests {
             let refusal = read(text.as_bytes()).unwrap_err();
             assert!(refusal.starts_with(said), "{text:?}: {refusal}");
         }
+    }
+
+    #[test]
+    fn memory_does_not_grow_with_rows_times_columns() {
+        let new_keys: String = (0..3000).map(|key| format!("{{\"k{key}\":1}}\n")).collect();
+        let header: String = (0..3000).map(|column| format!("c{column},")).collect();
+        for (text, is_sound) in [(new_keys, true), (header + &"\n1".repeat(3000), false)] {
+            let peak = sendoff_testing::peak_bytes(|| {
+                assert_eq!(Rows::parse(&text, None).is_ok(), is_sound)
+            });
+            assert!(peak < 8 << 20, "{peak}");
+        }
+    }
+
+    #[test]
+    fn any_value_in_quotes_is_read_as_it_is() {
+        sendoff_testing::cases(500, |random| {
+            let value = sendoff_testing::text(random).replace(['\0', '\r'], "");
+            let (quoted, d) = (
+                value.replace('"', "\"\""),
+                char::from(sendoff_testing::pick(random, &DELIMITERS)),
+            );
+            for text in
+                [format!("a{d}b\n1{d}\"{quoted}\"\n"), json!({"a": "1", "b": value}).to_string()]
+            {
+                assert_eq!(read(text.as_bytes()).unwrap(), [json!({"a": "1", "b": value})]);
+            }
+        });
+    }
+
+    #[test]
+    fn fuzz_the_files() {
+        let samples: [&[u8]; 5] = [
+            b"lr,name\n0.010,\"a, \"\"b\"\"\"\n007,c\n",
+            b"\xef\xbb\xbfsep=;\r\nlr; caf\xc3\xa9;\r\n1; 2;\r\n;;\r\n",
+            b"lr\tcaf\xe9\r1\tcr\xe8me\r",
+            b"\xff\xfea\0,\0b\0\n\x001\0,\x002\0",
+            b"{\"lr\": 1e-3, \"v\": [1, {\"s\": \"a\\tb\"}]}\n\n{\"lr\": null}\n",
+        ];
+        sendoff_testing::fuzz_bytes(&samples, 0, |bytes| {
+            match decode(bytes, None, "it").and_then(|text| Rows::parse(&text, None)) {
+                Ok(rows) => {
+                    let is_whole = rows.require(0..rows.columns.len().min(3)).is_ok();
+                    assert!(is_whole || rows.rows[0].typed.is_some());
+                    assert!(rows.input(rows.len() - 1).is_object());
+                }
+                Err(refusal) => assert!(refusal.contains("; "), "no cure in {refusal:?}"),
+            }
+        });
     }
 }

@@ -141,4 +141,27 @@ mod tests {
             assert_eq!(fill(&format!("x={{{name}}}")), Err(name.into()));
         }
     }
+
+    #[test]
+    fn fuzz_the_words() {
+        let columns = ["lr", "größe (m)", "0"].map(String::from);
+        let samples = ["--lr={lr}", "{index}{größe (m)}/{0}", r#"{{lr}} ${lr} {"a":{index}}"#];
+        sendoff_testing::fuzz_bytes(&samples, 0, |word| {
+            let word = [OsString::from_vec(word.into())];
+            let Ok(template) = Template::new(&word, &columns) else { return };
+            let filled = template.fill(7, |_| "{index}");
+            assert!(
+                template.varies() || word[0].display().to_string().contains("{{") || filled == word
+            );
+        });
+    }
+
+    #[test]
+    fn any_value_is_passed_on_as_it_is() {
+        let template = Template::new(&["<{a}>".into()], &["a".into()]).unwrap();
+        sendoff_testing::cases(1000, |random| {
+            let value = sendoff_testing::text(random);
+            assert_eq!(template.fill(0, |_| &value), [OsString::from(format!("<{value}>"))]);
+        });
+    }
 }
