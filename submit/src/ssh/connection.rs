@@ -32,6 +32,8 @@ const PATIENCE: Duration = Duration::from_secs(600);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// How many lines of ssh's standard error an error quotes.
 const QUOTED_LINES: usize = 10;
+/// A longer one counts as several.
+const LONGEST_LINE: u64 = 16 << 10;
 
 pub(super) struct Connection {
     pub login: String,
@@ -236,7 +238,9 @@ fn end_when_dead(mut ssh: Child, has_stopped_reading: &mpsc::Receiver<()>, moved
 
 /// Passes on the agent's notices, and keeps the end of all else for an error message.
 fn listen(errors: impl Read, said: &Mutex<VecDeque<String>>) {
-    for line in BufReader::new(errors).split(b'\n').map_while(io::Result::ok) {
+    let mut errors = BufReader::new(errors);
+    let next = || errors.by_ref().take(LONGEST_LINE).split(b'\n').next()?.ok();
+    for line in std::iter::from_fn(next) {
         let line = String::from_utf8_lossy(&line).trim_end().to_owned();
         match line.strip_prefix("sendoff: ") {
             Some(notice) => sendoff_store::info!("{notice}"),
@@ -248,5 +252,18 @@ fn listen(errors: impl Read, said: &Mutex<VecDeque<String>>) {
                 }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_without_an_end_is_not_kept_whole() {
+        let (noise, said) = (io::repeat(b'x').take(8 << 20), Mutex::default());
+        let peak = sendoff_testing::peak_bytes(|| listen(noise.chain(&b"\nlast\n"[..]), &said));
+        assert!(peak < 1 << 20, "{peak}");
+        assert_eq!(lock(&said).back().unwrap(), "last");
     }
 }

@@ -97,3 +97,65 @@ pub(super) fn read_frame(mut from: impl Read) -> io::Result<(u64, Vec<u8>)> {
         false => Err(io::ErrorKind::UnexpectedEof.into()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use sendoff_backend::Settings;
+    use sendoff_testing::fuzz_bytes;
+
+    use super::*;
+    use crate::Options;
+
+    /// A decoder may reserve 1 MiB for each list or string whose length it is told.
+    const ALLOWANCE: u64 = 8 << 20;
+
+    fn requests() -> Vec<Vec<u8>> {
+        let address = || Address { folder: "logs".into(), id: sendoff_store::id::generate() };
+        let settings = Settings::from(Options::new().name("a").component(Options::new().cpus(2)));
+        let place = Place { folder: "logs".into(), backend: None, settings };
+        let request = Request::Errand(place.into(), Errand::Find("name".into())).into();
+        let requests = [
+            Request::Once { folder: "logs".into(), token: "token".into(), request },
+            Request::Outcomes(address(), 0..9, 0),
+            Request::Poll(vec![(address(), vec![0..1, 5..u64::MAX])]),
+        ];
+        requests.iter().map(|request| encode(request).unwrap()).collect()
+    }
+
+    #[test]
+    fn fuzz_the_frames() {
+        let mut stream = Vec::new();
+        (1..)
+            .zip(requests())
+            .for_each(|(at, body)| write_frame(&mut stream, at, &body[..20]).unwrap());
+        fuzz_bytes(&[stream], 0, |stream| {
+            let (mut rest, mut again) = (stream, Vec::new());
+            while let Ok((number, body)) = read_frame(&mut rest) {
+                write_frame(&mut again, number, &body).unwrap();
+            }
+            assert!(stream.starts_with(&again));
+        });
+    }
+
+    #[test]
+    fn fuzz_the_requests_and_replies() {
+        let failed = error::failed(Failure::Task { chain: vec!["why".into()] }, "it failed");
+        let replies: [Reply; 2] = [Ok(vec![1, 2, 3].into()), Err(failed.into())];
+        let samples = [requests(), replies.map(|reply| encode(&reply).unwrap()).into()].concat();
+        fuzz_bytes(&samples, ALLOWANCE, |body| {
+            let errors = [decode::<Request>(body).err(), decode::<Reply>(body).err()];
+            assert!(errors.iter().flatten().all(|error| error.kind() == ErrorKind::Data));
+        });
+    }
+
+    #[test]
+    fn a_request_that_nests_without_end_is_garbled() {
+        let once = &requests()[0];
+        let inner = once.windows(7).position(|key| key == b"request").unwrap() + 7;
+        let nested = [&once[..inner].repeat(100_000), &once[inner..]].concat();
+        assert_eq!(
+            decode::<Request>(&nested).err().map(|error| error.kind()),
+            Some(ErrorKind::Data)
+        );
+    }
+}
