@@ -22,3 +22,4 @@ mod ranks;
 mod retries;
 mod storage;
 mod surroundings;
+mod text;

@@ -17,6 +17,7 @@ mod doctor;
 mod faults;
 mod maps;
 mod outside;
+mod pitfalls;
 mod pool;
 mod preemption;
 mod site_limits;

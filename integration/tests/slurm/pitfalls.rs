@@ -1,0 +1,90 @@
+//! Faults in docs/faults.md that no other test shows.
+
+use std::fs;
+
+use sendoff::{Failure, Options, State, task};
+use sendoff_integration::{
+    Bed,
+    probe::{assert_says, echo, failure_of, refusal},
+    slurm,
+    submitter::{self, intercept},
+    until,
+};
+
+use crate::{SUBMITTER, field};
+
+#[test]
+fn a_job_learns_its_back_end_from_its_folder() -> anyhow::Result<()> {
+    let bed = Bed::new("local");
+    let names = ["SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_PROCID", "FLUX_TASK_RANK"];
+    let options = names.into_iter().fold(Options::new(), |options, name| options.env(name, "7"));
+    let job = bed.with(options).submit(task!(|ctx| Ok((ctx.attempt(), ctx.rank()))))?;
+    assert_eq!(job.result()?, (1, 0));
+    Ok(())
+}
+
+on_slurm! {
+    // One real cluster can neither name another nor forget a job that waits.
+    fn a_failing_sacct_on_a_named_cluster_fails_no_job() {
+        let bed = Bed::new("slurm");
+        let asked = |name: &str| fs::read_to_string(bed.path(name)).unwrap_or_default();
+        let record = |name: &str| format!(r#"echo "$*" >>'{}'"#, bed.path(name).display());
+        intercept(&bed, "sbatch", r#"echo "$(real "$@");far""#);
+        intercept(&bed, "squeue", &record("squeue"));
+        let down = "echo 'sacct: error: Problem talking to the database: Connection refused' >&2; exit 1";
+        let path = intercept(&bed, "sacct", &format!("{}; {down}", record("sacct")));
+        let mut command = submitter::command(SUBMITTER, &bed.with(Options::new().hold(true)), "wait");
+        let (mut process, job) = submitter::start(&bed, command.env("PATH", path));
+        until("it has asked twice", || asked("sacct").lines().count() >= 2);
+        for call in asked("squeue").lines().chain(asked("sacct").lines()) {
+            assert_says(call, &["--clusters=far"]);
+        }
+        fs::write(bed.path("gate"), "")?;
+        slurm(&["scontrol", "release", &job.scheduler_id()?.unwrap()]);
+        assert!(process.wait()?.success());
+        assert_eq!(job.result()?, 12);
+        Ok(())
+    }
+
+    fn a_signal_before_the_handlers_costs_nothing_and_none_is_left_ignored() {
+        let bed = Bed::new("slurm");
+        let slow = Options::new().setup("test -e began || { touch began; sleep 600; }").teardown("true");
+        let job = bed.with(slow).command(["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"])?;
+        until("its setup runs", || bed.path("began").exists());
+        slurm(&["scontrol", "requeue", &job.scheduler_id()?.unwrap()]);
+        job.result()?;
+        assert_eq!((field(&job, "RestartCnt")?, job.info()?.attempts), ("1".into(), 1));
+        let masks = job.stdout()?;
+        let has_term = |line: &str| u64::from_str_radix(&line[8..], 16).unwrap() >> (15 - 1) & 1 == 1;
+        assert_eq!(masks.lines().map(has_term).collect::<Vec<_>>(), [false, false], "{masks}");
+        Ok(())
+    }
+
+    fn a_library_that_a_node_cannot_load_is_named() {
+        let bed = Bed::new("slurm");
+        fs::write(bed.path("libgcc_s.so.1"), "")?;
+        // For the step alone, since srun must still start.
+        let broken = format!("--export=ALL,LD_LIBRARY_PATH={}", bed.path("").display());
+        let job = bed.with(Options::new().srun_args([broken])).submit(echo(1))?;
+        assert!(matches!(failure_of(&job), Failure::Launch { .. }));
+        assert_says(&refusal(job.result()), &["libgcc_s.so.1", &field(&job, "BatchHost")?]);
+        Ok(())
+    }
+}
+
+mod admin {
+    use super::*;
+
+    on_slurm! {
+        fn a_job_that_is_moved_to_another_partition_is_not_lost() {
+            let bed = Bed::new("slurm");
+            let job = bed.with(Options::new().hold(true)).submit(echo(1))?;
+            let id = job.scheduler_id()?.unwrap();
+            assert_ne!(field(&job, "Partition")?, "low");
+            slurm(&["scontrol", "update", &format!("JobId={id}"), "Partition=low", "StartTime=now+1day"]);
+            slurm(&["scontrol", "release", &id]);
+            until("it is seen there", || job.state().unwrap() == State::Pending);
+            Ok(())
+        }
+    }
+}
