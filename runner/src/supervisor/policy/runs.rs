@@ -233,7 +233,8 @@ impl Run {
 #[test]
 fn no_result_is_lost_no_cancel_undone_and_every_run_ends() {
     cases_apart(200, |random| {
-        let dir = tempfile::tempdir().unwrap();
+        // In memory a commit is quick, and no watcher waits for files that show late.
+        let dir = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
         let model = Model(Arc::new(Mutex::new(Queue {
             random: random.fork(),
             entries: Vec::new(),
