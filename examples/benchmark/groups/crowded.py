@@ -39,6 +39,7 @@ def fill(folder: Path, model: str) -> list[str]:
     """Copies a finished job under other ids and times, since running so many takes an hour. Oldest first."""
     source = job_dir(folder, model)
     description = json.loads((source / "job.json").read_text())
+    del description["crc"]
     files = [path.relative_to(source) for path in files_in(source) if path.name != "job.json"]
     folders = sorted({parent for path in files for parent in path.parents})
     last, jobs = int(time.time()) // 4 * 4 - 4, []

@@ -33,7 +33,7 @@ fn every_character_arrives_unchanged_or_is_refused_by_name(bed: &Bed) -> Result<
     let expected = [bytes.clone(), bytes, value.into(), text.clone().into(), real_cwd];
     let expected: Vec<u8> =
         expected.into_iter().flat_map(|word| [word.into_vec(), vec![0]].concat()).collect();
-    for job in [plain, array.get(0)?] {
+    for job in [plain, array.get(0).unwrap()] {
         job.result()?;
         assert!(fs::read(job.paths()?.stdout)? == expected, "{:?}", job.stdout());
         assert!(job.paths()?.scheduler_log.unwrap().exists());

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use sendoff_backend::{End, Phase, Queued, Report, Status};
 use sendoff_store::{
     Cause, ErrorKind, Failure, Result, files,
+    folder::VISIBILITY_GRACE,
     journal::Ending,
     process::host,
     unit::{Attempt, Ban, Halt, Ticket},
@@ -17,8 +18,6 @@ use sendoff_store::{
 use super::{Next, StoredJob, View};
 use crate::tail;
 
-/// How long a network file system may hide what a job wrote before it ended.
-const VISIBILITY_GRACE: Duration = Duration::from_secs(30);
 /// How often in a row a job is submitted again because its scheduler failed to start it.
 const MAX_RELAUNCHES: u32 = 5;
 
@@ -286,6 +285,7 @@ impl StoredJob {
             (Some(End::Cancelled), _) => Failure::Cancelled,
             (Some(End::TimedOut), _) => Failure::TimedOut,
             (Some(End::OutOfMemory), _) => Failure::OutOfMemory,
+            (Some(End::Exited(137)), _) => Failure::Signal { signal: 9 },
             (Some(End::NeverStarted), Some(said)) if !said.is_empty() => launch(said),
             (Some(End::NeverStarted), _) => launch("the scheduler gave up on starting it".into()),
             (_, Some(said)) if said.is_empty() => {

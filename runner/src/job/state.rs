@@ -42,6 +42,7 @@ impl fmt::Display for State {
     }
 }
 
+#[doc(hidden)]
 impl From<Verdict> for State {
     fn from(verdict: Verdict) -> Self {
         match verdict {

@@ -74,7 +74,9 @@ pub(crate) fn serve() -> Result<i32> {
         while let Ok((number, body)) = wire::read_frame(&mut from) {
             let reply = move |answer: Result<Vec<u8>>| {
                 let reply: Reply = answer.map(Into::into).map_err(Into::into);
-                let _ = encode(&reply).map(|reply| send(number, &reply));
+                // An answer that is too large is still answered, or the caller would wait for ever.
+                let body = encode(&reply).or_else(|why| encode(&Reply::Err(why.into())));
+                let _ = body.map(|body| send(number, &body));
             };
             let work =
                 move || reply(wire::decode(&body).and_then(|request| agent.answer(request, false)));

@@ -139,7 +139,7 @@ mod tests {
 
     #[test]
     fn fuzz_the_requests_and_replies() {
-        let failed = error::failed(Failure::Task { chain: vec!["why".into()] }, "it failed");
+        let failed = error::failed(Failure::Task { chain: vec!["why".into()] }, "it failed".into());
         let replies: [Reply; 2] = [Ok(vec![1, 2, 3].into()), Err(failed.into())];
         let samples = [requests(), replies.map(|reply| encode(&reply).unwrap()).into()].concat();
         fuzz_bytes(&samples, ALLOWANCE, |body| {
