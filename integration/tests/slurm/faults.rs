@@ -121,8 +121,9 @@ mod admin {
         fn a_job_that_cannot_open_its_log_never_started() {
             let (bed, node) = (Bed::new("slurm"), Nodes::take(1));
             let job = bed.with(node.high().hold(true)).submit(echo(1))?;
-            // So it is on a node that does not have the folder.
-            fs::remove_dir(job.paths()?.scheduler_log.unwrap().parent().unwrap())?;
+            // A file in its way, since a newer Slurm makes a log's missing folder.
+            let logs = job.paths()?.scheduler_log.unwrap().parent().unwrap().to_owned();
+            fs::remove_dir(&logs).and(fs::write(&logs, ""))?;
             job.release()?;
             assert!(matches!(failure_of(&job), Failure::Launch { .. }));
             assert_says(&refusal(job.result()), &["file system that the nodes share"]);

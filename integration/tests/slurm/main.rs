@@ -15,6 +15,7 @@ mod cli;
 mod deadlines;
 mod doctor;
 mod faults;
+mod life;
 mod maps;
 mod outside;
 mod pitfalls;
@@ -38,4 +39,3 @@ fn await_the_end_in_slurm<R>(job: &sendoff::Job<R>) -> anyhow::Result<String> {
         Some(field(job, "State").unwrap()).filter(|state| ends.contains(&state.as_str()))
     }))
 }
-mod life;

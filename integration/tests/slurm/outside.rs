@@ -70,7 +70,8 @@ on_slurm! {
         let (good, bad) = (bed.submit(echo(1))?, bed.command(["sh", "-c", "exit 7"])?);
         assert_eq!(await_the_end_in_slurm(&good)?, "COMPLETED");
         assert_eq!(await_the_end_in_slurm(&bad)?, "FAILED");
-        assert_eq!(field(&bad, "exit_code")?, (7 << 8).to_string());
+        let shown = slurm(&["scontrol", "show", "job", &bad.scheduler_id()?.unwrap()]);
+        assert!(shown.contains(" ExitCode=7:0"), "{shown}");
         Ok(())
     }
 }

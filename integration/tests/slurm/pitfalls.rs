@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use sendoff::{Failure, Options, State, task};
+use sendoff::{Failure, Options, task};
 use sendoff_integration::{
     Bed,
     probe::{assert_says, echo, failure_of, refusal},
@@ -76,14 +76,17 @@ mod admin {
     use super::*;
 
     on_slurm! {
+        // Slurm moves it, since without accounting 26.05 refuses `scontrol update Partition=`.
         fn a_job_that_is_moved_to_another_partition_is_not_lost() {
             let bed = Bed::new("slurm");
-            let job = bed.with(Options::new().hold(true)).submit(echo(1))?;
-            let id = job.scheduler_id()?.unwrap();
-            assert_ne!(field(&job, "Partition")?, "low");
-            slurm(&["scontrol", "update", &format!("JobId={id}"), "Partition=low", "StartTime=now+1day"]);
-            slurm(&["scontrol", "release", &id]);
-            until("it is seen there", || job.state().unwrap() == State::Pending);
+            let slow = Options::new().setup("until [ -e gate ]; do sleep 0.2; done");
+            let job = bed.with(slow.partition("low,main").constraint("volta").hold(true)).submit(echo(1))?;
+            assert!(field(&job, "Partition")?.contains("low"));
+            job.release()?;
+            until("it is seen at work", || job.info().unwrap().scheduler_state.as_deref() == Some("RUNNING"));
+            assert_eq!(field(&job, "Partition")?, "main");
+            fs::write(bed.path("gate"), "")?;
+            assert_eq!(job.result()?, 1);
             Ok(())
         }
     }

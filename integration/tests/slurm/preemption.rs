@@ -3,11 +3,13 @@
 use std::time::SystemTime;
 
 use anyhow::Result;
-use sendoff::{Cause, EventKind, Failure, Job, Options, State, Task, task};
+use sendoff::{Cause, Failure, Job, Options, State, Task, task};
 use sendoff_integration::{
     Bed, Nodes,
     probe::{Probe, failure_of, interruptions},
-    slurm, submitter, until,
+    slurm,
+    story::story,
+    submitter, until,
 };
 
 /// A job that is at work on a node, and the job that has been sent to take it.
@@ -181,7 +183,9 @@ mod admin {
             })?;
             assert_eq!(contest.low.result()?, 1);
             contest.assert_it_stays_down()?;
-            assert!(contest.low.events()?.iter().all(|event| event.event != EventKind::Requeue));
+            // A newer Slurm requeues whatever ends in its grace time, and the history says so.
+            let told = story(&contest.low.events()?);
+            assert_eq!(told.trim_end_matches(" requeue"), "queue start interrupt finish:completed");
             Ok(())
         }
     }

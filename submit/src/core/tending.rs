@@ -169,14 +169,14 @@ impl Ward {
             seen.push(Seen { job: &core.job, view, queued: now, report });
         }
         apply(&mut seen)?;
-        let had_units = !self.units.is_empty();
+        let may_be_open = !self.units.is_empty() || self.failures > 0;
         for seen in seen {
             match seen.view.is_finished() {
                 true => self.units.remove(&seen.view.index),
                 false => self.units.insert(seen.view.index, (seen.queued, seen.report)),
             };
         }
-        if had_units && self.units.is_empty() && core.job.is_packed() {
+        if may_be_open && self.units.is_empty() && core.job.is_packed() {
             // The last worker may have died between its own outcome and that of its pass.
             let passes = core.job.packed().passes()?.to_vec();
             passes.iter().try_for_each(|pass| core.job.close_if_over(pass.workers.start))?;

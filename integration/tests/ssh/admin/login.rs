@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    net::{TcpListener, TcpStream},
+    net::TcpListener,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::{Child, Command},
@@ -14,7 +14,7 @@ use nix::{
     unistd::Pid,
 };
 use sendoff::{Executor, Options};
-use sendoff_integration::{Bed, setting, until};
+use sendoff_integration::{Bed, setting, until, until_some};
 
 /// The client's side.
 pub struct Login {
@@ -81,6 +81,20 @@ impl Drop for Sshd {
     }
 }
 
+/// `None` if another process was quicker to take the port.
+fn listen(dir: &Path) -> Result<Option<(Sshd, u16)>> {
+    let (port, log) =
+        (TcpListener::bind("127.0.0.1:0")?.local_addr()?.port(), dir.join("sshd.log"));
+    let mut command = Command::new("/usr/sbin/sshd");
+    command.args(["-D", "-p", &port.to_string(), "-f"]).arg(dir.join("sshd_config"));
+    let mut sshd = Sshd(command.arg("-E").arg(&log).spawn()?);
+    let said = || fs::read_to_string(&log).unwrap_or_default();
+    let listens = || said().contains("Server listening");
+    until("sshd listens or leaves", || listens() || sshd.0.try_wait().unwrap().is_some());
+    ensure!(listens() || said().contains("already in use"), "sshd did not start: {}", said());
+    Ok(listens().then_some((sshd, port)))
+}
+
 fn start_sshd(dir: &Path) -> Result<Sshd> {
     for key in ["host", "user"] {
         ensure!(
@@ -91,7 +105,7 @@ fn start_sshd(dir: &Path) -> Result<Sshd> {
                 .success()
         );
     }
-    let (d, port) = (dir.display(), TcpListener::bind("127.0.0.1:0")?.local_addr()?.port());
+    let d = dir.display();
     fs::create_dir_all("/run/sshd").and(fs::create_dir_all(dir.join("home")))?;
     fs::write(dir.join("banner"), "Authorised use only.\n")?;
     // It prints without a newline, and reads what it can, as careless start-up files do.
@@ -107,10 +121,11 @@ fn start_sshd(dir: &Path) -> Result<Sshd> {
         ),
     );
     let server = format!(
-        "ListenAddress 127.0.0.1:{port}\nHostKey {d}/host\nAuthorizedKeysFile {d}/user.pub\nStrictModes no\nPidFile none\n\
+        "ListenAddress 127.0.0.1\nHostKey {d}/host\nAuthorizedKeysFile {d}/user.pub\nStrictModes no\nPidFile none\n\
          PasswordAuthentication no\nKbdInteractiveAuthentication no\nBanner {d}/banner\nForceCommand {d}/shell\n"
     );
     fs::write(dir.join("sshd_config"), server)?;
+    let (sshd, port) = until_some("sshd has a port", || listen(dir).unwrap());
     fs::write(
         dir.join("known"),
         format!("[127.0.0.1]:{port} {}", fs::read_to_string(dir.join("host.pub"))?),
@@ -125,16 +140,6 @@ fn start_sshd(dir: &Path) -> Result<Sshd> {
         &format!("echo $$ >>{d}/pids; exec /usr/bin/ssh -F {d}/config \"$@\""),
     );
 
-    let mut sshd = Command::new("/usr/sbin/sshd");
-    let sshd = Sshd(
-        sshd.arg("-D")
-            .arg("-f")
-            .arg(dir.join("sshd_config"))
-            .arg("-E")
-            .arg(dir.join("sshd.log"))
-            .spawn()?,
-    );
-    until("sshd listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
     Ok(sshd)
 }
 
