@@ -24,13 +24,10 @@ mod admin {
                 Path::new(&setting("CLUSTER").unwrap()).join(format!("run/slurmd-{node}.pid"));
             let outage = Self(node, Pid::from_raw(fs::read_to_string(file)?.trim().parse()?));
             kill(outage.1, Signal::SIGSTOP)?;
-            slurm(&[
-                "scontrol",
-                "update",
-                &format!("NodeName={node}"),
-                "State=DOWN",
-                "Reason=test",
-            ]);
+            // Drained too, or an answer that it gave just before would return it to service.
+            for state in ["State=DRAIN", "State=DOWN"] {
+                slurm(&["scontrol", "update", &format!("NodeName={node}"), state, "Reason=test"]);
+            }
             Ok(outage)
         }
     }

@@ -185,7 +185,8 @@ mod admin {
             contest.assert_it_stays_down()?;
             // A newer Slurm requeues whatever ends in its grace time, and the history says so.
             let told = story(&contest.low.events()?);
-            assert_eq!(told.trim_end_matches(" requeue"), "queue start interrupt finish:completed");
+            let own = told.trim_end_matches(" requeue start finish:completed");
+            assert_eq!(own, "queue start interrupt finish:completed");
             Ok(())
         }
     }

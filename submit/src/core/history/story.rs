@@ -138,6 +138,15 @@ impl<'a> Story<'a> {
         (told.event.cause, told.is_alone) = (cause, is_alone);
     }
 
+    /// Whether it is of a worker that started just as its map was done, which nobody cancelled.
+    fn was_dismissed(&self, attempt: &Attempt) -> Result<bool> {
+        if !self.view.listing.has::<Outcome>(attempt.run) {
+            return Ok(false);
+        }
+        let outcome: Outcome = self.view.unit.read(attempt.run)?;
+        Ok(outcome.failure.is_none() && outcome.attempt < Some(attempt.number))
+    }
+
     /// Tells an attempt, and gives what interrupted it if it was not requeued.
     ///
     /// `sequel` is when the run was next known to wait or to start, and whether it was held.
@@ -154,6 +163,7 @@ impl<'a> Story<'a> {
         for line in &journal.0 {
             match line.entry {
                 Entry::Checkpoint => _ = self.add(Checkpoint, line.time, State::Running, ""),
+                Entry::Interrupt { cause: Cause::Cancelled } if self.was_dismissed(attempt)? => {}
                 Entry::Interrupt { cause } => {
                     let told = self.add(Interrupt, line.time, State::Running, &cause.to_string());
                     told.event.cause = Some(cause);
