@@ -55,7 +55,12 @@ impl Nodes {
         let mut free = waited.unwrap().0;
         let taken = free.len().checked_sub(count).map(|kept| free.split_off(kept));
         drop(free);
-        Self(taken.unwrap_or_else(|| panic!("{count} idle nodes did not come free")))
+        let nodes = Self(taken.unwrap_or_else(|| panic!("{count} idle nodes did not come free")));
+        // The test before may have left one completing, or not yet back from an outage.
+        let names = nodes.0.join(",");
+        let states = || slurm(&["sinfo", "-h", "-N", "-n", &names, "-o", "%t"]);
+        crate::until("the nodes are idle", || states().lines().all(|state| state == "idle"));
+        nodes
     }
 
     /// A job that fills the first node, in `partition`.
