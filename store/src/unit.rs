@@ -201,6 +201,10 @@ impl Unit {
         files::touch(&self.dir.join(format!("alone.{run}")))
     }
 
+    pub fn mark_halting(&self, attempt: u32) -> Result<()> {
+        files::touch(&self.dir.join(format!("halting.{attempt}")))
+    }
+
     pub fn mark_resumable(&self) -> Result<()> {
         files::touch(&self.dir.join(RESUMABLE))
     }
@@ -272,6 +276,11 @@ impl Listing {
     /// Whether the item was cancelled by itself, and not with its array.
     pub fn was_cancelled_alone(&self, run: u32) -> bool {
         self.0.contains(&format!("alone.{run}"))
+    }
+
+    /// Whether a rank has stopped, and will post its [`Halt`] once it knows why.
+    pub fn is_halting(&self, attempt: u32) -> bool {
+        self.0.contains(&format!("halting.{attempt}"))
     }
 
     pub fn is_resumable(&self) -> bool {

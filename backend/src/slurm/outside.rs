@@ -158,10 +158,7 @@ impl Backend for Slurm {
     }
 
     fn blames_itself(&self, log: &str) -> bool {
-        log.lines().filter_map(|line| line.strip_prefix("srun: error: ")).any(|error| {
-            error.starts_with("Task launch for")
-                || error.starts_with("Unable to") && parse::is_silence(error)
-        })
+        log.lines().any(parse::is_slurms_own_fault)
     }
 
     fn pace(&self) -> Duration {

@@ -150,9 +150,26 @@ pub(super) fn exit_code(text: &str) -> i32 {
     }
 }
 
+/// Whether a line of srun's says that it could not start a step through no fault of the job's.
+pub(super) fn is_slurms_own_fault(line: &str) -> bool {
+    let Some(error) = line.strip_prefix("srun: error: ") else { return false };
+    // Slurm can start a requeued job while it still counts its last launch as ending.
+    let is_passing = is_silence(error) || error.contains("already completing");
+    error.starts_with("Task launch for") || error.starts_with("Unable to") && is_passing
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_failed_launch_is_blamed_on_slurm_or_on_the_job() {
+        let blames = |why| {
+            is_slurms_own_fault(&format!("srun: error: Unable to create step for job 146: {why}"))
+        };
+        assert!(blames("Job/step already completing or completed"));
+        assert!(!blames("More processors requested than permitted"));
+    }
 
     #[test]
     fn receipts_are_found_among_notices() {

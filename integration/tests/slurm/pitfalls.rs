@@ -60,6 +60,23 @@ on_slurm! {
         Ok(())
     }
 
+    // A real controller cannot be made slow for one rank alone.
+    fn a_rank_that_waits_for_the_controller_is_still_the_cause() {
+        let bed = Bed::new("slurm");
+        let path = intercept(&bed, "squeue", r#"[ "$SLURM_PROCID" != 1 ] || sleep 4; real "$@""#);
+        let ranks = Options::new().tasks_per_node(2).env("PATH", path);
+        let job = bed.with(ranks).submit(task!(|ctx| {
+            if ctx.rank() == 1 {
+                fs::write("dying", "")?;
+                std::process::abort();
+            }
+            until("its peer dies", || fs::exists("dying").unwrap());
+            Err::<(), _>(anyhow::anyhow!("Broken pipe"))
+        }))?;
+        assert_eq!(failure_of(&job), Failure::Signal { signal: 6 });
+        Ok(())
+    }
+
     fn a_library_that_a_node_cannot_load_is_named() {
         let bed = Bed::new("slurm");
         fs::write(bed.path("libgcc_s.so.1"), "")?;

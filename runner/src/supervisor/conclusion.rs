@@ -10,7 +10,10 @@ use sendoff_store::{
 };
 
 use super::{Supervisor, TICK, complain, memory, policy::News};
-use crate::{job::Next, role::say};
+use crate::{
+    job::{Next, View},
+    role::say,
+};
 
 /// How long rank 0 waits for the others once one has stopped.
 pub(super) const STRAGGLERS: Duration = Duration::from_secs(75);
@@ -39,6 +42,11 @@ impl Supervisor<'_> {
         if self.look().is_ok_and(|view| self.is_superseded(&view)) {
             self.note(Entry::End { ending: Ending::Interrupted(Cause::NodeFailure), usage });
             return Ok(1);
+        }
+        let is_secondary = matches!(&own, Ending::Failed(failure) if !deference(failure).is_zero());
+        if self.brief.attempt.world_size > 1 && own != Ending::Completed && !is_secondary {
+            // Judging asks the scheduler, which can take longer than a peer's deference.
+            complain(self.unit.mark_halting(self.brief.attempt.number));
         }
         let mut ending = self.judge(own);
         if self.brief.attempt.world_size > 1 {
@@ -87,11 +95,23 @@ impl Supervisor<'_> {
         self.policy.judge(own)
     }
 
+    /// Waits that long, and then for a peer that has stopped and is still finding out why.
+    fn defer(&mut self, deference: Duration) {
+        std::thread::sleep(deference);
+        let (began, attempt) = (Instant::now(), self.brief.attempt.number);
+        let is_due =
+            |view: View| view.listing.is_halting(attempt) && !view.listing.has::<Halt>(attempt);
+        while !deference.is_zero() && began.elapsed() < STRAGGLERS && self.look().is_ok_and(is_due)
+        {
+            self.step(TICK);
+        }
+    }
+
     /// Posts this rank's ending if it is the first without a result. Rank 0 then waits for all.
     fn join_ranks(&mut self, own: Ending) -> Result<Ending> {
         let (attempt, rank) = (self.brief.attempt.clone(), self.brief.rank);
         if let Ending::Failed(failure) = &own {
-            std::thread::sleep(deference(failure));
+            self.defer(deference(failure));
         }
         if own != Ending::Completed {
             let node = attempt.hosts.get(rank.node_rank as usize).cloned().unwrap_or_default();

@@ -200,6 +200,7 @@ mod tests {
             job,
             rank: 0,
             pid: restarts,
+            birth: None,
             supervisor: 99,
             node,
             partition,

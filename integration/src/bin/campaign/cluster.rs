@@ -38,6 +38,12 @@ pub fn is_marked(ledger: &Ledger, pid: u32) -> bool {
     environment.split(|byte| *byte == 0).any(|entry| entry == wanted)
 }
 
+/// When a process began, in ticks. Pids come round again many times in one campaign.
+pub fn birth(pid: u32) -> Option<u64> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    stat.rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()
+}
+
 /// The campaign's processes, each with its command line.
 pub fn processes(ledger: &Ledger) -> Result<Vec<String>> {
     let pids =

@@ -185,6 +185,7 @@ fn victims(ledger: &Ledger, lines: &[Line]) -> Victims {
     }
     let mut running: Vec<_> = running
         .into_values()
+        .filter(|start| cluster::birth(start.pid) == start.birth)
         .filter(|start| cluster::is_marked(ledger, start.pid))
         .cloned()
         .collect();

@@ -28,6 +28,7 @@ pub struct Start {
     pub job: JobId,
     pub rank: u32,
     pub pid: u32,
+    pub birth: Option<u64>,
     pub supervisor: u32,
     pub node: String,
     pub partition: String,

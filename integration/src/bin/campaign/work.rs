@@ -21,6 +21,7 @@ use sendoff_integration::until_some;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    cluster,
     ledger::{Launch, Ledger, Line, Start},
     plan::Shape,
 };
@@ -101,6 +102,7 @@ impl Chore {
             job: ctx.job_id(),
             rank: ctx.rank(),
             pid: process::id(),
+            birth: cluster::birth(process::id()),
             supervisor: parent_id(),
             node: env::var("SLURMD_NODENAME")?,
             partition: env::var("SLURM_JOB_PARTITION")?,
