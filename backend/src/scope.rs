@@ -61,6 +61,7 @@ pub(crate) fn refuse_control(scheduler: &str, jobs: &[Queued], control: &Control
 pub(crate) fn refuse_fixed(scheduler: &str, rest: &Settings) -> Result<()> {
     match rest.names().join(", ") {
         fixed if fixed.is_empty() => Ok(()),
+        fixed if fixed == "hold" => Err(error::invalid("hold is no update; use hold or release")),
         fixed => Err(error::invalid(format!(
             "{fixed} cannot change in a queued {scheduler} job; cancel it and submit it again"
         ))),

@@ -99,7 +99,7 @@ const GROUPS: &[(&str, &[Flag])] = &[
         ("checkpoint_interval", "", TIME, "The time between a closure's periodic saves"),
         ("warning_lead", "", TIME, "How long before its limit it is signalled [default: 90s]"),
         ("max_timeouts", "", Count, "Requeues at the time limit [default: 3]"),
-        ("max_requeues", "", Count, "Preemptions and node failures that it survives [default: all]"),
+        ("max_requeues", "", Count, "Preemptions and node failures that it survives [default: any preemptions, 5 node failures]"),
         ("retries", "", Count, "Further tries after a failure"),
         ("requeue_on_exit", "", Codes, "Exit codes after which it is requeued"),
         ("hold_on_exit", "", Codes, "Exit codes after which it is requeued and held"),

@@ -85,7 +85,7 @@ impl fmt::Display for Failure {
             },
             Self::OutOfMemory => f.write_str("it ran out of memory; restart it with more"),
             Self::TimedOut => f.write_str(
-                "it reached its time limit; restart it with a longer timeout or a higher max_timeouts",
+                "it reached its time limit; restart it with a longer timeout, or with a higher max_timeouts if it checkpoints",
             ),
             Self::Preempted => f.write_str("it was preempted more often than max_requeues allows"),
             Self::Cancelled => f.write_str("it was cancelled"),

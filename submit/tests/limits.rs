@@ -1,4 +1,4 @@
-//! Each limit of docs/limits.md, just past it, in a process that has little memory and time.
+//! The limits of docs/limits.md, just past them, in a process that has little memory and time.
 
 mod common;
 
@@ -155,6 +155,7 @@ fn ranks_components_and_time() {
         let (new, slurm) = (Options::new, Executor::slurm(dir)?);
         let ranks = local(dir).with(new().tasks_per_node(1025)).command(["true"]);
         assert_refused(ranks, "at most 1024 ranks", "ask for fewer");
+        assert_refused(slurm.with(new().name("x".repeat(1025))).script(), "1024 bytes", "shorten");
         let components = (0..129).fold(new(), |job, _| job.component(new()));
         assert_refused(slurm.with(components).script(), "more than 128", "join those");
         let timeout = std::time::Duration::from_secs(i32::MAX as u64);

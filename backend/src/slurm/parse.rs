@@ -150,8 +150,12 @@ pub(super) fn exit_code(text: &str) -> i32 {
     }
 }
 
-/// Whether a line of srun's says that it could not start a step through no fault of the job's.
+/// Whether a line of a job's log says that its step failed through no fault of the job's.
 pub(super) fn is_slurms_own_fault(line: &str) -> bool {
+    // A node that comes back can be told to end a job's old launch, and kill its new one.
+    if line.contains("CANCELLED AT") && line.contains("DUE TO NODE FAILURE") {
+        return true;
+    }
     let Some(error) = line.strip_prefix("srun: error: ") else { return false };
     // Slurm can start a requeued job while it still counts its last launch as ending.
     let is_passing = is_silence(error) || error.contains("already completing");
@@ -169,6 +173,9 @@ mod tests {
         };
         assert!(blames("Job/step already completing or completed"));
         assert!(!blames("More processors requested than permitted"));
+        let ended = "slurmstepd-n5: error: *** STEP 593.0 ON n5 CANCELLED AT 2026-12-26T06:59:05";
+        assert!(is_slurms_own_fault(&format!("{ended} DUE TO NODE FAILURE, SEE SLURMCTLD LOG")));
+        assert!(!is_slurms_own_fault(&format!("{ended} ***")));
     }
 
     #[test]

@@ -102,6 +102,12 @@ impl SweepFlags {
             let line = rows.header_line;
             unknown(&name, &format!("{source}, line {line}, gives {}", columns.join(", ")))
         })?;
+        // As for xargs, whose input has no header. Here its first item would be taken for one.
+        if !template.varies() && words.iter().any(|word| word.to_string_lossy().contains("{}")) {
+            return Err(Error::usage(format!(
+                "{{}} names no column: begin {source} with a line of names, such as file, and write {{file}}"
+            )));
+        }
         rows.require(template.columns()).map_err(in_source)?;
         Ok(Sweep { template, items: Items::Rows(rows) })
     }

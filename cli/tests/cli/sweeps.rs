@@ -54,6 +54,7 @@ fn a_faulty_sweep_queues_nothing() {
         r#"
         sendoff submit --each ragged.csv -- echo {lr}
         sendoff submit --each good.csv -- echo {rate}
+        sendoff submit --each good.csv -- echo {}
         sendoff submit --each gap.jsonl -- echo {lr}
         sendoff submit --each missing.csv -- echo {lr}
         sendoff submit --each - -- echo {lr}

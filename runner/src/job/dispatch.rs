@@ -394,7 +394,7 @@ impl StoredJob {
 /// The refusal of a map that would flood the scheduler.
 pub(super) fn too_many_jobs(allowed: u64) -> Error {
     error::invalid(format!(
-        "this would queue more than {allowed} scheduler jobs; pack the items into a few with `workers`, \
+        "this would queue more than {allowed} scheduler jobs; pack the items into fewer `workers`, \
          or raise `max_jobs`"
     ))
 }

@@ -19,7 +19,8 @@ use crate::{
 pub(super) const STRAGGLERS: Duration = Duration::from_secs(75);
 
 /// How long a rank holds its failure back, so that a peer's that caused it is recorded first.
-fn deference(failure: &Failure) -> Duration {
+fn deference(ending: &Ending) -> Duration {
+    let Ending::Failed(failure) = ending else { return Duration::ZERO };
     let words =
         ["connection", "broken pipe", "brokenpipe", "eof", "fill whole buffer", "disconnect"];
     let text = failure.to_string().to_lowercase();
@@ -43,8 +44,10 @@ impl Supervisor<'_> {
             self.note(Entry::End { ending: Ending::Interrupted(Cause::NodeFailure), usage });
             return Ok(1);
         }
-        let is_secondary = matches!(&own, Ending::Failed(failure) if !deference(failure).is_zero());
-        if self.brief.attempt.world_size > 1 && own != Ending::Completed && !is_secondary {
+        if self.brief.attempt.world_size > 1
+            && own != Ending::Completed
+            && deference(&own).is_zero()
+        {
             // Judging asks the scheduler, which can take longer than a peer's deference.
             complain(self.unit.mark_halting(self.brief.attempt.number));
         }
@@ -101,19 +104,22 @@ impl Supervisor<'_> {
         let (began, attempt) = (Instant::now(), self.brief.attempt.number);
         let is_due =
             |view: View| view.listing.is_halting(attempt) && !view.listing.has::<Halt>(attempt);
-        while !deference.is_zero() && began.elapsed() < STRAGGLERS && self.look().is_ok_and(is_due)
-        {
+        while began.elapsed() < STRAGGLERS && self.look().is_ok_and(is_due) {
             self.step(TICK);
         }
+        self.hear_signals();
     }
 
     /// Posts this rank's ending if it is the first without a result. Rank 0 then waits for all.
-    fn join_ranks(&mut self, own: Ending) -> Result<Ending> {
+    fn join_ranks(&mut self, mut own: Ending) -> Result<Ending> {
         let (attempt, rank) = (self.brief.attempt.clone(), self.brief.rank);
-        if let Ending::Failed(failure) = &own {
-            self.defer(deference(failure));
+        if !deference(&own).is_zero() {
+            self.defer(deference(&own));
+            own = self.policy.judge(own);
         }
-        if own != Ending::Completed {
+        // When a peer's supervisor is killed, the scheduler signals the rest, and alone knows why.
+        let is_fallout = !deference(&own).is_zero() && self.policy.cause() == Some(Cause::Signal);
+        if own != Ending::Completed && !is_fallout {
             let node = attempt.hosts.get(rank.node_rank as usize).cloned().unwrap_or_default();
             let halt = Halt { rank: rank.rank, node, ending: own.clone() };
             complain(self.unit.claim(attempt.number, &halt).map(drop));

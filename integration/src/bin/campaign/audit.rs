@@ -46,6 +46,8 @@ struct Reading<'a> {
     chores: &'a [Chore],
     stories: Vec<Story<'a>>,
     killed: HashSet<u32>,
+    /// The processes whose last word was that their work is done.
+    idle: HashSet<u32>,
     scancelled: HashMap<&'a str, &'a Launch>,
     audit: Audit,
 }
@@ -53,8 +55,8 @@ struct Reading<'a> {
 impl Audit {
     pub fn of(chores: &[Chore], lines: &[Line]) -> Self {
         let stories = chores.iter().map(|_| Story::default()).collect();
-        let (killed, scancelled, audit) = Default::default();
-        let mut reading = Reading { chores, stories, killed, scancelled, audit };
+        let (killed, idle, scancelled, audit) = Default::default();
+        let mut reading = Reading { chores, stories, killed, idle, scancelled, audit };
         lines.iter().for_each(|line| reading.read(line));
         let open = reading.stories.iter().enumerate().filter(|(_, story)| story.outcome.is_none());
         let hung = open.map(|(unit, story)| format!("unit {unit}: {:?}", story.job)).collect();
@@ -108,6 +110,7 @@ impl<'a> Reading<'a> {
                 let story = &mut self.stories[unit];
                 (story.outcome, story.cancelled, story.is_restarting) = (None, None, true);
             }
+            Line::Done { pid, .. } => _ = self.idle.insert(pid),
             Line::Killing { pid } => _ = self.killed.insert(pid),
             Line::Cancelling { unit } => self.stories[unit].may_be_cancelled = true,
             Line::Cancelled { unit, ref last } => self.cancelled(unit, last.as_ref()),
@@ -128,6 +131,7 @@ impl<'a> Reading<'a> {
     }
 
     fn start(&mut self, start: &'a Start) {
+        self.idle.remove(&start.pid);
         let story = &mut self.stories[start.unit];
         let case = || format!("unit {}: {} as {:?}", start.unit, start.job, start.launch);
         let is_revived = story.cancelled.is_some_and(|last| last != Some(&start.launch))
@@ -161,24 +165,36 @@ impl<'a> Reading<'a> {
     fn is_true(&self, unit: usize, failure: &Failure) -> bool {
         let story = &self.stories[unit];
         match failure {
-            Failure::Cancelled => story.may_be_cancelled || self.has_lost_a_worker(unit),
+            Failure::Cancelled => {
+                story.may_be_cancelled
+                    || self
+                        .in_its_map(unit, |start| self.scancelled.contains_key(&*start.launch.id))
+            }
+            // Slurm keeps no record of an array's item that is cancelled before it starts.
+            Failure::Lost { message } if message.contains("cancelled while it waited") => {
+                story.may_be_cancelled && story.starts.is_empty()
+            }
             Failure::Signal { signal: 9 } => {
                 let last = story.starts.last().map(|start| &start.launch);
                 let ranks = story.starts.iter().filter(|start| Some(&start.launch) == last);
-                ranks
-                    .flat_map(|rank| [rank.pid, rank.supervisor])
-                    .any(|pid| self.killed.contains(&pid))
+                let mut pids = ranks.flat_map(|rank| [rank.pid, rank.supervisor]);
+                // A slot may be killed with its next item in hand, before that can say so.
+                let died_between_items = |start: &Start| {
+                    self.killed.contains(&start.pid) && self.idle.contains(&start.pid)
+                };
+                pids.any(|pid| self.killed.contains(&pid))
+                    || self.in_its_map(unit, died_between_items)
             }
             _ => false,
         }
     }
 
-    fn has_lost_a_worker(&self, unit: usize) -> bool {
+    /// Whether the unit is packed, and some start in its map is such.
+    fn in_its_map(&self, unit: usize, is_such: impl Fn(&Start) -> bool) -> bool {
         let map = self.stories[unit].job.map(|job| job.whole());
+        let mut starts = self.stories.iter().flat_map(|story| &story.starts);
         self.chores[unit].shape == Shape::Packed
-            && self.stories.iter().flat_map(|story| &story.starts).any(|start| {
-                Some(start.job.whole()) == map && self.scancelled.contains_key(&*start.launch.id)
-            })
+            && starts.any(|start| Some(start.job.whole()) == map && is_such(start))
     }
 }
 

@@ -135,9 +135,11 @@ fn endure(
             known = lines.len();
             let due = plan.faults.len() as f64 * share_begun(plan, lines) / FAULTY_SHARE;
             if ((plan.faults.len() - faults.len()) as f64) < due
-                && let Some(fault) = faults.pop_front()
+                && let victims = victims(ledger, lines)
+                && let Some(at) = faults.iter().position(|fault| victims.has_one_for(*fault))
+                && let Some(fault) = faults.remove(at)
             {
-                let (victims, seed) = (victims(ledger, lines), random.u64(..));
+                let seed = random.u64(..);
                 striking.push((fault, scope.spawn(move || saboteur.inflict(fault, victims, seed))));
             }
             if tended.elapsed() > BETWEEN_ROUNDS_OF_UPKEEP

@@ -73,6 +73,18 @@ pub struct Victims {
     pub unfinished: Vec<Target>,
 }
 
+impl Victims {
+    pub fn has_one_for(&self, fault: Fault) -> bool {
+        self.running.iter().any(|start| fault.can_hit(start))
+    }
+}
+
+impl Fault {
+    fn can_hit(self, start: &Start) -> bool {
+        !matches!(self, Self::Preempt(partition) if start.partition != PARTITIONS[partition])
+    }
+}
+
 pub struct Saboteur<'a> {
     pub ledger: &'a Ledger,
     pub chores: &'a [Chore],
@@ -85,9 +97,7 @@ impl Saboteur<'_> {
     /// `false` if it found no victim, or Slurm did not answer, and is to be tried again.
     pub fn inflict(&self, fault: Fault, mut victims: Victims, seed: u64) -> Result<bool> {
         let mut random = fastrand::Rng::with_seed(seed);
-        if let Fault::Preempt(partition) = fault {
-            victims.running.retain(|start| start.partition == PARTITIONS[partition]);
-        }
+        victims.running.retain(|start| fault.can_hit(start));
         let Some(task) = random.choice(&victims.running) else { return Ok(false) };
         let running =
             Target { unit: task.unit, job: task.job, scheduler_id: Some(task.launch.id.clone()) };

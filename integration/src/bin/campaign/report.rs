@@ -59,6 +59,7 @@ pub fn print(
     let words = outcomes.values().map(|outcome| match outcome {
         Ok(_) => "completed",
         Err(Failure::Cancelled) => "cancelled",
+        Err(Failure::Lost { .. }) => "cancelled while waiting, and forgotten by Slurm",
         Err(_) => "failed",
     });
     table("Final outcomes", words);

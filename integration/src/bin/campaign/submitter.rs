@@ -90,7 +90,9 @@ fn see_through(ledger: &Ledger, submission: &Submission, jobs: &[Job<Answer>]) {
                 Ok(answers) => Ok(Ok(answers)),
                 Err(error) => Ok(Err(error.failure().cloned().ok_or(error)?)),
             });
-            let has_failed = outcome.as_ref().is_err_and(|failure| *failure != Failure::Cancelled);
+            let may_be_cancelled =
+                matches!(outcome, Err(Failure::Cancelled | Failure::Lost { .. }));
+            let has_failed = outcome.is_err() && !may_be_cancelled;
             ledger.write(Line::Outcome { unit, outcome });
             has_failed && restarts < MAX_RESTARTS
         });
