@@ -3,6 +3,10 @@
 use std::{collections::HashSet, io::Read};
 
 use anyhow::{Result, ensure};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::getppid,
+};
 use sendoff::{Failure, Options, Stream, task};
 use sendoff_integration::{Bed, many::*, on_every_back_end, until};
 
@@ -12,6 +16,7 @@ on_every_back_end!(
     ranks_in_lockstep_resume_at_the_same_step,
     a_rank_does_not_save_at_a_step_that_a_finished_one_passed,
     the_first_failure_ends_the_job_and_is_its_cause,
+    a_killed_supervisor_ends_the_job_and_is_its_cause,
     a_result_needs_every_rank_of_one_attempt,
 );
 
@@ -95,6 +100,34 @@ fn the_first_failure_ends_the_job_and_is_its_cause(bed: &Bed) -> Result<()> {
         matches!(error.failure(), Some(Failure::Panic { message, .. }) if message == "rank two gives up")
     );
     assert_eq!(job.read_log(Stream::Stderr, 1, 0)?, b"", "rank 1 was left to wait");
+    Ok(())
+}
+
+fn a_killed_supervisor_ends_the_job_and_is_its_cause(bed: &Bed) -> Result<()> {
+    let mut jobs = Vec::new();
+    for (doomed, peer) in [(1, "fails"), (1, "saves"), (1, "completes"), (0, "fails")] {
+        let task = task!([doomed, peer = peer.to_owned()], |ctx| {
+            let began = format!("began.{}", ctx.job_id());
+            note(&began, ctx.rank());
+            await_notes(&began, 2);
+            if ctx.rank() == doomed {
+                kill(getppid(), Signal::SIGKILL)?;
+                await_notes("never", 1);
+            }
+            if peer != "completes" {
+                until("the scheduler stops it", || ctx.interrupted());
+                ensure!(peer == "saves", "Broken pipe");
+                ctx.checkpoint(&())?;
+            }
+            Ok(())
+        });
+        jobs.push((doomed, peer, bed.with(Options::new().tasks_per_node(2)).submit(task)?));
+    }
+    for (doomed, peer, job) in jobs {
+        let failure = job.result().unwrap_err().failure().cloned();
+        assert_eq!(failure, Some(Failure::Signal { signal: 9 }), "{doomed} {peer}");
+        assert_eq!(job.info()?.attempts, 1, "{doomed} {peer}");
+    }
     Ok(())
 }
 

@@ -2,10 +2,6 @@
 
 use std::fs;
 
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::getppid,
-};
 use sendoff::{Failure, Options, task};
 use sendoff_integration::{
     Bed,
@@ -78,21 +74,6 @@ on_slurm! {
             Err::<(), _>(anyhow::anyhow!("Broken pipe"))
         }))?;
         assert_eq!(failure_of(&job), Failure::Signal { signal: 6 });
-        Ok(())
-    }
-
-    fn a_killed_supervisor_is_the_cause_and_not_its_peers_lost_connection() {
-        let bed = Bed::new("slurm");
-        let job = bed.with(Options::new().tasks_per_node(2)).submit(task!(|ctx| {
-            fs::write(format!("began.{}", ctx.rank()), "")?;
-            if ctx.rank() == 1 {
-                until("its peer is at work", || fs::exists("began.0").unwrap());
-                kill(getppid(), Signal::SIGKILL)?;
-            }
-            until("srun ends the step", || ctx.interrupted());
-            Err::<(), _>(anyhow::anyhow!("Broken pipe"))
-        }))?;
-        assert_eq!(failure_of(&job), Failure::Signal { signal: 9 });
         Ok(())
     }
 

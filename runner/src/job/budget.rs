@@ -12,6 +12,8 @@ use super::{StoredJob, View};
 
 /// A task that takes its node or its worker down must not do so for ever.
 const MAX_UNEXPLAINED_DEATHS: u32 = 5;
+/// Nor may one whose every attempt brings a SIGTERM on itself.
+const MAX_UNEXPLAINED_SIGNALS: u32 = 20;
 
 /// How a run's earlier attempts ended.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -19,6 +21,7 @@ pub(crate) struct Spent {
     timeouts: u32,
     preemptions: u32,
     deaths: u32,
+    signals: u32,
     failures: u32,
     chosen_exits: u32,
 }
@@ -39,6 +42,7 @@ impl Spent {
             Some(Ending::Interrupted(Cause::TimeLimit | Cause::Yielded)) => self.timeouts += 1,
             Some(Ending::Interrupted(Cause::Preempted)) => self.preemptions += 1,
             Some(Ending::Interrupted(Cause::NodeFailure)) | None => self.deaths += 1,
+            Some(Ending::Interrupted(Cause::Signal)) => self.signals += 1,
             Some(_) => {}
         }
     }
@@ -68,6 +72,9 @@ impl Spent {
             Ending::Interrupted(Cause::Preempted) => (may_requeue, Failure::Preempted),
             Ending::Interrupted(Cause::NodeFailure) => {
                 (may_requeue && self.deaths < MAX_UNEXPLAINED_DEATHS, Failure::NodeFailure)
+            }
+            Ending::Interrupted(Cause::Signal) => {
+                (self.signals < MAX_UNEXPLAINED_SIGNALS, Failure::Signal { signal: 15 })
             }
             Ending::Interrupted(_) => return Next::Again,
         };
@@ -151,6 +158,8 @@ mod tests {
         assert_eq!(run(stop(Cause::Preempted), false, plain()), (100, None));
         assert_eq!(run(stop(Cause::Requeued), false, plain()), (100, None));
         assert_eq!(run(stop(Cause::NodeFailure), true, plain()), (6, Some(Failure::NodeFailure)));
+        let terminated = Some(Failure::Signal { signal: 15 });
+        assert_eq!(run(stop(Cause::Signal), true, plain()), (21, terminated));
         assert_eq!(run(Ending::Failed(exit.clone()), true, plain()), (1, Some(exit.clone())));
 
         let chosen = || Settings { hold_on_exit: Some(vec![1]), retries: Some(50), ..plain() };

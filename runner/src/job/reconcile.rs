@@ -161,10 +161,11 @@ fn diagnose(recorded: Option<Ending>, end: Option<End>) -> Result<Ending, Failur
         (_, Some(End::Requeued { .. })) => Ending::Interrupted(Cause::Requeued),
         (_, Some(End::TimedOut)) => Ending::Interrupted(Cause::TimeLimit),
         (_, Some(End::OutOfMemory)) => Ending::Failed(Failure::OutOfMemory),
-        (Some(interrupted), _) => interrupted,
-        (None, Some(End::Exited(code @ 129..=192))) => {
+        // When one rank's supervisor is killed, a SIGTERM is all that the others learn of it.
+        (None | Some(Ending::Interrupted(Cause::Signal)), Some(End::Exited(code @ 129..=192))) => {
             Ending::Failed(Failure::Signal { signal: code - 128 })
         }
+        (Some(interrupted), _) => interrupted,
         (None, Some(_)) => Ending::Failed(lost("its supervisor ended without recording why")),
     })
 }

@@ -24,6 +24,8 @@ use crate::{
 };
 
 const BETWEEN_FAULTS: Duration = Duration::from_millis(250);
+/// For catching up, on a machine so busy that the faults have fallen behind the work.
+const MOST_AT_ONCE: usize = 3;
 const BETWEEN_ROUNDS_OF_UPKEEP: Duration = Duration::from_secs(5);
 /// The last fault is due when this share of the work has begun, so that it still finds a victim.
 const FAULTY_SHARE: f64 = 0.9;
@@ -134,12 +136,14 @@ fn endure(
             }
             known = lines.len();
             let due = plan.faults.len() as f64 * share_begun(plan, lines) / FAULTY_SHARE;
-            if ((plan.faults.len() - faults.len()) as f64) < due
-                && let victims = victims(ledger, lines)
+            let victims = victims(ledger, lines);
+            let mut budget = 0..MOST_AT_ONCE;
+            while ((plan.faults.len() - faults.len()) as f64) < due
+                && budget.next().is_some()
                 && let Some(at) = faults.iter().position(|fault| victims.has_one_for(*fault))
                 && let Some(fault) = faults.remove(at)
             {
-                let seed = random.u64(..);
+                let (victims, seed) = (victims.clone(), random.u64(..));
                 striking.push((fault, scope.spawn(move || saboteur.inflict(fault, victims, seed))));
             }
             if tended.elapsed() > BETWEEN_ROUNDS_OF_UPKEEP

@@ -68,6 +68,7 @@ pub struct Target {
 }
 
 /// Who there is to hit.
+#[derive(Clone)]
 pub struct Victims {
     pub running: Vec<Start>,
     pub unfinished: Vec<Target>,
