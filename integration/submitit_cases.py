@@ -19,7 +19,7 @@ STEPS, STEP_SECONDS = 600, 0.1
 DEADLINE = 300
 
 
-class Counter(submitit.helpers.Checkpointable):
+class Counter(submitit.helpers.Checkpointable):  # type: ignore[misc]
     """Checkpoints as submitit's manual has it: by being pickled when its job is signalled."""
 
     def __init__(self) -> None:
@@ -49,9 +49,7 @@ def until(is_done: Callable[[], bool]) -> None:
 def case(node: str, partition: str, fault: str) -> str:
     folder = Path(os.environ["SENDOFF_IT_FOLDER"]) / node
     executor = submitit.AutoExecutor(folder, cluster="slurm")
-    executor.update_parameters(
-        timeout_min=30, cpus_per_task=4, slurm_partition=partition, slurm_nodelist=node
-    )
+    executor.update_parameters(timeout_min=30, cpus_per_task=4, slurm_partition=partition, slurm_nodelist=node)
     starts = folder / "starts"
     job = executor.submit(Counter(), starts)
     until(starts.exists)

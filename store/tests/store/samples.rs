@@ -25,9 +25,11 @@ pub const CODECS: &[Codec] = &[
 /// What a reader gave, by what was asked for. A refusal gives nothing.
 pub type Facts = BTreeMap<String, String>;
 
+type Reader = Box<dyn Fn(&mut Facts) -> Result<()>>;
+
 pub struct Sample {
     pub path: PathBuf,
-    read: Box<dyn Fn(&mut Facts) -> Result<()>>,
+    read: Reader,
 }
 
 impl Sample {

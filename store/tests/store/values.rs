@@ -35,8 +35,10 @@ pub struct Unit;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Wrapped(Box<Tree>);
 
+type Wrapper = fn(Tree) -> Tree;
+
 /// Each with the levels that it adds.
-pub const WRAPPERS: [(fn(Tree) -> Tree, usize); 7] = [
+pub const WRAPPERS: [(Wrapper, usize); 7] = [
     (|tree| Tree::Newtype(tree.into()), 1),
     (|tree| Tree::Wrapped(Wrapped(tree.into())), 2),
     (|tree| Tree::Pair(1, tree.into()), 2),
