@@ -7,8 +7,10 @@ use sendoff::{Cause, EventKind, Executor, Failure, Options, State, task};
 use sendoff_integration::{
     Bed, on_every_back_end,
     story::{bash, reach, story, stuck_once},
-    until,
+    until, until_some,
 };
+use sendoff_runner::job::{StoredJob, apply, locate, observe};
+use sendoff_store::Folder;
 
 on_every_back_end!(
     a_job_submitted_held_has_no_hold_event,
@@ -18,6 +20,7 @@ on_every_back_end!(
     a_requeue_that_the_site_refuses_still_happens,
     an_exit_code_requeues_up_to_a_bound,
     an_exit_code_requeues_and_holds,
+    a_watcher_that_sleeps_through_an_attempt_invents_no_hold,
     an_exit_code_reruns_a_packed_item,
     a_restart_keeps_the_earlier_history,
     an_array_is_queued_and_released_once,
@@ -120,6 +123,21 @@ fn an_exit_code_requeues_and_holds(bed: &Bed) -> Result<()> {
         "queue start finish:failed requeue:held release start finish:completed"
     );
     assert_eq!(events[3].reason.as_deref(), Some("it exited with code 7"));
+    Ok(())
+}
+
+fn a_watcher_that_sleeps_through_an_attempt_invents_no_hold(bed: &Bed) -> Result<()> {
+    let gate = bed.with(Options::new().hold(true)).command(bash("true"))?;
+    let job = bed.with(Options::new().after(&gate).hold_on_exit([7])).command(bash("exit 7"))?;
+    let stored = StoredJob::open(&Folder::new(bed.folder())?, job.id())?;
+    let mut asleep = locate([(&stored, 0)])?;
+    gate.release()?;
+    asleep[0].report = until_some("the scheduler holds it", || {
+        let seen = observe([(&stored, 0)], true).ok()?.remove(0);
+        (seen.status()?.phase == sendoff_backend::Phase::Held).then_some(seen.report)
+    });
+    apply(&mut asleep)?;
+    assert_eq!(story(&job.events()?), "queue start finish:failed requeue:held");
     Ok(())
 }
 

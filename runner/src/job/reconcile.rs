@@ -12,7 +12,7 @@ use sendoff_store::{
     folder::VISIBILITY_GRACE,
     journal::Ending,
     process::host,
-    unit::{Attempt, Ban, Halt, Ticket},
+    unit::{Attempt, Ban, Halt, Hold, Ticket},
 };
 
 use super::{Next, StoredJob, View};
@@ -116,7 +116,14 @@ pub fn apply(seen: &mut [Seen]) -> Result<()> {
     // A listing older than the folder's record would undo a release, so only a new one is recorded.
     ask(changing.iter_mut().map(|seen| &mut **seen), true);
     for seen in changing {
-        if let Some(hold) = seen.hold_change()? {
+        // A whole attempt may have run since the last look, and it explains a requeue.
+        let now = seen.job.look(seen.view.index)?;
+        let before = std::mem::replace(&mut seen.view, now);
+        if before.ticket_number != seen.view.ticket_number {
+            (seen.queued, seen.report) = (None, Report::Unseen);
+        }
+        let is_overtaken = before.listing.last::<Hold>() != seen.view.listing.last::<Hold>();
+        if !is_overtaken && let Some(hold) = seen.hold_change()? {
             seen.view.record_hold(&hold)?;
             seen.view = seen.job.look(seen.view.index)?;
         }
