@@ -40,9 +40,14 @@ def main(names: list[str]) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_", "SRUN_", "SQUEUE_"))]:
         del os.environ[name]
-    os.environ["SENDOFF_QUIET"] = "1"
+    os.environ |= {"SENDOFF_QUIET": "1", "TQDM_DISABLE": "1"}
+    # HyperQueue's server prints to the descriptor, and only the table belongs there.
+    sys.stdout = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
 
     names = names or sorted(path.stem for path in Path(__file__).parent.glob("groups/*.py"))
+    # For minutes after many files are removed, ext4 without a journal is slow to make new ones.
+    names.sort(key=lambda name: (name != "latency", name == "crowded"))
     machine, began = describe_machine(), time.monotonic()
     rows: list[Row] = []
     broken = []
