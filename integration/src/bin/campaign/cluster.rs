@@ -59,6 +59,11 @@ pub fn send(pid: u32, signal: Signal) -> bool {
     kill(Pid::from_raw(pid.cast_signed()), signal).is_ok()
 }
 
+/// Whether the node has received the job's script. `id` is the job's own, also in an array.
+pub fn has_script(node: &str, id: &str) -> Result<bool> {
+    Ok(Path::new(&Daemon::cluster()?).join(format!("spool/{node}/job{id:0>5}")).exists())
+}
+
 /// The controller, or a node's slurmd.
 pub struct Daemon<'a>(pub Option<&'a str>);
 

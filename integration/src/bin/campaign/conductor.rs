@@ -15,6 +15,7 @@ use anyhow::{Context, Result, ensure};
 use sendoff_integration::{PATIENCE, setting};
 
 use crate::{
+    administrator::administer,
     audit::Audit,
     cluster::{self, attempt},
     faults::{Fault, Saboteur, Target, Victims},
@@ -89,14 +90,16 @@ pub fn run(plan: Plan) -> Result<ExitCode> {
     };
     let (began, mut reader) = (Instant::now(), ledger.reader());
     submitter.start()?;
-    let endured = endure(&plan, &submitter, &mut reader, true).and_then(|has_ended| {
+    let (chores, down) = (&plan.chores, Mutex::default());
+    let saboteur = Saboteur { ledger: &ledger, chores, submitter: &submitter, down };
+    let endured = endure(&plan, &saboteur, &mut reader, true).and_then(|has_ended| {
         // A last life reads every outcome once more, so that one which was replaced shows.
         Ok(has_ended
-            && submitter.start().and_then(|()| endure(&plan, &submitter, &mut reader, false))?)
+            && submitter.start().and_then(|()| endure(&plan, &saboteur, &mut reader, false))?)
     });
     submitter.kill()?;
     let has_ended = endured?;
-    let left = leftovers(&ledger)?;
+    let left = leftovers(&saboteur)?;
     let mut audit = Audit::of(&plan.chores, reader.lines()?);
     audit.left = left;
     audit.hung.extend((!has_ended).then(|| "the submitter did not end".into()));
@@ -105,14 +108,8 @@ pub fn run(plan: Plan) -> Result<ExitCode> {
 }
 
 /// Returns once the submitter has ended, or with `false` once nothing has happened for too long.
-fn endure(
-    plan: &Plan,
-    submitter: &Submitter,
-    reader: &mut Reader,
-    has_faults: bool,
-) -> Result<bool> {
-    let ledger = &submitter.ledger;
-    let saboteur = &Saboteur { ledger, chores: &plan.chores, submitter, down: Mutex::default() };
+fn endure(plan: &Plan, saboteur: &Saboteur, reader: &mut Reader, has_faults: bool) -> Result<bool> {
+    let Saboteur { ledger, submitter, .. } = saboteur;
     let mut faults: VecDeque<_> = plan.faults.iter().copied().filter(|_| has_faults).collect();
     let mut random = fastrand::Rng::with_seed(plan.seed);
     let (mut stirred, mut tended, mut known) = (Instant::now(), Instant::now(), 0);
@@ -149,7 +146,7 @@ fn endure(
             if tended.elapsed() > BETWEEN_ROUNDS_OF_UPKEEP
                 && saboteur.down.lock().unwrap().is_empty()
             {
-                administer(ledger);
+                administer(saboteur)?;
                 tended = Instant::now();
             }
         }
@@ -199,28 +196,14 @@ fn victims(ledger: &Ledger, lines: &[Line]) -> Victims {
     Victims { running, unfinished: unfinished.into_values().collect() }
 }
 
-/// What is an administrator's to do: Slurm drains a node, and holds a job, whose launch has failed.
-fn administer(ledger: &Ledger) {
-    let nodes = attempt(&["sinfo", "-h", "-p", "high", "-t", "drain,down", "-o", "%N"]);
-    for nodes in nodes.unwrap_or_default().lines() {
-        attempt(&["scontrol", "update", &format!("NodeName={nodes}"), "State=RESUME"]);
-    }
-    let rows = attempt(&["squeue", "-h", "-r", "-t", "pending", "-o", "%i %Q"]).unwrap_or_default();
-    for id in rows.lines().filter_map(|row| row.strip_suffix(" 0")) {
-        if attempt(&["scontrol", "release", id]).is_some() {
-            ledger.write(Line::Released);
-        }
-    }
-}
-
 /// The jobs and processes that do not go by themselves.
-fn leftovers(ledger: &Ledger) -> Result<Vec<String>> {
+fn leftovers(saboteur: &Saboteur) -> Result<Vec<String>> {
     let began = Instant::now();
     loop {
-        administer(ledger);
+        administer(saboteur)?;
         let queue =
             attempt(&["squeue", "-h", "-o", "job %i: %T %r %o"]).context("squeue failed")?;
-        let mut left = cluster::processes(ledger)?;
+        let mut left = cluster::processes(saboteur.ledger)?;
         left.extend(queue.lines().map(String::from));
         if left.is_empty() || began.elapsed() > PATIENCE / 2 {
             return Ok(left);

@@ -165,7 +165,12 @@ impl Saboteur<'_> {
         is_taken
     }
 
-    fn outage(&self, node: Option<&str>, signal: Signal, meanwhile: impl FnOnce()) -> Result<bool> {
+    pub fn outage(
+        &self,
+        node: Option<&str>,
+        signal: Signal,
+        meanwhile: impl FnOnce(),
+    ) -> Result<bool> {
         let name = node.map(String::from);
         if !self.down.lock().unwrap().insert(name.clone()) {
             return Ok(false);

@@ -95,6 +95,8 @@ pub enum Line {
     ScancelRefused,
     /// Slurm had held a job whose launch failed, and it was released.
     Released,
+    /// A node was made to register, so that Slurm would notice a launch that it had lost.
+    Registered,
 }
 
 /// The campaign's folder.

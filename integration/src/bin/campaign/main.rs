@@ -4,6 +4,7 @@
 //! `integration/campaign` starts it. The same program is the submitter, the tasks and the faulty
 //! scheduler commands.
 
+mod administrator;
 mod audit;
 mod cluster;
 mod conductor;

@@ -69,6 +69,7 @@ pub fn print(
         Line::Error(_) => Some("a call gave an error, and the submitter made it again"),
         Line::ScancelRefused => Some("Slurm refused an scancel, as the job was ending"),
         Line::Released => Some("Slurm held a job whose launch had failed, until it was released"),
+        Line::Registered => Some("Slurm lost a launch, and its node was made to register"),
         _ => None,
     });
     table("Along the way", incidents);
