@@ -69,9 +69,9 @@ impl Kind {
         lock(&INSTANCES).entry(key).or_insert_with(create).clone()
     }
 
-    pub(crate) fn allocation(self) -> Result<Box<dyn Allocation>> {
+    pub(crate) fn allocation(self, log_dir: &std::path::Path) -> Result<Box<dyn Allocation>> {
         match self {
-            Self::Slurm => slurm::allocation(),
+            Self::Slurm => slurm::allocation(log_dir),
             Self::Flux => flux::allocation(),
             Self::Local => local::allocation(),
             Self::Inline => Err(error::invalid("an inline job has no supervisor")),

@@ -6,6 +6,7 @@ mod properties;
 use std::{
     env,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket},
+    path::Path,
     process::Command,
     sync::OnceLock,
     time::Duration,
@@ -14,7 +15,7 @@ use std::{
 use nix::unistd::gethostname;
 use sendoff_store::{Cause, ErrorKind, Result, error};
 
-use super::{client, hosts, parse, render::CLUSTER_VARIABLE};
+use super::{client, epitaph::Epitaph, hosts, parse, render::CLUSTER_VARIABLE};
 use crate::{
     Allocation, Requeue, SchedulerId, Seat, Span, Standing, Verdict,
     command::{self, Output},
@@ -28,44 +29,52 @@ const FIELDS: [&str; 7] =
     ["State", "Reason", "RestartCnt", "PreemptTime", "EndTime", "TimeLimit", "TimeLeft"];
 
 /// The Slurm job that this process is a rank of, read from the environment.
-pub fn allocation() -> Result<Box<dyn Allocation>> {
+pub fn allocation(log_dir: &Path) -> Result<Box<dyn Allocation>> {
     let host = gethostname().unwrap_or_default();
-    Ok(Box::new(Job(seat(&|name| env::var(name).ok(), &host.to_string_lossy())?, OnceLock::new())))
+    let seat = seat(&|name| env::var(name).ok(), &host.to_string_lossy())?;
+    let epitaph = Epitaph::new(log_dir.join(format!("{}.log", seat.id.id)));
+    Ok(Box::new(Job { seat, noticed: OnceLock::new(), epitaph }))
 }
 
-/// The seat, and the PreemptTime of the notice that began a grace time.
-struct Job(Seat, OnceLock<String>);
+struct Job {
+    seat: Seat,
+    /// The PreemptTime of the notice that began a grace time.
+    noticed: OnceLock<String>,
+    epitaph: Epitaph,
+}
 
 impl Allocation for Job {
     fn seat(&self) -> &Seat {
-        &self.0
+        &self.seat
     }
 
     fn ask(&self) -> Result<Standing> {
-        let output = persist(client::squeue(None, &FIELDS)?.arg(format!("--jobs={}", self.0.id)))?;
+        let (id, logged) = (&self.seat.id, self.epitaph.length());
+        let output = persist(client::squeue(None, &FIELDS)?.arg(format!("--jobs={id}")))?;
         if !output.succeeded() {
             return Err(client::failure(&output, "show the job"));
         }
-        output.stdout.lines().find_map(|row| standing(row, self.0.restarts, &self.1)).ok_or_else(
-            || {
-                error::new(
-                    ErrorKind::Unreachable,
-                    format!("squeue does not list job {}", self.0.id),
-                )
-            },
-        )
+        let is_cancel = || self.epitaph.tells_of_a_cancel();
+        let read = |row| standing(row, self.seat.restarts, &self.noticed, &is_cancel);
+        let unlisted =
+            || error::new(ErrorKind::Unreachable, format!("squeue does not list job {id}"));
+        let standing = output.stdout.lines().find_map(read).ok_or_else(unlisted)?;
+        if matches!(standing.verdict, Verdict::Running | Verdict::Notice) {
+            self.epitaph.skip_to(logged);
+        }
+        Ok(standing)
     }
 
     fn holds_successor(&self) -> bool {
         let priority = client::squeue(None, &["PriorityLong"])
-            .and_then(|mut squeue| persist(squeue.arg(format!("--jobs={}", self.0.id))));
+            .and_then(|mut squeue| persist(squeue.arg(format!("--jobs={}", self.seat.id))));
         priority.is_ok_and(|output| parse::fields(&output.stdout) == Some(["0"]))
     }
 
     fn requeue(&self, how: Requeue, hold: bool) -> Result<bool> {
         let mut scontrol = client::tool("scontrol", None)?;
         scontrol.arg(if hold { "requeuehold" } else { "requeue" });
-        scontrol.args((how == Requeue::IfRunning).then_some("Incomplete")).arg(&self.0.id.id);
+        scontrol.args((how == Requeue::IfRunning).then_some("Incomplete")).arg(&self.seat.id.id);
         let output = persist(&mut scontrol)?;
         // If it is pending, another rank or an earlier try was first.
         if output.succeeded() || output.stderr.contains("pending execution") {
@@ -93,7 +102,14 @@ fn persist(command: &mut Command) -> Result<Output> {
 }
 
 /// What a row of [`FIELDS`] means to the attempt that started after `restarts` requeues.
-fn standing(row: &str, restarts: u32, noticed: &OnceLock<String>) -> Option<Standing> {
+///
+/// `is_cancel` is asked only of the row that a cancel and a preemption share.
+fn standing(
+    row: &str,
+    restarts: u32,
+    noticed: &OnceLock<String>,
+    is_cancel: &dyn Fn() -> bool,
+) -> Option<Standing> {
     let [state, reason, count, preempt_time, end_time, limit, left] = parse::fields(row)?;
     let requeued = count.parse::<u32>().ok()? > restarts;
     let preempted = preempt_time.parse::<u64>().is_ok_and(|time| time > 0);
@@ -121,7 +137,7 @@ fn standing(row: &str, restarts: u32, noticed: &OnceLock<String>) -> Option<Stan
         "COMPLETING"
             if preempted
                 && preempt_time == end_time
-                && noticed.get().is_none_or(|time| time != preempt_time) =>
+                && noticed.get().map_or_else(|| !is_cancel(), |time| time != preempt_time) =>
         {
             Verdict::Ending(Cause::Preempted)
         }
@@ -215,7 +231,7 @@ mod tests {
     use crate::Verdict::*;
 
     fn read(row: &str) -> Standing {
-        standing(&row.replace('|', "\x1f"), 1, &OnceLock::new()).unwrap()
+        standing(&row.replace('|', "\x1f"), 1, &OnceLock::new(), &|| false).unwrap()
     }
 
     #[test]
@@ -223,7 +239,7 @@ mod tests {
         let noticed = OnceLock::new();
         let verdict = |row: &str| {
             let row = format!("{row}|UNLIMITED|UNLIMITED|").replace('|', "\x1f");
-            standing(&row, 0, &noticed).unwrap().verdict
+            standing(&row, 0, &noticed, &|| false).unwrap().verdict
         };
         assert_eq!(verdict("RUNNING|None|0|100|105"), Notice);
         assert_eq!(verdict("COMPLETING|None|0|100|100"), Ending(Cause::Cancelled));

@@ -2,6 +2,7 @@
 
 mod client;
 mod control;
+mod epitaph;
 pub(crate) mod hosts;
 mod inside;
 pub mod kafka;

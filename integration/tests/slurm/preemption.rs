@@ -139,7 +139,43 @@ mod admin {
         Ok(())
     }
 
+    /// Says whether the cancel fell in the second of the notice, which the supervisor has not seen.
+    fn cancel_on_the_heels_of_the_notice(round: u32) -> Result<bool> {
+        let (bed, node) = (Bed::new("slurm"), Nodes::take(1));
+        let (probe, deaf) = (Probe::new(&bed, &format!("low{round}")), bed.path("deaf"));
+        let script = format!("while [ -e {deaf:?} ]; do sleep 0.02; done; real \"$@\"");
+        let path = submitter::intercept(&bed, "squeue", &script);
+        let low = bed.with(node.low().env("PATH", path)).submit(probe.counter())?;
+        probe.await_attempt(1);
+        let id = low.scheduler_id()?.unwrap();
+        let field = |name| {
+            slurm(&["env", "SLURM_TIME_FORMAT=%s", "squeue", "-htall", "-j", &id, "-O", name])
+        };
+
+        std::fs::write(&deaf, "")?;
+        let high = bed.with(node.high()).command(["true"])?;
+        until("the notice comes", || field("PreemptTime").trim().parse::<u64>().is_ok());
+        slurm(&["scancel", &id]);
+        let is_alike = field("PreemptTime") == field("EndTime");
+        std::fs::remove_file(&deaf)?;
+
+        until("it ends or comes back", || low.state().unwrap().is_finished() || probe.has_run(2));
+        assert_eq!((low.state()?, high.wait()?), (State::Cancelled, State::Completed));
+        crate::await_the_end_in_slurm(&low)?;
+        assert!(!probe.has_run(2));
+        Ok(is_alike)
+    }
+
     on_slurm! {
+        fn a_bare_scancel_in_the_second_of_the_notice_stays() {
+            let mut round = 0;
+            until("both fall in one second", || {
+                round += 1;
+                cancel_on_the_heels_of_the_notice(round).unwrap()
+            });
+            Ok(())
+        }
+
         fn resumes_with_no_grace_time() {
             resumes(|node| node.filling("low-nograce"))
         }

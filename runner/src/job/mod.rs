@@ -197,7 +197,7 @@ impl StoredJob {
         self.log_dir().join(format!("{scheduler_id}.log"))
     }
 
-    fn log_dir(&self) -> PathBuf {
+    pub(crate) fn log_dir(&self) -> PathBuf {
         self.dir.join("scheduler")
     }
 

@@ -55,7 +55,7 @@ pub(crate) fn main(args: &[String]) -> Result<i32> {
         return Err(error::invalid(format!("a supervisor cannot be started with {args:?}")));
     };
     let job = StoredJob::open(&Folder::new(Path::new(folder))?, id.parse()?)?;
-    let allocation = job.spec.backend.allocation()?;
+    let allocation = job.spec.backend.allocation(&job.log_dir())?;
     signals.suit(&*allocation).doing("handle signals in", Path::new("the supervisor"))?;
     let seat = allocation.seat().clone();
     // The scheduler made it, with the submitter's umask.

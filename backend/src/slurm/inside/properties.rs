@@ -90,7 +90,6 @@ fn the_verdict_is_what_the_controller_did() {
     cases(2000, |random| {
         let restarts = random.u32(..3);
         let (mut controller, noticed) = (Controller::new(random, restarts), OnceLock::new());
-        let mut has_seen_notice = false;
         for _ in 0..12 {
             controller.step(random);
             // Nothing asked, or the query failed.
@@ -98,15 +97,9 @@ fn the_verdict_is_what_the_controller_did() {
                 continue;
             }
             let row = controller.row(random);
-            let verdict = standing(&row, restarts, &noticed).unwrap().verdict;
-            has_seen_notice |= verdict == Verdict::Notice;
-            // A cancel in the very second of a notice that nobody saw has the row of a preemption
-            // without grace.
-            let is_ambiguous = controller.state == "CANCELLED"
-                && row.starts_with("COMPLETING")
-                && controller.preempt_time == Some(controller.end_time)
-                && !has_seen_notice;
-            assert!(is_ambiguous || verdict == controller.truth, "{verdict:?} {controller:?}");
+            let is_cancel = || controller.state == "CANCELLED";
+            let verdict = standing(&row, restarts, &noticed, &is_cancel).unwrap().verdict;
+            assert_eq!(verdict, controller.truth, "{controller:?}");
         }
     });
 }
@@ -119,7 +112,7 @@ fn fuzz_the_row_of_a_job() {
         "CANCELLED|BeginTime|2|100|NONE|UNLIMITED|NOT_SET|",
     ];
     fuzz(&rows.map(|row| row.replace('|', "\x1f")), 0, |row| {
-        let found = standing(row, 1, &OnceLock::new());
+        let found = standing(row, 1, &OnceLock::new(), &|| false);
         if let Some(Standing { verdict, .. }) = found.filter(|_| row.starts_with("CANCELLED\x1f")) {
             assert_eq!(verdict, Verdict::Ending(Cause::Cancelled));
         }

@@ -1,0 +1,111 @@
+//! What slurmstepd writes in a job's log as it ends the job.
+//!
+//! A job that is cancelled in the very second of a preemption's notice has the same row in squeue as
+//! one that is preempted without a grace time. Only these words tell them apart while it still runs.
+
+use std::{
+    fs::{self, File},
+    io::{Read, Seek, SeekFrom},
+    path::PathBuf,
+    sync::{
+        OnceLock,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+/// A cancel reaches the batch step, which writes the line, at about the same time as the ranks.
+const PATIENCE: Duration = Duration::from_secs(2);
+const PAUSE: Duration = Duration::from_millis(20);
+const MOST_BYTES: u64 = 1 << 20;
+
+pub(super) struct Epitaph {
+    log: PathBuf,
+    /// What is before this was written while the job lived, or by an earlier attempt.
+    start: AtomicU64,
+    is_cancel: OnceLock<bool>,
+}
+
+impl Epitaph {
+    pub fn new(log: PathBuf) -> Self {
+        let epitaph = Self { log, start: AtomicU64::new(0), is_cancel: OnceLock::new() };
+        epitaph.skip_to(epitaph.length());
+        epitaph
+    }
+
+    pub fn length(&self) -> u64 {
+        fs::metadata(&self.log).map_or(0, |found| found.len())
+    }
+
+    pub fn skip_to(&self, length: u64) {
+        self.start.store(length, SeqCst);
+    }
+
+    /// `false` also if nothing is written in time.
+    pub fn tells_of_a_cancel(&self) -> bool {
+        *self.is_cancel.get_or_init(|| {
+            let began = Instant::now();
+            loop {
+                match self.read().ok().and_then(|text| is_cancel(&text)) {
+                    None if began.elapsed() < PATIENCE => sleep(PAUSE),
+                    told => return told == Some(true),
+                }
+            }
+        })
+    }
+
+    fn read(&self) -> std::io::Result<String> {
+        let (mut file, mut bytes) = (File::open(&self.log)?, Vec::new());
+        let tail = file.metadata()?.len().saturating_sub(MOST_BYTES);
+        file.seek(SeekFrom::Start(self.start.load(SeqCst).max(tail)))?;
+        file.take(MOST_BYTES).read_to_end(&mut bytes)?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+}
+
+/// Each step writes one line, for its first signal. The notice uses up that of the ranks' step, but
+/// does not reach the batch step, whose line begins with JOB.
+fn is_cancel(text: &str) -> Option<bool> {
+    if text.contains(" DUE TO PREEMPTION ***") {
+        return Some(false);
+    }
+    let line = text.lines().find_map(|line| line.split_once("*** JOB ")?.1.strip_suffix(" ***"))?;
+    // Slurm 26.05 ends a cancel's line with "DUE to SIGNAL Terminated".
+    Some(line.contains(" CANCELLED AT ") && !line.contains(" DUE TO "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn line(step: &str, end: &str) -> String {
+        format!("slurmstepd-n3: error: *** {step} ON n3 CANCELLED AT 2030-01-02T03:04:05{end}\n")
+    }
+
+    #[test]
+    fn only_the_batch_steps_plain_line_is_a_cancel() {
+        let (notice, preempted) = (line("STEP 7.0", " ***"), " DUE TO PREEMPTION ***");
+        for (then, told) in [
+            (String::new(), None),
+            (line("JOB 7", ""), None),
+            (line("JOB 7", " ***"), Some(true)),
+            (line("JOB 7", " DUE to SIGNAL Terminated ***"), Some(true)),
+            (line("JOB 7", preempted), Some(false)),
+            (line("JOB 7", " DUE TO JOB REQUEUE ***"), Some(false)),
+            (line("JOB 7", " ***") + &line("STEP 7.1", preempted), Some(false)),
+        ] {
+            assert_eq!(is_cancel(&format!("{notice}{then}")), told, "{then}");
+        }
+    }
+
+    #[test]
+    fn an_earlier_attempts_lines_do_not_count() {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let earlier = line("JOB 7", " DUE TO PREEMPTION ***");
+        fs::write(&log, &earlier).unwrap();
+        let epitaph = Epitaph::new(log.path().into());
+        fs::write(&log, earlier + &line("JOB 7", " ***")).unwrap();
+        assert!(epitaph.tells_of_a_cancel());
+    }
+}
