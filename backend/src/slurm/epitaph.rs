@@ -1,7 +1,8 @@
 //! What slurmstepd writes in a job's log as it ends the job.
 //!
 //! A job that is cancelled in the very second of a preemption's notice has the same row in squeue as
-//! one that is preempted without a grace time. Only these words tell them apart while it still runs.
+//! one that is preempted without a grace time. These words can prove the preemption. They cannot
+//! prove the cancel, since an order to kill that has to be sent again no longer gives its reason.
 
 use std::{
     fs::{self, File},
@@ -24,12 +25,12 @@ pub(super) struct Epitaph {
     log: PathBuf,
     /// What is before this was written while the job lived, or by an earlier attempt.
     start: AtomicU64,
-    is_cancel: OnceLock<bool>,
+    is_plain: OnceLock<bool>,
 }
 
 impl Epitaph {
     pub fn new(log: PathBuf) -> Self {
-        let epitaph = Self { log, start: AtomicU64::new(0), is_cancel: OnceLock::new() };
+        let epitaph = Self { log, start: AtomicU64::new(0), is_plain: OnceLock::new() };
         epitaph.skip_to(epitaph.length());
         epitaph
     }
@@ -43,11 +44,11 @@ impl Epitaph {
     }
 
     /// `false` also if nothing is written in time.
-    pub fn tells_of_a_cancel(&self) -> bool {
-        *self.is_cancel.get_or_init(|| {
+    pub fn may_be_a_cancel(&self) -> bool {
+        *self.is_plain.get_or_init(|| {
             let began = Instant::now();
             loop {
-                match self.read().ok().and_then(|text| is_cancel(&text)) {
+                match self.read().ok().and_then(|text| is_plain(&text)) {
                     None if began.elapsed() < PATIENCE => sleep(PAUSE),
                     told => return told == Some(true),
                 }
@@ -64,9 +65,11 @@ impl Epitaph {
     }
 }
 
+/// Whether the job was ended with no reason given, once that is known.
+///
 /// Each step writes one line, for its first signal. The notice uses up that of the ranks' step, but
 /// does not reach the batch step, whose line begins with JOB.
-fn is_cancel(text: &str) -> Option<bool> {
+fn is_plain(text: &str) -> Option<bool> {
     if text.contains(" DUE TO PREEMPTION ***") {
         return Some(false);
     }
@@ -84,7 +87,7 @@ mod tests {
     }
 
     #[test]
-    fn only_the_batch_steps_plain_line_is_a_cancel() {
+    fn only_the_batch_steps_line_can_be_plain() {
         let (notice, preempted) = (line("STEP 7.0", " ***"), " DUE TO PREEMPTION ***");
         for (then, told) in [
             (String::new(), None),
@@ -95,7 +98,7 @@ mod tests {
             (line("JOB 7", " DUE TO JOB REQUEUE ***"), Some(false)),
             (line("JOB 7", " ***") + &line("STEP 7.1", preempted), Some(false)),
         ] {
-            assert_eq!(is_cancel(&format!("{notice}{then}")), told, "{then}");
+            assert_eq!(is_plain(&format!("{notice}{then}")), told, "{then}");
         }
     }
 
@@ -106,6 +109,6 @@ mod tests {
         fs::write(&log, &earlier).unwrap();
         let epitaph = Epitaph::new(log.path().into());
         fs::write(&log, earlier + &line("JOB 7", " ***")).unwrap();
-        assert!(epitaph.tells_of_a_cancel());
+        assert!(epitaph.may_be_a_cancel());
     }
 }

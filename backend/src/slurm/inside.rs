@@ -54,11 +54,15 @@ impl Allocation for Job {
         if !output.succeeded() {
             return Err(client::failure(&output, "show the job"));
         }
-        let is_cancel = || self.epitaph.tells_of_a_cancel();
-        let read = |row| standing(row, self.seat.restarts, &self.noticed, &is_cancel);
-        let unlisted =
-            || error::new(ErrorKind::Unreachable, format!("squeue does not list job {id}"));
-        let standing = output.stdout.lines().find_map(read).ok_or_else(unlisted)?;
+        let may_be_a_cancel = || self.epitaph.may_be_a_cancel();
+        let read = |row| standing(row, self.seat.restarts, &self.noticed, &may_be_a_cancel);
+        let untold = || {
+            error::new(
+                ErrorKind::Unreachable,
+                format!("squeue does not tell the state of job {id}"),
+            )
+        };
+        let standing = output.stdout.lines().find_map(read).ok_or_else(untold)?;
         if matches!(standing.verdict, Verdict::Running | Verdict::Notice) {
             self.epitaph.skip_to(logged);
         }
@@ -103,12 +107,13 @@ fn persist(command: &mut Command) -> Result<Output> {
 
 /// What a row of [`FIELDS`] means to the attempt that started after `restarts` requeues.
 ///
-/// `is_cancel` is asked only of the row that a cancel and a preemption share.
+/// A cancel and a preemption share one row. If it `may_be_a_cancel`, the row tells nothing, and a
+/// watcher decides by the state that the job ends in.
 fn standing(
     row: &str,
     restarts: u32,
     noticed: &OnceLock<String>,
-    is_cancel: &dyn Fn() -> bool,
+    may_be_a_cancel: &dyn Fn() -> bool,
 ) -> Option<Standing> {
     let [state, reason, count, preempt_time, end_time, limit, left] = parse::fields(row)?;
     let requeued = count.parse::<u32>().ok()? > restarts;
@@ -137,8 +142,11 @@ fn standing(
         "COMPLETING"
             if preempted
                 && preempt_time == end_time
-                && noticed.get().map_or_else(|| !is_cancel(), |time| time != preempt_time) =>
+                && noticed.get().is_none_or(|time| time != preempt_time) =>
         {
+            if noticed.get().is_none() && may_be_a_cancel() {
+                return None;
+            }
             Verdict::Ending(Cause::Preempted)
         }
         "COMPLETING" => Verdict::Ending(explained.unwrap_or(Cause::Cancelled)),

@@ -7,7 +7,7 @@ use sendoff::{Cause, Failure, Job, Options, State, Task, task};
 use sendoff_integration::{
     Bed, Nodes,
     probe::{Probe, failure_of, interruptions},
-    slurm,
+    setting, slurm,
     story::story,
     submitter, until,
 };
@@ -173,6 +173,25 @@ mod admin {
                 round += 1;
                 cancel_on_the_heels_of_the_notice(round).unwrap()
             });
+            Ok(())
+        }
+
+        fn resumes_when_the_order_to_kill_is_sent_again_without_its_reason() {
+            let (bed, node) = (Bed::new("slurm"), Nodes::take(1));
+            let (probe, cluster) = (Probe::new(&bed, "low"), setting("CLUSTER").unwrap());
+            let low = bed.with(node.filling("scavenge-nograce")).submit(probe.counter())?;
+            probe.await_attempt(1);
+            let id = low.scheduler_id()?.unwrap();
+
+            slurm(&["sh", "-c", &format!("kill -KILL $(cat {cluster}/run/slurmd-{}.pid)", node.0[0])]);
+            let high = bed.with(node.high()).command(["true"])?;
+            until("it is preempted", || slurm(&["squeue", "-ho%T", "-j", &id]) == "COMPLETING");
+            slurm(&[concat!(env!("CARGO_MANIFEST_DIR"), "/cluster"), "start", &cluster, &node.0[0]]);
+
+            until("it comes back or ends", || low.state().unwrap().is_finished() || probe.has_run(2));
+            probe.open();
+            assert!(low.result()?.has_resumed());
+            assert_eq!(high.wait()?, State::Completed);
             Ok(())
         }
 

@@ -90,6 +90,7 @@ fn the_verdict_is_what_the_controller_did() {
     cases(2000, |random| {
         let restarts = random.u32(..3);
         let (mut controller, noticed) = (Controller::new(random, restarts), OnceLock::new());
+        let order_was_sent_again = random.bool();
         for _ in 0..12 {
             controller.step(random);
             // Nothing asked, or the query failed.
@@ -97,9 +98,11 @@ fn the_verdict_is_what_the_controller_did() {
                 continue;
             }
             let row = controller.row(random);
-            let is_cancel = || controller.state == "CANCELLED";
-            let verdict = standing(&row, restarts, &noticed, &is_cancel).unwrap().verdict;
-            assert_eq!(verdict, controller.truth, "{controller:?}");
+            let is_plain = controller.state == "CANCELLED" || order_was_sent_again;
+            match standing(&row, restarts, &noticed, &|| is_plain) {
+                Some(told) => assert_eq!(told.verdict, controller.truth, "{controller:?}"),
+                None => assert!(is_plain && controller.preempt_time == Some(controller.end_time)),
+            }
         }
     });
 }
