@@ -156,6 +156,10 @@ pub(super) fn is_slurms_own_fault(line: &str) -> bool {
     if line.contains("CANCELLED AT") && line.contains("DUE TO NODE FAILURE") {
         return true;
     }
+    // slurmd can take the script of a job that is just starting for a leftover, and remove it.
+    if line.contains("error: execve(): ") && line.contains("/slurm_script: No such file") {
+        return true;
+    }
     let Some(error) = line.strip_prefix("srun: error: ") else { return false };
     // Slurm can start a requeued job while it still counts its last launch as ending.
     let is_passing = is_silence(error) || error.contains("already completing");
@@ -176,6 +180,10 @@ mod tests {
         let ended = "slurmstepd-n5: error: *** STEP 593.0 ON n5 CANCELLED AT 2026-12-26T06:59:05";
         assert!(is_slurms_own_fault(&format!("{ended} DUE TO NODE FAILURE, SEE SLURMCTLD LOG")));
         assert!(!is_slurms_own_fault(&format!("{ended} ***")));
+        let missing =
+            |path| format!("slurmstepd-n9: error: execve(): {path}: No such file or directory");
+        assert!(is_slurms_own_fault(&missing("/spool/job00609/slurm_script")));
+        assert!(!is_slurms_own_fault(&missing("apptainer")));
     }
 
     #[test]
