@@ -140,11 +140,11 @@ mod admin {
     }
 
     /// Says whether the cancel fell in the second of the notice, which the supervisor has not seen.
-    fn cancel_on_the_heels_of_the_notice(round: u32) -> Result<bool> {
-        let (bed, node) = (Bed::new("slurm"), Nodes::take(1));
-        let (probe, deaf) = (Probe::new(&bed, &format!("low{round}")), bed.path("deaf"));
+    fn cancel_on_the_heels_of_the_notice(bed: &Bed, round: u32) -> Result<bool> {
+        let node = Nodes::take(1);
+        let (probe, deaf) = (Probe::new(bed, &format!("low{round}")), bed.path("deaf"));
         let script = format!("while [ -e {deaf:?} ]; do sleep 0.02; done; real \"$@\"");
-        let path = submitter::intercept(&bed, "squeue", &script);
+        let path = submitter::intercept(bed, "squeue", &script);
         let low = bed.with(node.low().env("PATH", path)).submit(probe.counter())?;
         probe.await_attempt(1);
         let id = low.scheduler_id()?.unwrap();
@@ -168,10 +168,10 @@ mod admin {
 
     on_slurm! {
         fn a_bare_scancel_in_the_second_of_the_notice_stays() {
-            let mut round = 0;
+            let (bed, mut round) = (Bed::new("slurm"), 0);
             until("both fall in one second", || {
                 round += 1;
-                cancel_on_the_heels_of_the_notice(round).unwrap()
+                cancel_on_the_heels_of_the_notice(&bed, round).unwrap()
             });
             Ok(())
         }
