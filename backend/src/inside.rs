@@ -8,10 +8,10 @@ use crate::SchedulerId;
 
 /// The scheduler job that this process is a rank of. Every call has a deadline of a few seconds.
 pub trait Allocation: Send + Sync {
-    fn seat(&self) -> &Seat;
+    fn rank_info(&self) -> &RankInfo;
 
     /// Asks the scheduler what it is doing with this job. A signal never says why it was sent.
-    fn ask(&self) -> Result<Standing>;
+    fn ask(&self) -> Result<AllocationStatus>;
 
     /// Has the scheduler run this job again under the same id. `Ok(false)` if it will not.
     fn requeue(&self, how: Requeue, hold: bool) -> Result<bool>;
@@ -39,7 +39,7 @@ pub trait Allocation: Send + Sync {
 
 /// A rank's place in its job.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Seat {
+pub struct RankInfo {
     /// The same as `Receipt::slot` gives for this slot.
     pub id: SchedulerId,
     /// How often the scheduler has requeued this job.
@@ -60,15 +60,15 @@ pub struct Seat {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Standing {
-    pub verdict: Verdict,
+pub struct AllocationStatus {
+    pub verdict: AllocationState,
     /// The job's time limit and what is left of it, both by the scheduler's clock.
     pub limit: Option<Duration>,
     pub left: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum AllocationState {
     /// The scheduler is not stopping the job.
     Running,
     /// The job still runs, but its grace time before a preemption has begun.

@@ -9,9 +9,12 @@ pub mod finding;
 pub mod flux;
 #[cfg(test)]
 mod fuzz;
+mod inline;
 mod inside;
+mod kind;
 mod license;
 pub mod local;
+mod notifications;
 mod options;
 mod outside;
 mod program;
@@ -24,13 +27,15 @@ mod units;
 mod validate;
 
 pub use environment::without_parent_job;
-pub use inside::{Allocation, Requeue, Seat, Standing, Verdict};
+pub use inside::{Allocation, AllocationState, AllocationStatus, RankInfo, Requeue};
+pub use kind::BackendKind;
 pub use license::License;
+pub use notifications::{HoldNews, Notifications};
 pub use options::{Options, options_of};
 pub use outside::{
     Backend, Control, End, Launch, Phase, Queued, Receipt, Report, SchedulerId, Status, Submitted,
 };
 pub use program::{Program, ROLE_MARKER};
 pub use settings::Settings;
-pub use slurm::Slurm;
+pub use slurm::{HELD_BY_USER, Slurm};
 pub use units::{Memory, Signal, Span};

@@ -56,7 +56,28 @@ pub trait Backend: Send + Sync {
 
     /// Whether the end of a failed job's log shows that the scheduler could not start its ranks,
     /// through no fault of the job.
-    fn blames_itself(&self, _log: &str) -> bool {
+    fn is_launch_failure(&self, _log: &str) -> bool {
+        false
+    }
+
+    /// The id of one element of a submission whose receipt is [`Receipt::Array`].
+    fn element_id(&self, array: &SchedulerId, slot: u64) -> SchedulerId {
+        SchedulerId { id: format!("{array}_{slot}"), ..array.clone() }
+    }
+
+    /// The notifications about `owner`'s jobs, if these settings name a source of them.
+    /// `wake` is called when some have come, and when the source fails or recovers.
+    fn subscribe(
+        &self,
+        _settings: &Settings,
+        _owner: u32,
+        _wake: fn(),
+    ) -> Option<std::sync::Arc<dyn crate::Notifications>> {
+        None
+    }
+
+    /// Whether the job will change its state soon, with no notification of that.
+    fn changes_unannounced(&self, _status: &Status) -> bool {
         false
     }
 
@@ -130,15 +151,6 @@ pub enum Receipt {
 }
 
 impl Receipt {
-    pub fn slot(&self, slot: u64) -> Option<SchedulerId> {
-        match self {
-            Self::Jobs(ids) => ids.get(usize::try_from(slot).ok()?).cloned(),
-            Self::Array(array) => {
-                Some(SchedulerId { id: format!("{array}_{slot}"), ..array.clone() })
-            }
-        }
-    }
-
     /// The fewest ids that stand for the whole submission.
     pub fn all(&self) -> &[SchedulerId] {
         match self {

@@ -79,7 +79,7 @@ fn play(role: &[String]) -> i32 {
         ["requeue"] => {
             let allocation = local::allocation().unwrap();
             assert!(
-                allocation.seat().restarts == 2
+                allocation.rank_info().restarts == 2
                     || allocation.requeue(Requeue::IfRunning, false).unwrap()
             );
         }

@@ -15,9 +15,10 @@
 
 use std::io::{Read, Write};
 
+use sendoff_job::build;
 use sendoff_store::{ErrorKind, Result, error, sealed::Label};
 
-use crate::{build, task::Body};
+use crate::task::Body;
 
 /// A static, since a small function can have two addresses in a release build.
 static ANCHOR: u8 = 0;

@@ -3,11 +3,11 @@
 use std::io::Write;
 
 use sendoff_backend::{ROLE_MARKER, local};
+use sendoff_job::build;
 use sendoff_store::{Result, error};
 
-use crate::{build, child, supervisor};
+use crate::{child, supervisor};
 
-pub(crate) const SUPERVISOR: &str = "supervisor";
 pub(crate) const TASK: &str = "task";
 
 /// A role's name, and its `main`.
@@ -39,7 +39,7 @@ pub fn init(others: &[Role]) {
 
 fn play(words: &[String]) -> Result<i32> {
     match words.split_first().map(|(role, args)| (role.as_str(), args)) {
-        Some((SUPERVISOR, args)) => supervisor::main(args),
+        Some((sendoff_job::SUPERVISOR_ROLE, args)) => supervisor::main(args),
         Some((TASK, _)) => child::main(),
         #[cfg(feature = "pool")]
         Some((crate::pool::ROLE, _)) => crate::pool::serve_calls(),

@@ -2,6 +2,7 @@
 
 use std::{fmt, io::Read, marker::PhantomData, path::Path};
 
+use sendoff_job::WriteClosure;
 use sendoff_store::{
     Codec, Result, codec,
     sealed::{self, Label, Sink},
@@ -58,7 +59,12 @@ pub struct Closure {
 }
 
 impl Closure {
-    pub(crate) fn write(&self, path: &Path, codec: Codec) -> Result<()> {
+    /// What the job model stores this closure with.
+    pub fn into_writer(self) -> WriteClosure {
+        Box::new(move |path, codec| self.write(path, codec))
+    }
+
+    fn write(&self, path: &Path, codec: Codec) -> Result<()> {
         let encode = |sink: &mut Sink| {
             self.code.write(sink).and_then(|()| self.captures.to_file(codec, sink))
         };

@@ -74,6 +74,28 @@ impl std::error::Error for Error {
     }
 }
 
+/// An [`Error`] on its way to another process. It loses only its source.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct SentError {
+    kind: ErrorKind,
+    message: String,
+    failure: Option<Failure>,
+}
+
+#[doc(hidden)]
+impl From<Error> for SentError {
+    fn from(error: Error) -> Self {
+        Self { kind: error.kind(), message: error.to_string(), failure: error.failure().cloned() }
+    }
+}
+
+#[doc(hidden)]
+impl From<SentError> for Error {
+    fn from(SentError { kind, message, failure }: SentError) -> Self {
+        Self(Arc::new(Inner { kind, message, failure, source: None }))
+    }
+}
+
 // The constructors are free functions so that they stay out of the public API.
 
 /// An error of any kind.

@@ -37,12 +37,12 @@ pub(crate) fn crc(text: &str) -> String {
 }
 
 /// A file that is being written, and that nobody sees until it is committed.
-pub struct Draft {
+pub struct PendingFile {
     temp: NamedTempFile,
     path: PathBuf,
 }
 
-impl Draft {
+impl PendingFile {
     /// Starts the file that will be `path`, and makes its folder if need be.
     pub fn new(path: &Path, mode: u32) -> Result<Self> {
         let dir = path.parent().unwrap_or(Path::new("."));
@@ -130,7 +130,7 @@ impl Draft {
 
 /// Writes `value` as JSON unless the file exists, and says whether it did.
 pub fn claim_json(path: &Path, value: &impl Serialize) -> Result<bool> {
-    Ok(Draft::json(path, value)?.claim()?.is_some())
+    Ok(PendingFile::json(path, value)?.claim()?.is_some())
 }
 
 /// Makes an empty file, whose name says everything.
@@ -238,7 +238,7 @@ mod tests {
     fn a_program_is_installed_once_no_copy_of_it_is_open_for_writing() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("program");
-        let draft = || Draft::holding(&path, RUNNABLE, b"#!/bin/sh\n").unwrap();
+        let draft = || PendingFile::holding(&path, RUNNABLE, b"#!/bin/sh\n").unwrap();
         fs::write(&path, "#!").unwrap();
         let first = draft();
         let inherited = first.file().try_clone().unwrap();

@@ -19,7 +19,7 @@ use crate::{
     JobId, Result,
     error::{self, Doing},
     failpoint,
-    files::{self, Draft, RUNNABLE},
+    files::{self, PendingFile, RUNNABLE},
     id,
 };
 
@@ -157,6 +157,11 @@ impl Folder {
         Ok(None)
     }
 
+    /// Holds a folder for each host's local queue.
+    pub fn local_queues(&self) -> PathBuf {
+        self.root.join("local")
+    }
+
     pub fn snapshots(&self) -> PathBuf {
         self.root.join("bin")
     }
@@ -166,7 +171,7 @@ impl Folder {
         let path = self.snapshots().join(name);
         let length = program.metadata().doing("read the program for", &path)?.len();
         if !fs::metadata(&path).is_ok_and(|kept| kept.len() == length) {
-            let draft = Draft::new(&path, RUNNABLE)?;
+            let draft = PendingFile::new(&path, RUNNABLE)?;
             failpoint::step();
             program
                 .rewind()

@@ -10,7 +10,7 @@ use crate::{
     Result,
     error::{self, Doing},
     failpoint,
-    files::{Draft, READABLE},
+    files::{PendingFile, READABLE},
     format,
     records::{self, Reader},
 };
@@ -24,7 +24,7 @@ fn index_path(path: &Path) -> PathBuf {
 
 pub struct InputWriter {
     path: PathBuf,
-    draft: Draft,
+    draft: PendingFile,
     buffer: Vec<u8>,
     flushed: u64,
     index: Vec<u8>,
@@ -33,7 +33,7 @@ pub struct InputWriter {
 
 impl InputWriter {
     pub fn create(path: &Path) -> Result<Self> {
-        let (draft, start) = (Draft::new(path, READABLE)?, format::preamble().to_vec());
+        let (draft, start) = (PendingFile::new(path, READABLE)?, format::preamble().to_vec());
         Ok(Self {
             path: path.to_owned(),
             draft,
@@ -69,7 +69,7 @@ impl InputWriter {
     pub fn finish(mut self) -> Result<u64> {
         self.flush()?;
         self.draft.replace()?;
-        Draft::holding(&index_path(&self.path), READABLE, &self.index)?.replace()?;
+        PendingFile::holding(&index_path(&self.path), READABLE, &self.index)?.replace()?;
         Ok(self.len)
     }
 }

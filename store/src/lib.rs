@@ -12,6 +12,7 @@ pub mod folder;
 pub mod format;
 pub mod id;
 pub mod inputs;
+pub mod job_dir;
 pub mod journal;
 pub mod notice;
 pub mod packed;
@@ -19,8 +20,11 @@ pub mod process;
 mod records;
 pub mod sealed;
 mod selection;
+pub mod tail;
 pub mod trash;
 pub mod unit;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use codec::Codec;
 pub use error::{Error, ErrorKind, Result};
@@ -28,3 +32,8 @@ pub use failure::{Cause, Failure};
 pub use folder::Folder;
 pub use id::JobId;
 pub use selection::Selection;
+
+/// Locks a mutex. A task's panic must not take sendoff's own bookkeeping with it.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

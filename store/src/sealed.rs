@@ -15,7 +15,7 @@ use crate::{
     Codec, ErrorKind, Result, codec,
     error::{self, Doing},
     failpoint,
-    files::{Draft, READABLE},
+    files::{PendingFile, READABLE},
     format,
 };
 
@@ -86,9 +86,9 @@ pub fn draft(
     path: &Path,
     label: &Label,
     encode: impl FnOnce(&mut Sink) -> Result<(), String>,
-) -> Result<Draft> {
+) -> Result<PendingFile> {
     let text = serde_json::to_vec(label).doing("write", path)?;
-    let draft = Draft::new(path, READABLE)?;
+    let draft = PendingFile::new(path, READABLE)?;
     let mut file = draft.file();
     file.seek(SeekFrom::Start((HEADER_BYTES + text.len()) as u64)).doing("write", path)?;
 

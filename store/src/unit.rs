@@ -10,10 +10,11 @@ use crate::{Failure, Result, checkpoints::Checkpoints, files, journal::Ending};
 /// Which submission may start the unit. Each new one, for a restart or in place of a requeue,
 /// takes the next number; number 0 is implied by the job's description.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ticket {
+pub struct Submission {
     pub run: u32,
     /// The run that began the checkpoints in use: a completed job restarts without any.
-    pub life: u32,
+    #[serde(rename = "life")]
+    pub generation: u32,
     pub batch: String,
     /// The unit's position among the batch's.
     pub position: u64,
@@ -27,8 +28,10 @@ pub struct Ticket {
 pub struct Attempt {
     pub number: u32,
     pub run: u32,
-    pub life: u32,
-    pub ticket: u32,
+    #[serde(rename = "life")]
+    pub generation: u32,
+    #[serde(rename = "ticket")]
+    pub submission: u32,
     pub scheduler_id: String,
     pub cluster: Option<String>,
     /// The file name of the script that the scheduler was given.
@@ -57,7 +60,7 @@ pub struct Outcome {
 
 /// The first rank of an attempt that ended without a result.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Halt {
+pub struct FirstRankExit {
     pub rank: u32,
     pub node: String,
     pub ending: Ending,
@@ -68,7 +71,8 @@ pub struct Halt {
 pub struct Hold {
     pub held: bool,
     pub reason: Option<String>,
-    pub ticket: u32,
+    #[serde(rename = "ticket")]
+    pub submission: u32,
     pub after_attempt: u32,
     /// How often the scheduler had requeued the job, if it said.
     pub restarts: Option<u32>,
@@ -80,18 +84,18 @@ pub struct Hold {
 
 /// A user's requeue that the scheduler refused, which the attempt's supervisor carries out.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Recall {
+pub struct RequeueRequest {
     pub hold: bool,
 }
 
 /// Why a run must not go on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ban {
+pub enum StopMarker {
     Cancelled,
     PendingTooLong,
 }
 
-impl Ban {
+impl StopMarker {
     fn name(self, run: u32) -> String {
         match self {
             Self::Cancelled => format!("cancelled.{run}"),
@@ -100,11 +104,11 @@ impl Ban {
     }
 }
 
-impl From<Ban> for Failure {
-    fn from(ban: Ban) -> Self {
-        match ban {
-            Ban::Cancelled => Self::Cancelled,
-            Ban::PendingTooLong => Self::PendingTooLong,
+impl From<StopMarker> for Failure {
+    fn from(marker: StopMarker) -> Self {
+        match marker {
+            StopMarker::Cancelled => Self::Cancelled,
+            StopMarker::PendingTooLong => Self::PendingTooLong,
         }
     }
 }
@@ -133,7 +137,7 @@ pub trait Numbered: Serialize + serde::de::DeserializeOwned {
     const NAME: &str;
 }
 
-impl Numbered for Ticket {
+impl Numbered for Submission {
     const NAME: &str = "ticket";
 }
 
@@ -147,7 +151,7 @@ impl Numbered for Outcome {
 }
 
 /// Numbered by attempt.
-impl Numbered for Halt {
+impl Numbered for FirstRankExit {
     const NAME: &str = "halt";
 }
 
@@ -156,8 +160,19 @@ impl Numbered for Hold {
 }
 
 /// Numbered by attempt.
-impl Numbered for Recall {
+impl Numbered for RequeueRequest {
     const NAME: &str = "recall";
+}
+
+/// The scheduler started a run again after its outcome. Nothing ran.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Replay {
+    pub run: u32,
+    pub time: Timestamp,
+}
+
+impl Numbered for Replay {
+    const NAME: &str = "replay";
 }
 
 const RESUMABLE: &str = "resumable";
@@ -193,15 +208,15 @@ impl Unit {
         files::claim_json(&self.path::<T>(number), record)
     }
 
-    pub fn ban(&self, run: u32, ban: Ban) -> Result<()> {
-        files::touch(&self.dir.join(ban.name(run)))
+    pub fn mark_stopped(&self, run: u32, marker: StopMarker) -> Result<()> {
+        files::touch(&self.dir.join(marker.name(run)))
     }
 
     pub fn mark_cancelled_alone(&self, run: u32) -> Result<()> {
         files::touch(&self.dir.join(format!("alone.{run}")))
     }
 
-    pub fn mark_halting(&self, attempt: u32) -> Result<()> {
+    pub fn mark_exiting(&self, attempt: u32) -> Result<()> {
         files::touch(&self.dir.join(format!("halting.{attempt}")))
     }
 
@@ -229,12 +244,12 @@ impl Unit {
     }
 
     /// The task's own folder, which lasts across attempts.
-    pub fn work_dir(&self, life: u32) -> PathBuf {
-        self.dir.join(format!("work.{life}"))
+    pub fn work_dir(&self, generation: u32) -> PathBuf {
+        self.dir.join(format!("work.{generation}"))
     }
 
-    pub fn checkpoints(&self, life: u32) -> Checkpoints {
-        Checkpoints::at(self.dir.join(format!("checkpoints.{life}")))
+    pub fn checkpoints(&self, generation: u32) -> Checkpoints {
+        Checkpoints::at(self.dir.join(format!("checkpoints.{generation}")))
     }
 }
 
@@ -267,10 +282,10 @@ impl Listing {
         self.numbers::<T>().any(|found| found == number)
     }
 
-    pub fn ban(&self, run: u32) -> Option<Ban> {
-        [Ban::PendingTooLong, Ban::Cancelled]
+    pub fn stop_marker(&self, run: u32) -> Option<StopMarker> {
+        [StopMarker::PendingTooLong, StopMarker::Cancelled]
             .into_iter()
-            .find(|ban| self.0.contains(&ban.name(run)))
+            .find(|marker| self.0.contains(&marker.name(run)))
     }
 
     /// Whether the item was cancelled by itself, and not with its array.
@@ -278,8 +293,8 @@ impl Listing {
         self.0.contains(&format!("alone.{run}"))
     }
 
-    /// Whether a rank has stopped, and will post its [`Halt`] once it knows why.
-    pub fn is_halting(&self, attempt: u32) -> bool {
+    /// Whether a rank has stopped, and will post its [`FirstRankExit`] once it knows why.
+    pub fn is_exiting(&self, attempt: u32) -> bool {
         self.0.contains(&format!("halting.{attempt}"))
     }
 

@@ -2,11 +2,11 @@
 
 use std::{fmt, marker::PhantomData};
 
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 
 use crate::{
-    Completions, Event, Info, Job, JobId, Options, Result, ResultStream, Results, State, Value,
-    completion::Feed, controls::controls, link::Link,
+    Completions, Counts, Event, Info, Job, JobId, Options, Result, ResultStream, Results, State,
+    Value, completion::Feed, controls::controls, link::Link,
 };
 
 /// A task over many items, each with an `R` or a failure of its own.
@@ -81,7 +81,7 @@ impl<R> Array<R> {
     pub fn restart_failed(&self, options: Options) -> Result<usize> {
         let failed = self.link.failed_items()?;
         let count = failed.len() as usize;
-        self.link.restart(failed, Box::new(options.into())).map(|()| count)
+        self.link.run_again(failed, options.into()).map(|()| count)
     }
 }
 
@@ -117,65 +117,5 @@ impl<R> fmt::Debug for Array<R> {
 impl<R> From<&Array<R>> for JobId {
     fn from(array: &Array<R>) -> Self {
         array.id()
-    }
-}
-
-/// How many of an array's items are in each [`State`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Counts {
-    /// Those that wait to start.
-    pub pending: usize,
-    /// Those that will not start until they are released.
-    pub held: usize,
-    /// Those that have started.
-    pub running: usize,
-    /// Those that the scheduler has paused.
-    pub suspended: usize,
-    /// Those that have a result.
-    pub completed: usize,
-    /// Those that ended without one.
-    pub failed: usize,
-    /// Those that were cancelled.
-    pub cancelled: usize,
-}
-
-impl Counts {
-    /// The items that have an outcome.
-    pub fn finished(&self) -> usize {
-        self.completed + self.failed + self.cancelled
-    }
-
-    /// All items.
-    pub fn total(&self) -> usize {
-        self.finished() + self.pending + self.held + self.running + self.suspended
-    }
-
-    pub(crate) fn add(&mut self, state: State, items: usize) {
-        *match state {
-            State::Held => &mut self.held,
-            State::Running => &mut self.running,
-            State::Suspended => &mut self.suspended,
-            State::Completed => &mut self.completed,
-            State::Failed => &mut self.failed,
-            State::Cancelled => &mut self.cancelled,
-            _ => &mut self.pending,
-        } += items;
-    }
-
-    /// The state of the whole.
-    pub(crate) fn state(&self) -> State {
-        let by_precedence = [
-            (self.running, State::Running),
-            (self.suspended, State::Suspended),
-            (self.pending, State::Pending),
-            (self.held, State::Held),
-            (self.failed, State::Failed),
-            (self.cancelled, State::Cancelled),
-        ];
-        by_precedence
-            .into_iter()
-            .find(|(items, _)| *items > 0)
-            .map_or(State::Completed, |(_, state)| state)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 
-use sendoff_runner::command::Line;
+use sendoff_job::command::CommandLine;
 
 use crate::Value;
 
@@ -23,7 +23,7 @@ use crate::Value;
 #[derive(Clone, Debug)]
 #[must_use = "a command does nothing until it is submitted"]
 pub struct Command {
-    pub(crate) line: Line,
+    pub(crate) line: CommandLine,
     pub(crate) key: Option<String>,
 }
 
@@ -67,7 +67,7 @@ impl Command {
 
 impl<Word: AsRef<OsStr>> FromIterator<Word> for Command {
     fn from_iter<Words: IntoIterator<Item = Word>>(words: Words) -> Self {
-        Self { line: Line::default(), key: None }.args(words)
+        Self { line: CommandLine::default(), key: None }.args(words)
     }
 }
 

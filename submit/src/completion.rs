@@ -10,12 +10,12 @@ use std::{
     task::{Context, Poll, Waker, ready},
 };
 
-use sendoff_runner::{job::Encoded, lock};
+use sendoff_job::{Encoded, Waiting};
+use sendoff_store::lock;
 use serde::de::DeserializeOwned;
 
 use crate::{
     Error, Job, Result,
-    core::Waiting,
     link::Link,
     watcher::{self, Watch},
 };

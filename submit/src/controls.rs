@@ -93,7 +93,7 @@ macro_rules! controls {
         /// Like [`restart`](Self::restart), with `options` on top of those that it had.
         pub fn restart_with(&self, options: $crate::Options) -> Result<()> {
             let (link, item) = self.target();
-            link.restart(link.items(item).into(), Box::new(options.into()))
+            link.run_again(link.items(item).into(), options.into())
         }
 
         fn control(&self, control: sendoff_backend::Control) -> Result<()> {

@@ -4,11 +4,10 @@ use std::{fs, os::unix::fs::MetadataExt, time::Duration};
 
 use nix::sys::statvfs::statvfs;
 use sendoff_backend::{
-    Settings, Span,
+    BackendKind, Settings, Span,
     finding::{ok, problem, warning},
     options_of,
 };
-use sendoff_runner::Kind;
 use sendoff_store::{Folder, error::Doing, files, process};
 
 use crate::{Error, Executor, Failure, Finding, Job, Result, Severity, ssh::Errand, task};
@@ -127,7 +126,12 @@ fn probe_settings(given: Settings, patience: Duration) -> Settings {
     }
 }
 
-fn run_probe(folder: &Folder, kind: Kind, settings: Settings, patience: Duration) -> Finding {
+fn run_probe(
+    folder: &Folder,
+    kind: BackendKind,
+    settings: Settings,
+    patience: Duration,
+) -> Finding {
     let options = options_of(probe_settings(settings, patience));
     // A new executor, since this one's key would attach to another job.
     let job = Executor::named(kind.name(), folder.root())
@@ -140,7 +144,7 @@ fn run_probe(folder: &Folder, kind: Kind, settings: Settings, patience: Duration
         problem("probe", error.to_string(), "correct that, and run the doctor again")
     });
     let is_over = job.cancel().and_then(|()| job.wait_timeout(WINDING_DOWN));
-    match is_over.and_then(|_| sendoff_runner::job::gc::remove(folder, job.id())) {
+    match is_over.and_then(|_| sendoff_job::gc::remove(folder, job.id())) {
         Ok(true) => {}
         Ok(false) => {
             sendoff_store::warn!("the probe, job {}, is still ending; gc will remove it", job.id())

@@ -8,20 +8,14 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use sendoff_backend::{Settings, options_of};
-use sendoff_runner::{
-    Kind, build,
-    command::Line,
-    job::{Draft, Work},
-    lock,
-    task::Closure,
-};
-use sendoff_store::{Folder, codec, error, sealed::Label};
+use sendoff_backend::{BackendKind, Settings, options_of};
+use sendoff_job::{NewJob, Work, build, command::CommandLine};
+use sendoff_runner::{inline, task::Closure};
+use sendoff_store::{Folder, codec, error, lock, sealed::Label};
 use serde::Serialize;
 
 use crate::{
     Array, Codec, Command, Job, MapTask, Options, Output, Result, Task,
-    core::Core,
     link::Link,
     ssh::{Errand, Site},
 };
@@ -49,7 +43,7 @@ pub struct Executor {
     /// The folder as it was given, which is what it means on a login node.
     given: Arc<Path>,
     /// `None` for whichever is installed, here or on the login node.
-    backend: Option<Kind>,
+    backend: Option<BackendKind>,
     /// Why `auto` picks what it does, until that has been said.
     unsaid: Arc<Mutex<Option<&'static str>>>,
     settings: Arc<Settings>,
@@ -57,7 +51,7 @@ pub struct Executor {
 }
 
 impl Executor {
-    fn new(backend: impl Into<Option<Kind>>, folder: &Path) -> Result<Self> {
+    fn new(backend: impl Into<Option<BackendKind>>, folder: &Path) -> Result<Self> {
         build::way_in()?;
         let (unsaid, settings, key) = Default::default();
         Ok(Self {
@@ -73,10 +67,10 @@ impl Executor {
     /// The executor that an agent does a client's work with.
     pub(crate) fn on_login_node(
         folder: &Path,
-        backend: Option<Kind>,
+        backend: Option<BackendKind>,
         settings: Settings,
     ) -> Result<Self> {
-        if backend == Some(Kind::Inline) {
+        if backend == Some(BackendKind::Inline) {
             return Err(error::invalid(
                 "the inline executor runs in this thread, so it cannot have a `login`",
             ));
@@ -106,11 +100,11 @@ impl Executor {
         Some(Site::new(self.settings.login.as_ref()?, &self.given, self.backend, &self.settings))
     }
 
-    pub(crate) fn kind(&self) -> Result<Kind> {
+    pub(crate) fn kind(&self) -> Result<BackendKind> {
         match (self.backend, self.site()) {
             (Some(kind), _) => Ok(kind),
-            (None, Some(site)) => site.ask(Errand::Kind),
-            (None, None) => Ok(Kind::detect()),
+            (None, Some(site)) => site.ask(Errand::BackendKind),
+            (None, None) => Ok(BackendKind::detect()),
         }
     }
 
@@ -131,19 +125,19 @@ impl Executor {
 
     /// Submits to Slurm. Each job's sbatch file stays in its folder.
     pub fn slurm(folder: impl AsRef<Path>) -> Result<Self> {
-        Self::new(Kind::Slurm, folder.as_ref())
+        Self::new(BackendKind::Slurm, folder.as_ref())
     }
 
     /// Submits to the Flux instance that `FLUX_URI` names, or else to the system's.
     ///
     /// If `flux` is not on `PATH`, or no instance answers, submitting fails and says which.
     pub fn flux(folder: impl AsRef<Path>) -> Result<Self> {
-        Self::new(Kind::Flux, folder.as_ref())
+        Self::new(BackendKind::Flux, folder.as_ref())
     }
 
     /// Runs jobs as detached processes on this machine, queued within its CPUs.
     pub fn local(folder: impl AsRef<Path>) -> Result<Self> {
-        Self::new(Kind::Local, folder.as_ref())
+        Self::new(BackendKind::Local, folder.as_ref())
     }
 
     /// Runs each job in the thread that submits it, before `submit` returns, where a debugger can follow.
@@ -151,7 +145,7 @@ impl Executor {
     /// A closure prints to this process's own streams, and has its environment and directory. There
     /// are no time limits, setup lines or interruptions.
     pub fn inline(folder: impl AsRef<Path>) -> Result<Self> {
-        Self::new(Kind::Inline, folder.as_ref())
+        Self::new(BackendKind::Inline, folder.as_ref())
     }
 
     /// The back end with this [`name`](Self::name), or `auto`.
@@ -166,7 +160,7 @@ impl Executor {
     /// The back end's name, such as `slurm` or `local`; `auto` while a login node that would
     /// decide it cannot be reached.
     pub fn name(&self) -> &'static str {
-        self.kind().map_or("auto", Kind::name)
+        self.kind().map_or("auto", BackendKind::name)
     }
 
     /// The folder, as an absolute path; with a [`login`](Options::login), as it was given.
@@ -197,10 +191,10 @@ impl Executor {
         self.settings.codec.unwrap_or_default()
     }
 
-    pub(crate) fn draft(&self) -> Result<Draft> {
+    pub(crate) fn draft(&self) -> Result<NewJob> {
         let kind = self.kind()?;
         kind.backend(&self.folder).require(&self.settings)?;
-        Draft::new(&self.folder, kind, (*self.settings).clone())
+        NewJob::new(&self.folder, kind, (*self.settings).clone())
     }
 
     fn start(&self, work: Work, key: Option<String>, input: Label, result: Label) -> Result<Link> {
@@ -209,7 +203,11 @@ impl Executor {
         self.announce()?;
         match self.site() {
             Some(site) => site.submit(work, key, input, result),
-            None => Core::submit(self.draft()?, work, key, input, result).map(Link::Here),
+            None => {
+                let job = self.draft()?.submit(work, key, input, result)?;
+                inline::run(&job, &*job.first_batch()?)?;
+                Ok(Link::Here(job))
+            }
         }
     }
 
@@ -223,7 +221,7 @@ impl Executor {
         let mut closure = Closure::from(task);
         let (key, codec) = (closure.key.take(), self.codec());
         Job::whole(self.start(
-            Work::Closure(closure),
+            Work::Closure(closure.into_writer()),
             key,
             Label::of::<()>(codec),
             Label::of::<R>(codec),
@@ -272,8 +270,13 @@ impl Executor {
         let mut closure = Closure::from(task);
         let (key, input) = (closure.key.take(), Label::of::<I>(self.codec()));
         let mut feed = feed(inputs, |item, buffer| encode(&input, &item, buffer));
-        self.start(Work::Map(closure, &mut feed), key, input.clone(), Label::of::<R>(self.codec()))
-            .map(Array::new)
+        self.start(
+            Work::Map(closure.into_writer(), &mut feed),
+            key,
+            input.clone(),
+            Label::of::<R>(self.codec()),
+        )
+        .map(Array::new)
     }
 
     /// Queues a program. It succeeds if it exits with 0.
@@ -338,7 +341,7 @@ impl Executor {
 impl fmt::Debug for Executor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Executor")
-            .field("name", &self.backend.map_or("auto", Kind::name))
+            .field("name", &self.backend.map_or("auto", BackendKind::name))
             .field("folder", &self.folder())
             .field("options", &self.options())
             .field("key", &self.key)
@@ -346,11 +349,11 @@ impl fmt::Debug for Executor {
     }
 }
 
-fn kind(name: &str, source: &str) -> Result<Kind> {
-    Kind::ALL.into_iter().find(|kind| kind.name() == name).ok_or_else(|| {
+fn kind(name: &str, source: &str) -> Result<BackendKind> {
+    BackendKind::ALL.into_iter().find(|kind| kind.name() == name).ok_or_else(|| {
         error::invalid(format!(
             "{source} is {name:?}; use one of auto, {}",
-            Kind::ALL.map(Kind::name).join(", ")
+            BackendKind::ALL.map(BackendKind::name).join(", ")
         ))
     })
 }
@@ -369,7 +372,7 @@ fn encode(label: &Label, value: &impl Serialize, buffer: &mut Vec<u8>) -> Result
 
 /// A command's JSON needs a codec that describes itself, whichever the options name.
 fn command_labels() -> (Label, Label) {
-    (Label::of::<Line>(Codec::MessagePack), Label::of::<Output>(Codec::MessagePack))
+    (Label::of::<CommandLine>(Codec::MessagePack), Label::of::<Output>(Codec::MessagePack))
 }
 
 fn refuse_item_key(key: &Option<String>) -> Result<()> {

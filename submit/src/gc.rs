@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sendoff_runner::job::gc;
+use sendoff_job::gc;
 use sendoff_store::Folder;
 
 use crate::{Executor, Garbage, Result, ssh::Errand};

@@ -1,10 +1,10 @@
 //! Jobs whose types are not known, and finding them by what people call them.
 
+use sendoff_job::StoredJob;
 use sendoff_store::{Folder, error, folder::DESCRIPTION};
 
 use crate::{
-    Array, ErrorKind, Event, Info, Job, JobId, Result, State, Value, controls::controls,
-    core::Core, link::Link,
+    Array, ErrorKind, Event, Info, Job, JobId, Result, State, Value, controls::controls, link::Link,
 };
 
 /// A job or an array whose results are read as JSON.
@@ -88,7 +88,7 @@ pub(crate) fn open_newest_first(folder: &Folder, ids: Vec<JobId>) -> Vec<Result<
 }
 
 fn open(folder: &Folder, id: JobId) -> Result<Handle> {
-    Ok(Handle::new(Link::Here(Core::open(folder, id)?), id.index()))
+    Ok(Handle::new(Link::Here(StoredJob::open(folder, id).map(std::sync::Arc::new)?), id.index()))
 }
 
 pub(crate) fn find(folder: &Folder, text: &str) -> Result<Handle> {
@@ -125,7 +125,7 @@ fn find_whole(folder: &Folder, text: &str) -> Result<Option<Handle>> {
     let may_be_a_schedulers = text.contains(|character: char| character.is_ascii_digit());
     for handle in newest_first(folder.clone(), "").flatten() {
         let (link @ Link::Here(core), _) = handle.target() else { continue };
-        if core.spec().options.name.as_deref() == Some(text) {
+        if core.spec.options.name.as_deref() == Some(text) {
             return Ok(Some(handle));
         }
         if may_be_a_schedulers && let Ok(Some(index)) = core.known_to_scheduler_as(text) {

@@ -90,13 +90,10 @@ mod command;
 mod completion;
 mod config;
 mod controls;
-mod core;
 mod doctor;
-mod event;
 mod executor;
 mod gc;
 mod handle;
-mod info;
 mod job;
 mod link;
 mod macros;
@@ -105,18 +102,14 @@ mod pool;
 mod profile;
 #[cfg(feature = "progress")]
 mod progress;
-mod rfc3339;
 mod ssh;
-mod value;
 mod watcher;
 
-pub use array::{Array, Counts};
+pub use array::Array;
 pub use command::Command;
 pub use completion::{Completions, ResultStream, Results, as_completed};
-pub use event::{Event, EventKind};
 pub use executor::Executor;
 pub use handle::Handle;
-pub use info::{Info, Paths, Progress};
 pub use job::{Job, JobFuture};
 #[cfg(feature = "pool")]
 pub use pool::{
@@ -128,10 +121,11 @@ pub use sendoff_backend::{
     License, Memory, Options, Signal,
     finding::{Finding, Severity},
 };
+pub use sendoff_job::{
+    Counts, Event, EventKind, Info, Paths, Progress, State, command::Output, gc::Garbage,
+};
 pub use sendoff_runner::{
     Context,
-    command::Output,
-    job::{State, gc::Garbage},
     task::{MapTask, Task},
 };
 pub use sendoff_store::{Cause, Codec, Error, ErrorKind, Failure, JobId, Result, unit::Stream};

@@ -8,25 +8,23 @@ use std::{
 };
 
 use sendoff_backend::{Control, Settings};
-use sendoff_runner::job::{Encoded, Spec};
+use sendoff_job::{Batch, Encoded, JobSpec, StoredJob, Waiting, value};
 use sendoff_store::Selection;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     Counts, Event, Info, JobId, Paths, Result, State, Stream, Value,
-    core::{Core, Waiting},
     ssh::{self, RemoteJob},
-    value,
     watcher::{self, Watch},
 };
 
 #[derive(Clone)]
 pub(crate) enum Link {
-    Here(Arc<Core>),
+    Here(Arc<StoredJob>),
     There(Arc<RemoteJob>),
 }
 
-/// Makes each method of `Core` one of `Link`, and a `Call` by which an agent is asked to run it.
+/// Makes each method of `StoredJob` one of `Link`, and a `Call` by which an agent is asked to run it.
 macro_rules! calls {
     ($($variant:ident: $changes:literal fn $method:ident($($name:ident: $kind:ty),*) -> $reply:ty;)*) => {
         #[derive(Serialize, Deserialize)]
@@ -42,7 +40,7 @@ macro_rules! calls {
                 }
             }
 
-            pub fn answer(self, core: &Arc<Core>) -> Result<Vec<u8>> {
+            pub fn answer(self, core: &Arc<StoredJob>) -> Result<Vec<u8>> {
                 match self {
                     $(Self::$variant { $($name),* } => ssh::encode(&core.$method($($name),*)?),)*
                 }
@@ -73,14 +71,25 @@ calls! {
     FailedItems: false fn failed_items() -> Selection;
     Inputs: false fn inputs(first: u64) -> Vec<Result<Value, ssh::SentError>>;
     Control: true fn control(item: Option<u64>, control: Control) -> ();
-    Restart: true fn restart(items: Selection, changes: Box<Settings>) -> ();
+    Restart: true fn restart(items: Selection, changes: Box<Settings>) -> Vec<Batch>;
 }
 
 impl Link {
-    pub fn spec(&self) -> &Spec {
+    pub fn spec(&self) -> &JobSpec {
         match self {
-            Self::Here(core) => core.spec(),
+            Self::Here(core) => &core.spec,
             Self::There(job) => &job.spec,
+        }
+    }
+
+    /// Restarts the items, and runs them now if the job is an inline one.
+    pub fn run_again(&self, items: Selection, changes: Settings) -> Result<()> {
+        let batches = self.restart(items, Box::new(changes))?;
+        match self {
+            Self::Here(job) => {
+                batches.iter().try_for_each(|batch| sendoff_runner::inline::run(job, batch))
+            }
+            Self::There(_) => Ok(()),
         }
     }
 
@@ -117,7 +126,7 @@ impl Link {
     /// The results of some of the first items, up to one that has no outcome, as `rank` has them.
     pub fn outcomes(&self, items: Range<u64>, rank: u32) -> Vec<Result<Encoded>> {
         match self {
-            Self::Here(core) => core.outcomes(items, rank),
+            Self::Here(core) => core.results(items, rank),
             Self::There(job) => job.outcomes(items, rank),
         }
     }

@@ -6,8 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use sendoff_backend::{Settings, options_of};
-use sendoff_runner::Kind;
+use sendoff_backend::{BackendKind, Settings, options_of};
 use sendoff_store::error;
 
 use crate::{
@@ -132,7 +131,7 @@ fn variable(name: &str) -> Option<OsString> {
 
 fn executor(entry: &Entry) -> Result<String> {
     let name: String = entry.read()?;
-    let valid = Kind::ALL.map(Kind::name);
+    let valid = BackendKind::ALL.map(BackendKind::name);
     if name == "auto" || valid.contains(&name.as_str()) {
         return Ok(name);
     }

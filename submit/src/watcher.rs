@@ -10,7 +10,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use sendoff_runner::lock;
+use sendoff_job::Background;
+use sendoff_store::lock;
 
 const SHORTEST_PAUSE: Duration = Duration::from_micros(300);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
@@ -40,6 +41,7 @@ pub(crate) struct Watch(Arc<Mutex<Bell>>);
 impl Watch {
     pub fn new(is_ready: impl FnMut() -> bool + Send + 'static) -> Self {
         let bell = Arc::default();
+        sendoff_job::on_change(nudge);
         lock(&NEW_PROBES).push(Probe { is_ready: Box::new(is_ready), bell: Arc::downgrade(&bell) });
         WATCHER.wake();
         Self(bell)
@@ -106,34 +108,6 @@ fn watch() {
 /// Has the watcher look now, because something has changed.
 pub(crate) fn nudge() {
     WATCHER.wake();
-}
-
-/// A thread that starts when it is first needed, and lasts as long as the process.
-pub(crate) struct Background {
-    name: &'static str,
-    main: fn(),
-    thread: Mutex<Option<Thread>>,
-}
-
-impl Background {
-    pub const fn new(name: &'static str, main: fn()) -> Self {
-        Self { name, main, thread: Mutex::new(None) }
-    }
-
-    pub fn wake(&self) {
-        let mut running = lock(&self.thread);
-        // Nothing could end a wait without it, so at a limit on threads it waits for room.
-        while running.is_none() {
-            match thread::Builder::new().name(self.name.into()).spawn(self.main) {
-                Ok(started) => *running = Some(started.thread().clone()),
-                Err(cause) => {
-                    sendoff_store::warn!("cannot start a thread, and will try again: {cause}");
-                    thread::sleep(Duration::from_secs(1));
-                }
-            }
-        }
-        running.iter().for_each(Thread::unpark);
-    }
 }
 
 struct Unpark(Thread);

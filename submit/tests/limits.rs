@@ -217,9 +217,7 @@ fn a_frame_from_ssh() {
         // The first is over the limit. The second is not, but its bytes never come.
         for length in [2 * MAX_VALUE_BYTES as u64 + 1, 2 * MAX_VALUE_BYTES as u64] {
             let mut agent = Command::new(std::env::current_exe()?);
-            agent
-                .args(sendoff_runner::build::way_in()?)
-                .args([sendoff_backend::ROLE_MARKER, "agent"]);
+            agent.args(sendoff_job::build::way_in()?).args([sendoff_backend::ROLE_MARKER, "agent"]);
             let mut agent = agent.stdin(Stdio::piped()).stdout(Stdio::null()).spawn()?;
             let mut stream = agent.stdin.take().unwrap();
             stream.write_all([1_u64.to_le_bytes(), length.to_le_bytes()].as_flattened())?;

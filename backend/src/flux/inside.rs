@@ -31,7 +31,8 @@ use super::{
     render::{NODE_RANK_VARIABLE, NODE_VARIABLE, PREDECESSOR_VARIABLE, SLOT_VARIABLE},
 };
 use crate::{
-    Allocation, End, Requeue, SchedulerId, Seat, Standing, Verdict, command, slurm::hosts,
+    Allocation, AllocationState, AllocationStatus, End, RankInfo, Requeue, SchedulerId, command,
+    slurm::hosts,
 };
 
 /// Flux answers in milliseconds, unless its node is overloaded.
@@ -39,17 +40,17 @@ const DEADLINE: Duration = Duration::from_secs(20);
 
 /// The Flux job that this process is a rank of, read from the environment.
 pub fn allocation() -> Result<Box<dyn Allocation>> {
-    let mut seat = seat(&|name| env::var(name).ok())?;
-    if seat.local_size < seat.world_size {
-        let resources = flux(&["job", "info", &seat.id.id, "R"])?;
-        seat.hosts = hosts_in(&resources).ok_or_else(|| unreadable("nodes"))?;
-        seat.address = host().to_owned();
+    let mut rank_info = rank_info(&|name| env::var(name).ok())?;
+    if rank_info.local_size < rank_info.world_size {
+        let resources = flux(&["job", "info", &rank_info.id.id, "R"])?;
+        rank_info.hosts = hosts_in(&resources).ok_or_else(|| unreadable("nodes"))?;
+        rank_info.address = host().to_owned();
     }
     // A job is listed as running for a moment after it has queued this one, and may be cancelled then.
     if let Ok(predecessor) = env::var(PREDECESSOR_VARIABLE)
         && end_of(&predecessor).is_ok_and(|end| end == Some(End::Cancelled))
     {
-        flux(&["job", "raise", "--type=cancel", &seat.id.id])?;
+        flux(&["job", "raise", "--type=cancel", &rank_info.id.id])?;
         return Err(error::invalid(format!(
             "Flux job {predecessor}, which this one follows, was cancelled"
         )));
@@ -59,7 +60,7 @@ pub fn allocation() -> Result<Box<dyn Allocation>> {
         signal_hook::flag::register(signal, was_signalled.clone())
             .doing("handle signals in", Path::new("the supervisor"))?;
     }
-    Ok(Box::new(Job { seat, is_to_be_held: AtomicBool::new(false), was_signalled }))
+    Ok(Box::new(Job { rank_info, is_to_be_held: AtomicBool::new(false), was_signalled }))
 }
 
 fn flux(words: &[&str]) -> Result<String> {
@@ -107,14 +108,14 @@ fn judge(
 }
 
 struct Job {
-    seat: Seat,
+    rank_info: RankInfo,
     is_to_be_held: AtomicBool,
     was_signalled: Arc<AtomicBool>,
 }
 
 impl Job {
-    fn standing(&self, was_signalled: bool) -> Result<Standing> {
-        let id = &self.seat.id.id;
+    fn standing(&self, was_signalled: bool) -> Result<AllocationStatus> {
+        let id = &self.rank_info.id.id;
         let rows = listing::parse(&flux(&["job", "list-ids", id])?)?;
         let row = rows.values().next().ok_or_else(|| unreadable("state"))?;
         let times = row.limit_and_left(Timestamp::now().as_duration().as_secs_f64());
@@ -123,7 +124,9 @@ impl Job {
             must_wait.then(|| await_log(id)).transpose()?;
             end_of(id)
         })?;
-        let Some(end) = end else { return Ok(Standing { verdict: Verdict::Running, limit, left }) };
+        let Some(end) = end else {
+            return Ok(AllocationStatus { verdict: AllocationState::Running, limit, left });
+        };
         self.is_to_be_held.store(end == End::Requeued { hold: true }, SeqCst);
         let cause = match end {
             End::TimedOut => Cause::TimeLimit,
@@ -132,16 +135,16 @@ impl Job {
             End::Requeued { .. } => Cause::Requeued,
             _ => Cause::Cancelled,
         };
-        Ok(Standing { verdict: Verdict::Ending(cause), limit: None, left: None })
+        Ok(AllocationStatus { verdict: AllocationState::Ending(cause), limit: None, left: None })
     }
 }
 
 impl Allocation for Job {
-    fn seat(&self) -> &Seat {
-        &self.seat
+    fn rank_info(&self) -> &RankInfo {
+        &self.rank_info
     }
 
-    fn ask(&self) -> Result<Standing> {
+    fn ask(&self) -> Result<AllocationStatus> {
         let was_signalled = self.was_signalled.swap(false, SeqCst);
         self.standing(was_signalled).inspect_err(|_| {
             // The signal is still to be explained.
@@ -173,8 +176,8 @@ fn hosts_in(resources: &str) -> Option<Vec<String>> {
     hosts::expand(&serde_json::from_value::<Vec<String>>(lists).ok()?.join(","))
 }
 
-/// The seat as if the job had one node.
-fn seat(get: &dyn Fn(&str) -> Option<String>) -> Result<Seat> {
+/// The rank_info as if the job had one node.
+fn rank_info(get: &dyn Fn(&str) -> Option<String>) -> Result<RankInfo> {
     let wrong = |name: &str| {
         error::invalid(format!(
             "{name} is missing or malformed; let sendoff submit the job's script"
@@ -186,7 +189,7 @@ fn seat(get: &dyn Fn(&str) -> Option<String>) -> Result<Seat> {
         get("FLUX_JOB_ID").and_then(|id| Id::parse(&id)).ok_or_else(|| wrong("FLUX_JOB_ID"))?;
     let socket = get("FLUX_URI").and_then(|uri| Some(uri.strip_prefix("local://")?.to_owned()));
     let world_size = number("FLUX_JOB_SIZE")?;
-    Ok(Seat {
+    Ok(RankInfo {
         id: SchedulerId {
             id: id.to_string(),
             cluster: socket.map(|socket| format!("ssh://{}{socket}", host())),
@@ -213,8 +216,8 @@ mod tests {
         assert_eq!(hosts_in("[]"), None);
     }
 
-    pub(super) fn seated(env: &str) -> Result<Seat> {
-        seat(&|name| {
+    pub(super) fn seated(env: &str) -> Result<RankInfo> {
+        rank_info(&|name| {
             env.lines()
                 .find_map(|line| Some(line.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
         })
@@ -223,11 +226,12 @@ mod tests {
     #[test]
     fn a_rank_finds_its_seat() {
         let env = include_str!("recorded/environment.txt");
-        let Seat { id, slot, rank, local_rank, world_size, local_size, node_rank, hosts, .. } =
-            seated(env).unwrap();
+        let RankInfo {
+            id, slot, rank, local_rank, world_size, local_size, node_rank, hosts, ..
+        } = seated(env).unwrap();
         assert!(env.contains(&format!("FLUX_JOB_ID={}\n", id.id.replacen('f', "ƒ", 1))));
         assert_eq!((slot, rank, local_rank, world_size, local_size, node_rank), (7, 3, 1, 4, 2, 1));
         assert_eq!(hosts, ["n2"]);
-        assert!(seat(&|_| None).is_err());
+        assert!(rank_info(&|_| None).is_err());
     }
 }

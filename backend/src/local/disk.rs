@@ -13,7 +13,7 @@ use std::{
 use sendoff_store::{
     ErrorKind, Result,
     error::{self, Doing},
-    files::{self, Draft, READABLE},
+    files::{self, PendingFile, READABLE},
 };
 use serde::{Deserialize, Serialize};
 
@@ -139,7 +139,7 @@ impl Disk {
         // The history comes first, so that a reader finds every job in one or the other.
         self.record(&queue.ended)?;
         if before != Some(&text) {
-            Draft::holding(&path, READABLE, &text)?.replace()?;
+            PendingFile::holding(&path, READABLE, &text)?.replace()?;
         }
         for ended in queue.ended.iter().filter(|ended| queue.find(Name(ended.id, None)).is_empty())
         {
@@ -187,7 +187,7 @@ impl Disk {
     }
 
     pub fn write_spec(&self, spec: &Spec) -> Result<()> {
-        Draft::json(&self.spec_path(spec.entry.id), spec)?.replace()
+        PendingFile::json(&self.spec_path(spec.entry.id), spec)?.replace()
     }
 
     pub fn remove_spec(&self, id: u64) {

@@ -9,7 +9,7 @@ use nix::{
 };
 use sendoff_store::{
     Error, Result,
-    files::{Draft, READABLE},
+    files::{PendingFile, READABLE},
     process::Process,
 };
 
@@ -172,7 +172,7 @@ fn rebuild(disk: &Disk, damaged: Option<&[u8]>) -> Result<Queue> {
     let mut queue = Queue { format: FORMAT, last_id, ..Queue::default() };
     if let Some(text) = damaged {
         let copy = disk.0.join("queue.damaged");
-        Draft::holding(&copy, READABLE, text)?.replace()?;
+        PendingFile::holding(&copy, READABLE, text)?.replace()?;
         sendoff_store::warn!(
             "the local queue was damaged, and is kept as {}; restart the jobs that were pending",
             copy.display()

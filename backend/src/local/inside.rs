@@ -13,7 +13,7 @@ use super::{
     queue::{Entry, Name, Queue, Stop},
     scheduler_id,
 };
-use crate::{Allocation, Requeue, Seat, Standing, Verdict};
+use crate::{Allocation, AllocationState, AllocationStatus, RankInfo, Requeue};
 
 const QUEUE: &str = "SENDOFF_LOCAL_QUEUE";
 const JOB: &str = "SENDOFF_LOCAL_JOB";
@@ -75,7 +75,7 @@ impl Place {
 
 struct LocalAllocation {
     place: Place,
-    seat: Seat,
+    rank_info: RankInfo,
 }
 
 /// The local job that this process is a rank of.
@@ -84,7 +84,7 @@ pub fn allocation() -> Result<Box<dyn Allocation>> {
     let name = Name::parse(&job)
         .ok_or_else(|| error::invalid(format!("{JOB} is {job:?}; leave it as it was set")))?;
     let (rank, ranks) = (variable(RANK)?, variable(RANKS)?);
-    let seat = Seat {
+    let rank_info = RankInfo {
         id: scheduler_id(name),
         restarts: variable(RESTARTS)?,
         slot: name.1.unwrap_or(0),
@@ -96,15 +96,15 @@ pub fn allocation() -> Result<Box<dyn Allocation>> {
         hosts: vec![host().to_owned()],
         address: "127.0.0.1".into(),
     };
-    Ok(Box::new(LocalAllocation { place: Place::here()?, seat }))
+    Ok(Box::new(LocalAllocation { place: Place::here()?, rank_info }))
 }
 
 impl Allocation for LocalAllocation {
-    fn seat(&self) -> &Seat {
-        &self.seat
+    fn rank_info(&self) -> &RankInfo {
+        &self.rank_info
     }
 
-    fn ask(&self) -> Result<Standing> {
+    fn ask(&self) -> Result<AllocationStatus> {
         let Place { disk, token } = &self.place;
         let own = |queue: &Queue| queue.running_as(token).map(|at| queue.entries[at].clone());
         let entry = match disk.read()?.map(|text| disk.parse(&text)).transpose()?.flatten() {
@@ -132,19 +132,23 @@ impl Allocation for LocalAllocation {
     }
 }
 
-pub(super) fn standing(entry: Option<&Entry>, now_ms: u64) -> Standing {
+pub(super) fn standing(entry: Option<&Entry>, now_ms: u64) -> AllocationStatus {
     let Some((entry, run)) = entry.and_then(|entry| Some((entry, entry.run.as_ref()?))) else {
-        return Standing { verdict: Verdict::Ending(Cause::NodeFailure), limit: None, left: None };
+        return AllocationStatus {
+            verdict: AllocationState::Ending(Cause::NodeFailure),
+            limit: None,
+            left: None,
+        };
     };
     let verdict = match run.stop {
-        None => Verdict::Running,
-        Some(Stop::Cancel) => Verdict::Ending(Cause::Cancelled),
-        Some(Stop::TimeLimit) => Verdict::Ending(Cause::TimeLimit),
-        Some(Stop::Requeue | Stop::OwnRequeue) => Verdict::Requeueing(Cause::Requeued),
+        None => AllocationState::Running,
+        Some(Stop::Cancel) => AllocationState::Ending(Cause::Cancelled),
+        Some(Stop::TimeLimit) => AllocationState::Ending(Cause::TimeLimit),
+        Some(Stop::Requeue | Stop::OwnRequeue) => AllocationState::Requeueing(Cause::Requeued),
     };
     let limit = entry.limit_ms.map(Duration::from_millis);
     let used = Duration::from_millis(now_ms.saturating_sub(run.started_ms));
-    Standing { verdict, limit, left: limit.map(|limit| limit.saturating_sub(used)) }
+    AllocationStatus { verdict, limit, left: limit.map(|limit| limit.saturating_sub(used)) }
 }
 
 /// A cancelled job stays cancelled, yet hears `true`, so that it does not submit itself again.

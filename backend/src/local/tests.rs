@@ -9,7 +9,7 @@ use super::{
     queue::{Entry, Fate, Name, Queue, Run, Stop},
     report::{self, History},
 };
-use crate::{Control, End, Phase, Settings, Verdict};
+use crate::{AllocationState, Control, End, Phase, Settings};
 
 const NOW: i64 = 1000;
 
@@ -81,15 +81,15 @@ fn lent_cpus_are_free() {
 #[test]
 fn how_a_running_job_ends() {
     let (requeued, cancelled) =
-        (Verdict::Requeueing(Cause::Requeued), Verdict::Ending(Cause::Cancelled));
+        (AllocationState::Requeueing(Cause::Requeued), AllocationState::Ending(Cause::Cancelled));
     let table = [
-        ("", Verdict::Running, Phase::Ended(End::Exited(3))),
-        ("hold", Verdict::Running, Phase::Ended(End::Exited(3))),
+        ("", AllocationState::Running, Phase::Ended(End::Exited(3))),
+        ("hold", AllocationState::Running, Phase::Ended(End::Exited(3))),
         ("requeue", requeued, Phase::Pending),
         ("hold own", requeued, Phase::Held),
         ("requeue cancel", cancelled, Phase::Ended(End::Cancelled)),
         ("cancel requeue own limit", cancelled, Phase::Ended(End::Cancelled)),
-        ("limit requeue", Verdict::Ending(Cause::TimeLimit), Phase::Ended(End::TimedOut)),
+        ("limit requeue", AllocationState::Ending(Cause::TimeLimit), Phase::Ended(End::TimedOut)),
         ("limit own", requeued, Phase::Pending),
     ];
     for (steps, verdict, end) in table {

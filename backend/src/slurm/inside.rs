@@ -17,7 +17,7 @@ use sendoff_store::{Cause, ErrorKind, Result, error};
 
 use super::{client, epitaph::Epitaph, hosts, parse, render::CLUSTER_VARIABLE};
 use crate::{
-    Allocation, Requeue, SchedulerId, Seat, Span, Standing, Verdict,
+    Allocation, AllocationState, AllocationStatus, RankInfo, Requeue, SchedulerId, Span,
     command::{self, Output},
 };
 
@@ -31,31 +31,31 @@ const FIELDS: [&str; 7] =
 /// The Slurm job that this process is a rank of, read from the environment.
 pub fn allocation(log_dir: &Path) -> Result<Box<dyn Allocation>> {
     let host = gethostname().unwrap_or_default();
-    let seat = seat(&|name| env::var(name).ok(), &host.to_string_lossy())?;
-    let epitaph = Epitaph::new(log_dir.join(format!("{}.log", seat.id.id)));
-    Ok(Box::new(Job { seat, noticed: OnceLock::new(), epitaph }))
+    let rank_info = rank_info(&|name| env::var(name).ok(), &host.to_string_lossy())?;
+    let epitaph = Epitaph::new(log_dir.join(format!("{}.log", rank_info.id.id)));
+    Ok(Box::new(Job { rank_info, noticed: OnceLock::new(), epitaph }))
 }
 
 struct Job {
-    seat: Seat,
+    rank_info: RankInfo,
     /// The PreemptTime of the notice that began a grace time.
     noticed: OnceLock<String>,
     epitaph: Epitaph,
 }
 
 impl Allocation for Job {
-    fn seat(&self) -> &Seat {
-        &self.seat
+    fn rank_info(&self) -> &RankInfo {
+        &self.rank_info
     }
 
-    fn ask(&self) -> Result<Standing> {
-        let (id, logged) = (&self.seat.id, self.epitaph.length());
+    fn ask(&self) -> Result<AllocationStatus> {
+        let (id, logged) = (&self.rank_info.id, self.epitaph.length());
         let output = persist(client::squeue(None, &FIELDS)?.arg(format!("--jobs={id}")))?;
         if !output.succeeded() {
             return Err(client::failure(&output, "show the job"));
         }
         let may_be_a_cancel = || self.epitaph.may_be_a_cancel();
-        let read = |row| standing(row, self.seat.restarts, &self.noticed, &may_be_a_cancel);
+        let read = |row| standing(row, self.rank_info.restarts, &self.noticed, &may_be_a_cancel);
         let untold = || {
             error::new(
                 ErrorKind::Unreachable,
@@ -63,7 +63,7 @@ impl Allocation for Job {
             )
         };
         let standing = output.stdout.lines().find_map(read).ok_or_else(untold)?;
-        if matches!(standing.verdict, Verdict::Running | Verdict::Notice) {
+        if matches!(standing.verdict, AllocationState::Running | AllocationState::Notice) {
             self.epitaph.skip_to(logged);
         }
         Ok(standing)
@@ -71,14 +71,16 @@ impl Allocation for Job {
 
     fn holds_successor(&self) -> bool {
         let priority = client::squeue(None, &["PriorityLong"])
-            .and_then(|mut squeue| persist(squeue.arg(format!("--jobs={}", self.seat.id))));
+            .and_then(|mut squeue| persist(squeue.arg(format!("--jobs={}", self.rank_info.id))));
         priority.is_ok_and(|output| parse::fields(&output.stdout) == Some(["0"]))
     }
 
     fn requeue(&self, how: Requeue, hold: bool) -> Result<bool> {
         let mut scontrol = client::tool("scontrol", None)?;
         scontrol.arg(if hold { "requeuehold" } else { "requeue" });
-        scontrol.args((how == Requeue::IfRunning).then_some("Incomplete")).arg(&self.seat.id.id);
+        scontrol
+            .args((how == Requeue::IfRunning).then_some("Incomplete"))
+            .arg(&self.rank_info.id.id);
         let output = persist(&mut scontrol)?;
         // If it is pending, another rank or an earlier try was first.
         if output.succeeded() || output.stderr.contains("pending execution") {
@@ -114,7 +116,7 @@ fn standing(
     restarts: u32,
     noticed: &OnceLock<String>,
     may_be_a_cancel: &dyn Fn() -> bool,
-) -> Option<Standing> {
+) -> Option<AllocationStatus> {
     let [state, reason, count, preempt_time, end_time, limit, left] = parse::fields(row)?;
     let requeued = count.parse::<u32>().ok()? > restarts;
     let preempted = preempt_time.parse::<u64>().is_ok_and(|time| time > 0);
@@ -123,20 +125,20 @@ fn standing(
         "NodeDown" => Some(Cause::NodeFailure),
         _ => None,
     };
-    let requeueing = Verdict::Requeueing(match preempted {
+    let requeueing = AllocationState::Requeueing(match preempted {
         true => Cause::Preempted,
         false => explained.unwrap_or(Cause::Requeued),
     });
     let verdict = match state {
-        "CANCELLED" => Verdict::Ending(Cause::Cancelled),
+        "CANCELLED" => AllocationState::Ending(Cause::Cancelled),
         _ if requeued => requeueing,
         "PENDING" | "EXPEDITING" | "REQUEUED" | "REQUEUE_FED" | "REQUEUE_HOLD" | "SPECIAL_EXIT" => {
             requeueing
         }
-        "PREEMPTED" => Verdict::Ending(Cause::Preempted),
-        "TIMEOUT" | "DEADLINE" => Verdict::Ending(Cause::TimeLimit),
-        "NODE_FAIL" | "BOOT_FAIL" => Verdict::Ending(Cause::NodeFailure),
-        "COMPLETED" | "FAILED" | "OUT_OF_MEMORY" => Verdict::Ending(Cause::Signal),
+        "PREEMPTED" => AllocationState::Ending(Cause::Preempted),
+        "TIMEOUT" | "DEADLINE" => AllocationState::Ending(Cause::TimeLimit),
+        "NODE_FAIL" | "BOOT_FAIL" => AllocationState::Ending(Cause::NodeFailure),
+        "COMPLETED" | "FAILED" | "OUT_OF_MEMORY" => AllocationState::Ending(Cause::Signal),
         // The end of the grace time sets PreemptTime anew. A cancel leaves it as the notice had it,
         // which equals EndTime if both fell in one second.
         "COMPLETING"
@@ -147,23 +149,23 @@ fn standing(
             if noticed.get().is_none() && may_be_a_cancel() {
                 return None;
             }
-            Verdict::Ending(Cause::Preempted)
+            AllocationState::Ending(Cause::Preempted)
         }
-        "COMPLETING" => Verdict::Ending(explained.unwrap_or(Cause::Cancelled)),
-        _ if preempted => Verdict::Notice,
-        _ => Verdict::Running,
+        "COMPLETING" => AllocationState::Ending(explained.unwrap_or(Cause::Cancelled)),
+        _ if preempted => AllocationState::Notice,
+        _ => AllocationState::Running,
     };
-    if verdict == Verdict::Notice && preempt_time != end_time {
+    if verdict == AllocationState::Notice && preempt_time != end_time {
         noticed.get_or_init(|| preempt_time.to_owned());
     }
     let duration = |text: &str| text.parse().ok().map(|Span(duration)| duration);
     let limit = duration(limit);
     // Past the limit, what is left prints as INVALID.
     let left = duration(left).or((left == "INVALID" && limit.is_some()).then_some(Duration::ZERO));
-    Some(Standing { verdict, limit, left })
+    Some(AllocationStatus { verdict, limit, left })
 }
 
-fn seat(get: &dyn Fn(&str) -> Option<String>, host: &str) -> Result<Seat> {
+fn rank_info(get: &dyn Fn(&str) -> Option<String>, host: &str) -> Result<RankInfo> {
     let wrong = |name: &str| {
         error::invalid(format!(
             "{name} is missing or malformed; submit the job's script with sbatch"
@@ -181,7 +183,7 @@ fn seat(get: &dyn Fn(&str) -> Option<String>, host: &str) -> Result<Seat> {
         None => (number("SLURM_JOB_ID")?.to_string(), 0),
     };
     let node = get("SLURMD_NODENAME").unwrap_or_else(|| host.to_owned());
-    let mut seat = Seat {
+    let mut rank_info = RankInfo {
         id: SchedulerId { id, cluster: get(CLUSTER_VARIABLE) },
         restarts: number("SLURM_RESTART_COUNT").unwrap_or(0),
         slot: slot.into(),
@@ -194,22 +196,24 @@ fn seat(get: &dyn Fn(&str) -> Option<String>, host: &str) -> Result<Seat> {
         address: String::new(),
     };
     if let Some(nodes) = get("SLURM_STEP_NODELIST") {
-        seat.hosts = hosts::expand(&nodes).ok_or_else(|| wrong("SLURM_STEP_NODELIST"))?;
-        seat.rank = number("SLURM_PROCID")?;
-        seat.local_rank = number("SLURM_LOCALID")?;
-        seat.world_size = number("SLURM_STEP_NUM_TASKS")?;
-        seat.node_rank = number("SLURM_NODEID")?;
-        let mut place = seat.node_rank;
+        rank_info.hosts = hosts::expand(&nodes).ok_or_else(|| wrong("SLURM_STEP_NODELIST"))?;
+        rank_info.rank = number("SLURM_PROCID")?;
+        rank_info.local_rank = number("SLURM_LOCALID")?;
+        rank_info.world_size = number("SLURM_STEP_NUM_TASKS")?;
+        rank_info.node_rank = number("SLURM_NODEID")?;
+        let mut place = rank_info.node_rank;
         // A heterogeneous step lists its nodes and their counts by name, but numbers them by component.
         let group = |group: u32| get(&format!("SLURM_JOB_NODELIST_HET_GROUP_{group}"));
         let groups: Vec<String> = (0..).map_while(group).collect();
         if !groups.is_empty() {
-            place = seat.hosts.iter().position(|host| *host == node).map_or(place, |at| at as u32);
-            seat.hosts = hosts::expand(&groups.join(","))
+            place =
+                rank_info.hosts.iter().position(|host| *host == node).map_or(place, |at| at as u32);
+            rank_info.hosts = hosts::expand(&groups.join(","))
                 .ok_or_else(|| wrong("SLURM_JOB_NODELIST_HET_GROUP_0"))?;
         }
         let counts = "SLURM_STEP_TASKS_PER_NODE";
-        seat.local_size = hosts::count_at(&text(counts)?, place).ok_or_else(|| wrong(counts))?;
+        rank_info.local_size =
+            hosts::count_at(&text(counts)?, place).ok_or_else(|| wrong(counts))?;
     }
 
     // A node's name need not resolve. Its address on the route to srun needs no lookup, but is a
@@ -217,11 +221,11 @@ fn seat(get: &dyn Fn(&str) -> Option<String>, host: &str) -> Result<Seat> {
     let routed =
         get("SLURM_LAUNCH_NODE_IPADDR").and_then(|srun| address_towards(srun.parse().ok()?));
     let named = node.split('.').next() == host.split('.').next();
-    seat.address = match routed.unwrap_or(Ipv4Addr::LOCALHOST.into()) {
-        address if address.is_loopback() && named && seat.hosts.len() > 1 => node,
+    rank_info.address = match routed.unwrap_or(Ipv4Addr::LOCALHOST.into()) {
+        address if address.is_loopback() && named && rank_info.hosts.len() > 1 => node,
         address => address.to_string(),
     };
-    Ok(seat)
+    Ok(rank_info)
 }
 
 /// Connecting a UDP socket picks a route, and sends nothing.
@@ -236,9 +240,9 @@ fn address_towards(peer: IpAddr) -> Option<IpAddr> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Verdict::*;
+    use crate::AllocationState::*;
 
-    fn read(row: &str) -> Standing {
+    fn read(row: &str) -> AllocationStatus {
         standing(&row.replace('|', "\x1f"), 1, &OnceLock::new(), &|| false).unwrap()
     }
 
@@ -278,7 +282,7 @@ mod tests {
         ] {
             assert_eq!(
                 read(&format!("{row}|UNLIMITED|UNLIMITED|")),
-                Standing { verdict, limit: None, left: None },
+                AllocationStatus { verdict, limit: None, left: None },
                 "{row}"
             );
         }
@@ -295,21 +299,22 @@ mod tests {
         }
     }
 
-    pub(super) fn seated(env: &str) -> Result<Seat> {
+    pub(super) fn seated(env: &str) -> Result<RankInfo> {
         let get = |name: &str| {
             let name = format!("{}=", name.strip_prefix("SLURM_").unwrap_or(name));
             env.split_whitespace().find_map(|pair| Some(pair.strip_prefix(&name)?.to_owned()))
         };
-        seat(&get, "vm")
+        rank_info(&get, "vm")
     }
 
     #[test]
     fn a_rank_finds_its_seat() {
-        let seat = seated(
+        let rank_info = seated(
             "JOB_ID=9 ARRAY_JOB_ID=7 ARRAY_TASK_ID=3 RESTART_COUNT=2 SLURMD_NODENAME=n2 STEP_NODELIST=n[1-2] \
              PROCID=3 LOCALID=1 NODEID=1 STEP_NUM_TASKS=4 STEP_TASKS_PER_NODE=2(x2) LAUNCH_NODE_IPADDR=127.0.0.1",
         );
-        let Seat { id, restarts, slot, rank, local_size, hosts, address, .. } = seat.unwrap();
+        let RankInfo { id, restarts, slot, rank, local_size, hosts, address, .. } =
+            rank_info.unwrap();
         assert_eq!((&*id.id, restarts, slot, rank, local_size), ("7_3", 2, 3, 3, 2));
         assert_eq!((hosts.join(" "), &*address), ("n1 n2".into(), "127.0.0.1"));
 
@@ -317,7 +322,7 @@ mod tests {
             "JOB_ID=9 STEP_NODELIST=n[1-2],w1 JOB_NODELIST_HET_GROUP_0=w1 JOB_NODELIST_HET_GROUP_1=n[1-2] \
              PROCID=0 LOCALID=0 NODEID=0 STEP_NUM_TASKS=5 STEP_TASKS_PER_NODE=2(x2),1 SLURMD_NODENAME=w1",
         );
-        let Seat { hosts, local_size, .. } = mixed.unwrap();
+        let RankInfo { hosts, local_size, .. } = mixed.unwrap();
         assert_eq!((hosts.join(" "), local_size), ("w1 n1 n2".into(), 1));
 
         let stepless = seated("JOB_ID=9 SLURMD_NODENAME=n1 NTASKS=8").unwrap();

@@ -15,3 +15,6 @@ mod site;
 
 pub use inside::allocation;
 pub use outside::Slurm;
+
+/// Slurm's word for a user's hold, which sendoff gives on every back end.
+pub const HELD_BY_USER: &str = "JobHeldUser";

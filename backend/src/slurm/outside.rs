@@ -66,6 +66,20 @@ impl Backend for Slurm {
         if Self::is_installed() { Ok(()) } else { Err(error::new(ErrorKind::Unreachable, message)) }
     }
 
+    fn subscribe(
+        &self,
+        settings: &Settings,
+        owner: u32,
+        wake: fn(),
+    ) -> Option<std::sync::Arc<dyn crate::Notifications>> {
+        Some(super::kafka::Feed::of(settings, owner, wake)?)
+    }
+
+    /// A job's last record is sent before the job has left its nodes.
+    fn changes_unannounced(&self, status: &crate::Status) -> bool {
+        status.state == "COMPLETING"
+    }
+
     fn script_extension(&self) -> &'static str {
         "sbatch"
     }
@@ -157,7 +171,7 @@ impl Backend for Slurm {
         super::site::examine(settings)
     }
 
-    fn blames_itself(&self, log: &str) -> bool {
+    fn is_launch_failure(&self, log: &str) -> bool {
         log.lines().any(parse::is_slurms_own_fault)
     }
 

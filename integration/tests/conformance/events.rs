@@ -9,7 +9,7 @@ use sendoff_integration::{
     story::{bash, reach, story, stuck_once},
     until, until_some,
 };
-use sendoff_runner::job::{StoredJob, apply, locate, observe};
+use sendoff_job::{StoredJob, apply, locate, observe};
 use sendoff_store::Folder;
 
 on_every_back_end!(

@@ -18,25 +18,18 @@ use nix::{
     unistd::Pid,
 };
 use sendoff_backend::{Settings, tree};
+use sendoff_job::{command::CommandLine, environment, variables};
 use sendoff_store::{
     Cause, Codec, Failure, Result,
     error::{self, Doing},
     files,
     journal::Ending,
+    lock,
     unit::Stream,
 };
 
 use super::spare::Spare;
-use crate::{
-    Context,
-    child::wire::Note,
-    command::{Line, Output},
-    job::environment,
-    lock,
-    supervisor::process::reap,
-    task::Delivery,
-    variables, wait_for,
-};
+use crate::{Context, child::wire::Note, supervisor::process::reap, task::Delivery, wait_for};
 
 /// A signal reaches a job's processes one by one, so the command may hear of a stop before we do.
 const SIGNAL_LAG: Duration = Duration::from_millis(200);
@@ -105,14 +98,14 @@ impl Control {
 }
 
 pub(super) fn run(
-    line: &Line,
+    line: &CommandLine,
     context: &Context,
     control: Option<&Control>,
     delivery: Delivery,
 ) -> Result<Ending> {
     let (shared, unit) = (&context.shared, context.unit());
     let spare = control.and_then(|control| control.spare.as_ref());
-    spare.inspect(|spare| spare.lend(&unit, context.life));
+    spare.inspect(|spare| spare.lend(&unit, context.generation));
     let dir = context.make_dir()?;
     let result_file =
         unit.dir().join(format!("reported.{}.{}.json", context.attempt, context.rank()));
@@ -145,7 +138,7 @@ pub(super) fn run(
     if shared.job.is_packed() {
         // A million items must not leave a million empty folders.
         let _ = reported.as_ref().map(|_| fs::remove_file(&result_file));
-        if !spare.is_some_and(|spare| spare.take_back(&unit, context.life)) {
+        if !spare.is_some_and(|spare| spare.take_back(&unit, context.generation)) {
             let _ = fs::remove_dir(&dir).and_then(|()| fs::remove_dir(unit.dir()));
         }
     }
@@ -157,7 +150,7 @@ pub(super) fn run(
     let is_resumable = shared.settings.is_resumable();
     let is_banned = || {
         !shared.job.is_packed()
-            && shared.job.look(context.index).is_ok_and(|view| view.ban().is_some())
+            && shared.job.read_unit(context.index).is_ok_and(|view| view.stop_marker().is_some())
     };
     let was_stopping = || control.is_some_and(|control| control.was_stopping(context));
     let is_interrupted = match (control, &value) {
@@ -175,7 +168,7 @@ pub(super) fn run(
     Ok(match (value.transpose(), status.signal()) {
         _ if is_interrupted => Ending::Interrupted(Cause::Yielded),
         (Ok(value), _) if status.success() || value.is_some() && was_stopping() => {
-            delivery.deliver(Codec::MessagePack, &Output { code, value })?;
+            delivery.deliver(Codec::MessagePack, &sendoff_job::command::output(code, value))?;
             Ending::Completed
         }
         (Err(why), _) if status.success() => {
@@ -218,7 +211,12 @@ fn supervise(
     status.ok_or_else(|| std::io::Error::other("its exit status was lost"))
 }
 
-fn describe(line: &Line, context: &Context, dir: &Path, result_file: &Path) -> Result<Command> {
+fn describe(
+    line: &CommandLine,
+    context: &Context,
+    dir: &Path,
+    result_file: &Path,
+) -> Result<Command> {
     let (job, settings, rank) =
         (&context.shared.job, &context.shared.settings, context.shared.rank);
     let launcher = settings.launcher.iter().flatten().map(OsString::from);

@@ -20,18 +20,21 @@ use nix::{
     unistd::{dup2_stderr, dup2_stdin, dup2_stdout, getpgrp},
 };
 use sendoff_backend::tree;
+use sendoff_job::StoredJob;
 use sendoff_store::{
     Failure, Folder, Result,
     error::{self, Doing},
     files,
     journal::Ending,
+    lock,
     unit::Stream,
 };
-pub(crate) use slot::settle;
 use wire::{Brief, Note, Order};
 use work::Work;
 
-use crate::{Context, context::Shared, job::StoredJob, lock, supervisor::signals, task::Delivery};
+use crate::{Context, context::Shared, supervisor::signals, task::Delivery};
+
+pub(crate) use slot::settle;
 
 pub(crate) fn main() -> Result<i32> {
     let (socket, mut orders, brief) = connect().map_err(|cause| {
@@ -107,7 +110,8 @@ pub(crate) fn run_alone(work: &mut Work, context: &Context) -> Ending {
     let (unit, rank, world_size) = (context.unit(), context.rank(), context.world_size());
     let ending = work.run(context, Delivery::File(&unit.result(context.attempt, rank)));
     if ending == Ending::Completed && world_size > 1 && context.shared.retire().is_ok() {
-        let _ = unit.checkpoints(context.life).mark_finished(context.attempt, rank, world_size);
+        let _ =
+            unit.checkpoints(context.generation).mark_finished(context.attempt, rank, world_size);
     }
     context.shared.flush_progress();
     ending

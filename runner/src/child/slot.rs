@@ -12,23 +12,19 @@ use std::{
 };
 
 use sendoff_backend::Settings;
+use sendoff_job::{NextStep, RetryBudget};
 use sendoff_store::{
     Cause, Failure, Result,
     error::Doing,
     files,
     journal::Ending,
-    packed::{Claim, ClaimWriter, Pass, PassDir, RangeView, Setback},
+    lock,
+    packed::{Claim, ClaimWriter, FailedAttempt, PackedReader, PackedRun, PackedRunDir, RangeView},
     unit::Stream,
 };
 
 use super::{print_to, wire::Note, work::Work};
-use crate::{
-    Context,
-    job::{Next, PackedReader, Spent},
-    lock,
-    task::Delivery,
-    wait_for,
-};
+use crate::{Context, task::Delivery, wait_for};
 
 /// Results reach the disk at least this often.
 const SYNC_EVERY: Duration = Duration::from_secs(1);
@@ -41,13 +37,17 @@ const SIGNAL_LAG: Duration = Duration::from_millis(200);
 pub(crate) fn settle(
     writer: &mut ClaimWriter,
     place: usize,
-    (earlier, setback): (&[Setback], Setback),
+    (earlier, failed_attempt): (&[FailedAttempt], FailedAttempt),
     settings: &Settings,
 ) -> Result<bool> {
     // An item may have begun late in its worker's time, so it gets more whether or not it saves.
-    match Spent::of_item(earlier, settings).next(&Ending::from(&setback), true, settings) {
-        Next::Again => writer.setback(place, &setback).map(|()| true),
-        Next::Finish(failure) => {
+    match RetryBudget::of_item(earlier, settings).next(
+        &Ending::from(&failed_attempt),
+        true,
+        settings,
+    ) {
+        NextStep::Again => writer.failed_attempt(place, &failed_attempt).map(|()| true),
+        NextStep::Finish(failure) => {
             writer.failure(place, &failure.unwrap_or(Failure::Cancelled)).map(|()| false)
         }
     }
@@ -59,12 +59,12 @@ pub(super) fn run(
     claimed: &Receiver<(usize, u32)>,
 ) -> Result<Ending> {
     let job = context.shared.job.clone();
-    let pass = job.packed().pass_of_worker(context.index)?;
-    let passes = job.packed().passes()?.to_vec();
+    let pass = PackedReader::new(job.dir()).run_of_worker(context.index)?;
+    let passes = PackedReader::new(job.dir()).runs()?.to_vec();
     let mut slot = Slot {
         work,
         context,
-        dir: PassDir::of(job.dir(), pass.number),
+        dir: PackedRunDir::of(job.dir(), pass.number),
         pass,
         passes,
         result: Vec::new(),
@@ -91,9 +91,9 @@ pub(super) fn run(
 struct Slot<'a> {
     work: &'a mut Work,
     context: &'a mut Context,
-    pass: Arc<Pass>,
-    passes: Vec<Arc<Pass>>,
-    dir: PassDir,
+    pass: Arc<PackedRun>,
+    passes: Vec<Arc<PackedRun>>,
+    dir: PackedRunDir,
     result: Vec<u8>,
 }
 
@@ -125,43 +125,42 @@ impl Slot<'_> {
             self.pass.range(range).enumerate().filter(|(place, _)| view.item(*place).is_none())
         {
             let item = self.pass.items.get(position).unwrap_or(position);
-            let mut setbacks = view.setbacks(place).to_vec();
+            let mut failed_attempts = view.failed_attempts(place).to_vec();
             let mut runs_again = true;
             while runs_again {
                 if shared.is_stopping() {
                     return Ok(Some(Ending::Completed));
                 }
                 if looked.is_none_or(|looked| looked.elapsed() >= BANS_EVERY) {
-                    (banned, looked) = (self.dir.banned()?, Some(Instant::now()));
+                    (banned, looked) = (self.dir.cancelled()?, Some(Instant::now()));
                 }
                 let ending = match banned.contains(&item) {
                     true => Ending::Interrupted(Cause::Cancelled),
-                    false => self.run_item(item, setbacks.len()),
+                    false => self.run_item(item, failed_attempts.len()),
                 };
                 if marked != lengths() {
                     marked = lengths();
                     writer.mark(place, marked)?;
                 }
-                let setback = match ending {
-                    Ending::Completed => writer
-                        .value(place, &self.result)
-                        .err()
-                        .map(|why| Setback::Failed(Failure::Task { chain: vec![why.to_string()] })),
+                let failed_attempt = match ending {
+                    Ending::Completed => writer.value(place, &self.result).err().map(|why| {
+                        FailedAttempt::Failed(Failure::Task { chain: vec![why.to_string()] })
+                    }),
                     _ if shared.is_stopping() => {
                         return writer.flush().map(|()| Some(Ending::Interrupted(Cause::Yielded)));
                     }
-                    Ending::Failed(failure) => Some(Setback::Failed(failure)),
-                    Ending::Interrupted(cause) => Some(Setback::Interrupted(cause)),
+                    Ending::Failed(failure) => Some(FailedAttempt::Failed(failure)),
+                    Ending::Interrupted(cause) => Some(FailedAttempt::Interrupted(cause)),
                 };
-                runs_again = match setback {
-                    Some(setback) => {
+                runs_again = match failed_attempt {
+                    Some(failed_attempt) => {
                         let again = settle(
                             &mut writer,
                             place,
-                            (&setbacks, setback.clone()),
+                            (&failed_attempts, failed_attempt.clone()),
                             &shared.settings,
                         )?;
-                        setbacks.push(setback);
+                        failed_attempts.push(failed_attempt);
                         again
                     }
                     None => false,
@@ -173,10 +172,10 @@ impl Slot<'_> {
         Ok(None)
     }
 
-    fn run_item(&mut self, item: u64, setbacks: usize) -> Ending {
+    fn run_item(&mut self, item: u64, failed_attempts: usize) -> Ending {
         let context = &mut *self.context;
-        (context.index, context.attempt) = (item, setbacks as u32 + 1);
-        context.life = PackedReader::life(&self.passes, self.pass.number, item);
+        (context.index, context.attempt) = (item, failed_attempts as u32 + 1);
+        context.generation = PackedReader::generation(&self.passes, self.pass.number, item);
         self.result.clear();
         let ending = self.work.run(context, Delivery::Buffer(&mut self.result));
         if matches!(&ending, Ending::Failed(failure) if smells_of_a_signal(failure)) {

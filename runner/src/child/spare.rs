@@ -7,9 +7,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use sendoff_job::StoredJob;
 use sendoff_store::unit::Unit;
-
-use crate::job::StoredJob;
 
 pub(crate) struct Spare {
     /// In the worker's folder, and this process's alone.
@@ -25,24 +24,24 @@ impl Spare {
             .then(|| Self { path: job.unit(worker).dir().join(name) })
     }
 
-    fn for_life(&self, life: u32) -> PathBuf {
-        format!("{}.{life}", self.path.display()).into()
+    fn for_life(&self, generation: u32) -> PathBuf {
+        format!("{}.{generation}", self.path.display()).into()
     }
 
     /// Gives the item the spare, if there is one. The kernel refuses if the item has files of its own.
-    pub fn lend(&self, item: &Unit, life: u32) {
-        let _ = fs::rename(self.for_life(life), item.dir());
+    pub fn lend(&self, item: &Unit, generation: u32) {
+        let _ = fs::rename(self.for_life(generation), item.dir());
     }
 
     /// Takes the item's folder if it is as new, and says whether it did.
-    pub fn take_back(&self, item: &Unit, life: u32) -> bool {
-        let work = item.work_dir(life);
+    pub fn take_back(&self, item: &Unit, generation: u32) -> bool {
+        let work = item.work_dir(generation);
         let count = |dir: &Path| fs::read_dir(dir).map(|entries| entries.take(2).count()).ok();
         let mode = |dir: &Path| fs::symlink_metadata(dir).map(|found| found.permissions()).ok();
         count(&work) == Some(0)
             && count(item.dir()) == Some(1)
             && mode(&work) == mode(item.dir())
-            && fs::rename(item.dir(), self.for_life(life)).is_ok()
+            && fs::rename(item.dir(), self.for_life(generation)).is_ok()
     }
 }
 

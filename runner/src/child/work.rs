@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use sendoff_job::{Shape, StoredJob, command::CommandLine};
 use sendoff_store::{
     Cause, Error, ErrorKind, Failure, Result, inputs::Inputs, journal::Ending, sealed::Sealed,
 };
@@ -13,8 +14,6 @@ use super::{
 use crate::{
     Context,
     address::Code,
-    command::Line,
-    job::{Shape, StoredJob},
     task::{Body, Delivery},
 };
 
@@ -22,7 +21,7 @@ enum Source {
     Closure(Body),
     Map(Body, Inputs),
     Closures(Inputs),
-    Command(Line),
+    Command(CommandLine),
     Commands(Inputs),
 }
 

@@ -16,13 +16,13 @@ use std::{
 use sendoff_store::{
     Result,
     checkpoints::Checkpoints,
-    files,
+    files, lock,
     unit::{Attempt, Unit},
 };
 use serde::{Deserialize, Serialize};
 
 use super::shared::Duty;
-use crate::{lock, role::say};
+use crate::role::say;
 
 /// How long a rank waits for the others' votes, and then for their saves.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -76,7 +76,7 @@ pub(super) struct Lockstep {
 
 impl Lockstep {
     pub fn new(unit: Unit, attempt: &Attempt, rank: u32) -> Self {
-        let (checkpoints, world_size) = (unit.checkpoints(attempt.life), attempt.world_size);
+        let (checkpoints, world_size) = (unit.checkpoints(attempt.generation), attempt.world_size);
         Self {
             checkpoints,
             attempt: attempt.number,

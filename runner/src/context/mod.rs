@@ -13,11 +13,11 @@ use std::{
     time::Duration,
 };
 
+use sendoff_job::{StoredJob, environment::copy_tree};
 use sendoff_store::{Error, ErrorKind, JobId, Result, error, files, sealed::Sealed, unit::Unit};
 use serde::{Serialize, de::DeserializeOwned};
-pub(crate) use shared::{Rank, Shared};
 
-use crate::job::{StoredJob, environment::copy_tree};
+pub(crate) use shared::{Rank, Shared};
 
 /// A task's view of its job: where it runs, how long it has, and its checkpoints.
 ///
@@ -29,15 +29,22 @@ pub struct Context {
     pub(crate) shared: Arc<Shared>,
     pub(crate) index: u64,
     pub(crate) attempt: u32,
-    pub(crate) life: u32,
+    pub(crate) generation: u32,
     /// In a pool, where the calls keep their files; `index` is then the call's number.
     pub(crate) calls_dir: Option<PathBuf>,
 }
 
 impl Context {
     pub(crate) fn new(shared: Arc<Shared>, index: u64) -> Self {
-        let (attempt, life) = (shared.attempt.number, shared.attempt.life);
-        Self { attention: shared.attention.clone(), shared, index, attempt, life, calls_dir: None }
+        let (attempt, generation) = (shared.attempt.number, shared.attempt.generation);
+        Self {
+            attention: shared.attention.clone(),
+            shared,
+            index,
+            attempt,
+            generation,
+            calls_dir: None,
+        }
     }
 
     pub(crate) fn unit(&self) -> Unit {
@@ -103,12 +110,12 @@ impl Context {
     ///
     /// If it cannot be made, using it gives the error.
     pub fn dir(&self) -> PathBuf {
-        self.make_dir().unwrap_or_else(|_| self.unit().work_dir(self.life))
+        self.make_dir().unwrap_or_else(|_| self.unit().work_dir(self.generation))
     }
 
     pub(crate) fn make_dir(&self) -> Result<PathBuf> {
         let (job, writer) = (&self.shared.job, (self.attempt, self.rank()));
-        make_work_dir(job, (&self.unit(), self.index), self.life, writer)
+        make_work_dir(job, (&self.unit(), self.index), self.generation, writer)
     }
 
     /// Reports that `done` of `total` steps are done. It is cheap; rank 0's reports are shown.
@@ -131,12 +138,13 @@ impl Context {
     /// If the checkpoint is damaged or does not decode as `T`. It stays as it is.
     pub fn restore<T: DeserializeOwned>(&self) -> Result<Option<T>> {
         self.shared.become_resumable();
-        let find =
-            |unit: Unit, life| unit.checkpoints(life).to_restore(self.rank(), self.world_size());
-        let path = match find(self.unit(), self.life)? {
+        let find = |unit: Unit, generation| {
+            unit.checkpoints(generation).to_restore(self.rank(), self.world_size())
+        };
+        let path = match find(self.unit(), self.generation)? {
             Some(own) => Some(own),
-            None => match self.shared.job.inheritance(self.index)? {
-                Some((source, life)) => find(source, life)?,
+            None => match self.shared.job.resume_source(self.index)? {
+                Some((source, generation)) => find(source, generation)?,
                 None => None,
             },
         };
@@ -149,7 +157,7 @@ impl Context {
     ///
     /// # Errors
     ///
-    /// If the job is being stopped, or the save fails. Pass the error up with `?`.
+    /// If the job is being stopped, or the save fails. PackedRun the error up with `?`.
     #[inline]
     pub fn checkpoint<T: Serialize + ?Sized>(&self, state: &T) -> Result<()> {
         if self.attention.load(Ordering::Relaxed) { self.attend(state) } else { Ok(()) }
@@ -171,7 +179,7 @@ impl Context {
     /// Saves `state` now, in place of the previous checkpoint.
     pub fn save<T: Serialize + ?Sized>(&self, state: &T) -> Result<()> {
         self.shared.become_resumable();
-        let checkpoints = self.unit().checkpoints(self.life);
+        let checkpoints = self.unit().checkpoints(self.generation);
         self.shared.save(&checkpoints, state)
     }
 
@@ -187,17 +195,17 @@ impl Context {
 pub(crate) fn make_work_dir(
     job: &StoredJob,
     (unit, index): (&Unit, u64),
-    life: u32,
+    generation: u32,
     (attempt, rank): (u32, u32),
 ) -> Result<PathBuf> {
-    let dir = unit.work_dir(life);
-    if life == 1
-        && let Some((source, life)) = job.inheritance(index)?
-        && source.work_dir(life).exists()
+    let dir = unit.work_dir(generation);
+    if generation == 1
+        && let Some((source, generation)) = job.resume_source(index)?
+        && source.work_dir(generation).exists()
         && !dir.exists()
     {
         let copy = dir.with_extension(format!("copy.{attempt}.{rank}"));
-        copy_tree(&source.work_dir(life), &copy, &mut Vec::new())?;
+        copy_tree(&source.work_dir(generation), &copy, &mut Vec::new())?;
         if std::fs::rename(&copy, &dir).is_err() {
             // Another rank's copy came first.
             let _ = std::fs::remove_dir_all(&copy);

@@ -12,11 +12,12 @@ use std::{
 };
 
 use sendoff_backend::Settings;
-use sendoff_store::{Result, checkpoints::Checkpoints, files, sealed, unit::Attempt};
+use sendoff_job::StoredJob;
+use sendoff_store::{Result, checkpoints::Checkpoints, files, lock, sealed, unit::Attempt};
 use serde::{Deserialize, Serialize};
 
 use super::lockstep::Lockstep;
-use crate::{child::wire::Note, job::StoredJob, lock};
+use crate::child::wire::Note;
 
 const TICK: Duration = Duration::from_millis(250);
 /// How long `time_left` waits for the supervisor to learn a limit that the user did not set.

@@ -16,11 +16,13 @@ use nix::{
     unistd::dup2_stdin,
 };
 use sendoff_backend::Settings;
+use sendoff_job::StoredJob;
 use sendoff_store::{
     Cause, Failure, Folder, JobId, Result,
     error::{self, Doing},
     files,
     journal::Ending,
+    lock,
     sealed::Label,
     unit::{Attempt, Stream},
 };
@@ -36,8 +38,6 @@ use crate::{
     address::Code,
     child::{panics, print_to, work::ending_of},
     context::{Rank, Shared},
-    job::StoredJob,
-    lock,
     task::{Body, Delivery},
     wait_for,
 };

@@ -8,7 +8,6 @@ use std::{
     time::Duration,
 };
 
-pub use rustls::ServerConfig;
 use rustls::{ClientConnection, Connection, ServerConnection};
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -16,6 +15,8 @@ use super::{
     frames::{Frames, read_some},
     secret::Secret,
 };
+
+pub use rustls::ServerConfig;
 
 /// How much is read from a socket at a time.
 pub const SCRATCH_BYTES: usize = 256 << 10;

@@ -27,7 +27,7 @@ use rustls::{
 use sendoff_store::{
     Result,
     error::{self, Doing},
-    files::{Draft, SECRET},
+    files::{PendingFile, SECRET},
 };
 
 // rustls deprecates ring for having no post-quantum key exchange. Its other provider is a large C build.
@@ -47,7 +47,7 @@ impl Secret {
         let key = Ed25519KeyPair::generate_pkcs8(&SystemRandom::new()).map_err(|_| {
             error::invalid("the system gives no random bytes for the pool's secret")
         })?;
-        Draft::holding(path, SECRET, key.as_ref())?.replace()?;
+        PendingFile::holding(path, SECRET, key.as_ref())?.replace()?;
         Self::read(path)
     }
 

@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context as _, bail};
 use nix::poll::{PollFd, PollFlags, poll};
-use sendoff_store::{Cause, Failure, files, unit::Stream};
+use sendoff_store::{Cause, Failure, files, tail, unit::Stream};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -22,7 +22,7 @@ use super::{
     secret::Secret,
     wire::{BEAT, Blob, Call, Hello, Order, Outcome, Report, SILENT_BEATS},
 };
-use crate::{Context, role::say, tail};
+use crate::{Context, role::say};
 
 /// How often clocks, signals and processes are looked at; and how often while one is dying.
 const TICK_MILLIS: u8 = 100;

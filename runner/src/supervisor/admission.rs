@@ -6,19 +6,16 @@ use std::{
 };
 
 use jiff::Timestamp;
-use sendoff_backend::{SchedulerId, Seat};
+use sendoff_backend::{RankInfo, SchedulerId};
+use sendoff_job::{NextStep, Parents, StoredJob, UnitView};
 use sendoff_store::{
     Cause, Failure, Result, error,
     journal::Ending,
-    unit::{Attempt, Numbered},
+    unit::{Attempt, Replay},
 };
-use serde::{Deserialize, Serialize};
 
 use super::signals::Signals;
-use crate::{
-    job::{Next, Parents, StoredJob, View},
-    role::say,
-};
+use crate::role::say;
 
 /// How long a job waits in place for a parent that is in no queue, before it queues again itself.
 const PARENT_PATIENCE: Duration = Duration::from_secs(60);
@@ -26,17 +23,6 @@ const PARENT_PATIENCE: Duration = Duration::from_secs(60);
 const LEADER_PATIENCE: Duration = Duration::from_secs(600);
 /// A site may requeue on the code that a failed job leaves with, which must not go on for ever.
 const MAX_FAILING_REPLAYS: u32 = 3;
-
-/// The scheduler started a run again after its outcome. Nothing ran.
-#[derive(Serialize, Deserialize)]
-pub struct Replay {
-    pub run: u32,
-    pub time: Timestamp,
-}
-
-impl Numbered for Replay {
-    const NAME: &str = "replay";
-}
 
 pub(super) enum Admission {
     Run(Box<Attempt>),
@@ -50,7 +36,7 @@ pub(super) struct Candidate<'a> {
     pub index: u64,
     pub batch: &'a str,
     pub script: &'a str,
-    pub seat: &'a Seat,
+    pub rank_info: &'a RankInfo,
 }
 
 pub(crate) fn free_port() -> u16 {
@@ -60,28 +46,29 @@ pub(crate) fn free_port() -> u16 {
 
 impl Candidate<'_> {
     pub fn admit(&self, signals: &Signals) -> Result<Admission> {
-        let (began, is_leader) = (Instant::now(), self.seat.rank == 0);
+        let (began, is_leader) = (Instant::now(), self.rank_info.rank == 0);
         loop {
-            let view = self.job.look(self.index)?;
+            let view = self.job.read_unit(self.index)?;
             let attempt = view.attempt()?;
-            let is_this_job = |attempt: &Attempt| attempt.scheduler_id == self.seat.id.id;
-            let is_this_start =
-                |attempt: &Attempt| is_this_job(attempt) && attempt.restarts == self.seat.restarts;
+            let is_this_job = |attempt: &Attempt| attempt.scheduler_id == self.rank_info.id.id;
+            let is_this_start = |attempt: &Attempt| {
+                is_this_job(attempt) && attempt.restarts == self.rank_info.restarts
+            };
             if let Some(outcome) = view.outcome()? {
-                let is_replay = attempt.as_ref().map_or(self.seat.restarts > 0, |attempt| {
+                let is_replay = attempt.as_ref().map_or(self.rank_info.restarts > 0, |attempt| {
                     is_this_job(attempt) && !is_this_start(attempt)
                 });
                 let replays = view.listing.last::<Replay>();
                 if is_leader && is_replay {
-                    let replay = Replay { run: view.ticket.run, time: Timestamp::now() };
+                    let replay = Replay { run: view.submission.run, time: Timestamp::now() };
                     view.unit.claim(replays + 1, &replay)?;
                 }
                 let has_failed = outcome.failure.is_some() && replays < MAX_FAILING_REPLAYS;
                 return Ok(self.leave("has ended already", is_leader && has_failed));
             }
-            let place = self.job.place(&view)?;
-            if view.ticket.batch != self.batch
-                || place.is_some_and(|place| place.queued.id.id != self.seat.id.id)
+            let place = self.job.scheduler_job(&view)?;
+            if view.submission.batch != self.batch
+                || place.is_some_and(|place| place.queued.id.id != self.rank_info.id.id)
             {
                 return Ok(self.leave("is in the hands of another scheduler job", false));
             }
@@ -114,13 +101,13 @@ impl Candidate<'_> {
     }
 
     /// Rank 0's decision; `None` to look again.
-    fn lead(&self, view: &View, began: Instant) -> Result<Option<Admission>> {
+    fn lead(&self, view: &UnitView, began: Instant) -> Result<Option<Admission>> {
         let finish = |failure: Option<Failure>| {
             self.job.commit(view, failure.clone())?;
             Ok(Some(self.leave("needs no further attempt", failure.is_some())))
         };
-        // A task may return its result after its job has been queued again, under any ticket.
-        let last_of_run = view.last_attempt()?.filter(|last| last.run == view.ticket.run);
+        // A task may return its result after its job has been queued again, under any submission.
+        let last_of_run = view.last_attempt()?.filter(|last| last.run == view.submission.run);
         if last_of_run.as_ref().is_some_and(|last| view.listing.has_results(last)) {
             return finish(None);
         }
@@ -128,12 +115,14 @@ impl Candidate<'_> {
         if let Some(last) = view.attempt()? {
             let ending = view.ending(last.number)?;
             let ending = ending.unwrap_or(Ending::Interrupted(Cause::NodeFailure));
-            if let Next::Finish(failure @ Some(_)) = self.job.next(view, last.number, &ending)? {
+            if let NextStep::Finish(failure @ Some(_)) =
+                self.job.next_step(view, last.number, &ending)?
+            {
                 return finish(failure);
             }
         }
-        if let Some(ban) = view.ban() {
-            return finish(Some(ban.into()));
+        if let Some(marker) = view.stop_marker() {
+            return finish(Some(marker.into()));
         }
         let settings = self.job.settings(view)?;
         let has_begun = last_of_run.is_some();
@@ -158,20 +147,20 @@ impl Candidate<'_> {
             return finish(Some(Failure::Launch { message }));
         }
 
-        let SchedulerId { id, cluster } = self.seat.id.clone();
-        let queued = self.job.place(view)?.map(|place| place.queued.id.cluster);
+        let SchedulerId { id, cluster } = self.rank_info.id.clone();
+        let queued = self.job.scheduler_job(view)?.map(|place| place.queued.id.cluster);
         let attempt = Attempt {
             number: view.attempts() + 1,
-            run: view.ticket.run,
-            life: view.ticket.life,
-            ticket: view.ticket_number,
+            run: view.submission.run,
+            generation: view.submission.generation,
+            submission: view.submission_number,
             scheduler_id: id,
             cluster: queued.unwrap_or(cluster),
             script: self.script.to_owned(),
-            restarts: self.seat.restarts,
-            hosts: self.seat.hosts.clone(),
-            world_size: self.seat.world_size,
-            rendezvous: (self.seat.address.clone(), free_port()),
+            restarts: self.rank_info.restarts,
+            hosts: self.rank_info.hosts.clone(),
+            world_size: self.rank_info.world_size,
+            rendezvous: (self.rank_info.address.clone(), free_port()),
             time: Timestamp::now(),
         };
         Ok(view.unit.claim(attempt.number, &attempt)?.then(|| Admission::Run(attempt.into())))

@@ -4,13 +4,14 @@ use std::{collections::HashSet, sync::Arc};
 
 use jiff::Timestamp;
 use sendoff_backend::Settings;
+use sendoff_job::StoredJob;
 use sendoff_store::{
     Result,
     journal::Ending,
-    packed::{Claim, Pass, PassDir, RangeView, Setback},
+    packed::{Claim, FailedAttempt, PackedReader, PackedRun, PackedRunDir, RangeView},
 };
 
-use crate::{child::settle, job::StoredJob};
+use crate::child::settle;
 
 /// A range that this worker holds.
 #[derive(Clone, Copy, Debug)]
@@ -21,23 +22,23 @@ pub(super) struct Held {
 
 pub(super) struct Claims<'a> {
     job: &'a StoredJob,
-    pub pass: Arc<Pass>,
-    pub dir: PassDir,
+    pub pass: Arc<PackedRun>,
+    pub dir: PackedRunDir,
     claim: Claim,
     settings: Settings,
     /// The ranges before this one have been claimed by someone.
     untouched: usize,
     finished: HashSet<usize>,
     /// Ranges that others have left, each with whether its holder died at an item, and of what.
-    left: Vec<(Held, Option<Setback>)>,
+    left: Vec<(Held, Option<FailedAttempt>)>,
     /// The other workers that held a range at the last sweep.
     pub busy_workers: Vec<u64>,
 }
 
 impl<'a> Claims<'a> {
     pub fn new(job: &'a StoredJob, claim: Claim, settings: Settings) -> Result<Self> {
-        let pass = job.packed().pass_of_worker(claim.worker)?;
-        let dir = PassDir::of(job.dir(), pass.number);
+        let pass = PackedReader::new(job.dir()).run_of_worker(claim.worker)?;
+        let dir = PackedRunDir::of(job.dir(), pass.number);
         let (finished, left, busy_workers) = Default::default();
         Ok(Self { job, pass, dir, claim, settings, untouched: 0, finished, left, busy_workers })
     }
@@ -59,21 +60,21 @@ impl<'a> Claims<'a> {
                     if (holder.worker, holder.attempt)
                         == (self.claim.worker, self.claim.attempt) => {}
                 (holder, None) => {
-                    let view = self.job.look(holder.worker)?;
+                    let view = self.job.read_unit(holder.worker)?;
                     if !view.is_over(holder.attempt)? {
                         self.busy_workers.push(holder.worker);
                         continue;
                     }
-                    let setback = match view.ending(holder.attempt)? {
+                    let failed_attempt = match view.ending(holder.attempt)? {
                         // It was the worker that was cancelled, not the item.
                         Some(Ending::Interrupted(sendoff_store::Cause::Cancelled)) => None,
-                        Some(Ending::Interrupted(cause)) => Some(Setback::Interrupted(cause)),
+                        Some(Ending::Interrupted(cause)) => Some(FailedAttempt::Interrupted(cause)),
                         Some(Ending::Failed(failure @ sendoff_store::Failure::OutOfMemory)) => {
-                            Some(Setback::Failed(failure))
+                            Some(FailedAttempt::Failed(failure))
                         }
-                        _ => Some(Setback::WorkerLost),
+                        _ => Some(FailedAttempt::WorkerLost),
                     };
-                    self.left.push((next, setback));
+                    self.left.push((next, failed_attempt));
                 }
             }
         }
@@ -83,10 +84,10 @@ impl<'a> Claims<'a> {
     /// Claims a range: one that was left, or else a new one.
     pub fn take(&mut self) -> Result<Option<Held>> {
         let claim = Claim { time: Timestamp::now(), ..self.claim.clone() };
-        while let Some((held, setback)) = self.left.pop() {
+        while let Some((held, failed_attempt)) = self.left.pop() {
             if claim.take(&self.dir.claim_path(held.range, held.take))? {
-                if let Some(setback) = setback {
-                    self.charge(held, self.benefit_of_the_doubt(held, setback)?)?;
+                if let Some(failed_attempt) = failed_attempt {
+                    self.charge(held, self.benefit_of_the_doubt(held, failed_attempt)?)?;
                 }
                 return Ok(Some(held));
             }
@@ -104,16 +105,22 @@ impl<'a> Claims<'a> {
 
     /// When a whole worker is killed for its memory, any of its slots may have been the cause, so
     /// an item is blamed only if it has been through the loss of a worker before.
-    fn benefit_of_the_doubt(&self, held: Held, setback: Setback) -> Result<Setback> {
-        if !matches!(setback, Setback::Failed(_)) || self.settings.slots.unwrap_or(1) == 1 {
-            return Ok(setback);
+    fn benefit_of_the_doubt(
+        &self,
+        held: Held,
+        failed_attempt: FailedAttempt,
+    ) -> Result<FailedAttempt> {
+        if !matches!(failed_attempt, FailedAttempt::Failed(_))
+            || self.settings.slots.unwrap_or(1) == 1
+        {
+            return Ok(failed_attempt);
         }
         let view = self.view(held)?;
-        let is_suspect = |place| view.setbacks(place).contains(&Setback::WorkerLost);
+        let is_suspect = |place| view.failed_attempts(place).contains(&FailedAttempt::WorkerLost);
         Ok(if view.first_unfinished().is_some_and(is_suspect) {
-            setback
+            failed_attempt
         } else {
-            Setback::WorkerLost
+            FailedAttempt::WorkerLost
         })
     }
 
@@ -131,12 +138,17 @@ impl<'a> Claims<'a> {
     }
 
     /// Records what befell the item that a process was at when it ended.
-    pub fn charge(&self, held: Held, setback: Setback) -> Result<()> {
+    pub fn charge(&self, held: Held, failed_attempt: FailedAttempt) -> Result<()> {
         let view = self.view(held)?;
         let mut writer = view.writer()?;
         if let Some(place) = view.first_unfinished() {
             writer.mark(place, Claim::log_lengths(&self.dir.claim_path(held.range, held.take)))?;
-            settle(&mut writer, place, (view.setbacks(place), setback), &self.settings)?;
+            settle(
+                &mut writer,
+                place,
+                (view.failed_attempts(place), failed_attempt),
+                &self.settings,
+            )?;
         }
         writer.flush()
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use sendoff_backend::{Settings, Standing};
+use sendoff_backend::{AllocationStatus, Settings};
 
 /// A job that ends sooner never asks the scheduler.
 const FIRST_QUESTION: Duration = Duration::from_secs(1);
@@ -64,7 +64,7 @@ impl Clock {
     }
 
     /// Takes the scheduler's answer, or its silence.
-    pub fn learn(&mut self, answer: Option<&Standing>, now: Instant) {
+    pub fn learn(&mut self, answer: Option<&AllocationStatus>, now: Instant) {
         self.next_question = answer.is_none().then(|| now + AFTER_SILENCE);
         if let Some(standing) = answer {
             let theirs = standing.left.and_then(|left| now.checked_add(left));
@@ -91,7 +91,7 @@ impl Clock {
 
 #[cfg(test)]
 mod tests {
-    use sendoff_backend::{Span, Verdict};
+    use sendoff_backend::{AllocationState, Span};
 
     use super::*;
 
@@ -107,7 +107,11 @@ mod tests {
             if clock.has_a_question(now) {
                 let left = Some(limit.saturating_sub(span(second)));
                 clock.learn(
-                    Some(&Standing { verdict: Verdict::Running, limit: Some(limit), left }),
+                    Some(&AllocationStatus {
+                        verdict: AllocationState::Running,
+                        limit: Some(limit),
+                        left,
+                    }),
                     now,
                 );
             }

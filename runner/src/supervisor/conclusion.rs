@@ -2,18 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use sendoff_backend::{Requeue, Verdict};
+use sendoff_backend::{AllocationState, Requeue};
+use sendoff_job::{NextStep, UnitView};
 use sendoff_store::{
     Cause, Failure, Result,
     journal::{Ending, Entry, Journal},
-    unit::{Ban, Halt},
+    unit::{FirstRankExit, StopMarker},
 };
 
 use super::{Supervisor, TICK, complain, memory, policy::News};
-use crate::{
-    job::{Next, View},
-    role::say,
-};
+use crate::role::say;
 
 /// How long rank 0 waits for the others once one has stopped.
 pub(super) const STRAGGLERS: Duration = Duration::from_secs(75);
@@ -49,7 +47,7 @@ impl Supervisor<'_> {
             && deference(&own).is_zero()
         {
             // Judging asks the scheduler, which can take longer than a peer's deference.
-            complain(self.unit.mark_halting(self.brief.attempt.number));
+            complain(self.unit.mark_exiting(self.brief.attempt.number));
         }
         let mut ending = self.judge(own);
         if self.brief.attempt.world_size > 1 {
@@ -62,15 +60,15 @@ impl Supervisor<'_> {
             return Ok(0);
         }
         let failure = match self.next(&ending)? {
-            Next::Finish(failure) => failure,
-            Next::Again if self.requeue()? => return Ok(1),
-            Next::Again => Some(Failure::Cancelled),
+            NextStep::Finish(failure) => failure,
+            NextStep::Again if self.requeue()? => return Ok(1),
+            NextStep::Again => Some(Failure::Cancelled),
         };
         let view = self.look()?;
-        if view.ticket.run == self.brief.attempt.run {
+        if view.submission.run == self.brief.attempt.run {
             self.job.commit(&view, failure.clone())?;
-            if view.ticket_number != self.brief.attempt.ticket {
-                self.job.withdraw_if_unwanted(view.index)?;
+            if view.submission_number != self.brief.attempt.submission {
+                self.job.cancel_if_unwanted(view.index)?;
             }
         }
         Ok(match failure {
@@ -80,8 +78,8 @@ impl Supervisor<'_> {
         })
     }
 
-    fn next(&self, ending: &Ending) -> Result<Next> {
-        self.job.next(&self.look()?, self.brief.attempt.number, ending)
+    fn next(&self, ending: &Ending) -> Result<NextStep> {
+        self.job.next_step(&self.look()?, self.brief.attempt.number, ending)
     }
 
     fn judge(&mut self, own: Ending) -> Ending {
@@ -102,8 +100,9 @@ impl Supervisor<'_> {
     fn defer(&mut self, deference: Duration) {
         std::thread::sleep(deference);
         let (began, attempt) = (Instant::now(), self.brief.attempt.number);
-        let is_due =
-            |view: View| view.listing.is_halting(attempt) && !view.listing.has::<Halt>(attempt);
+        let is_due = |view: UnitView| {
+            view.listing.is_exiting(attempt) && !view.listing.has::<FirstRankExit>(attempt)
+        };
         while began.elapsed() < STRAGGLERS && self.look().is_ok_and(is_due) {
             self.step(TICK);
         }
@@ -121,8 +120,8 @@ impl Supervisor<'_> {
         let is_fallout = !deference(&own).is_zero() && self.policy.cause() == Some(Cause::Signal);
         if own != Ending::Completed && !is_fallout {
             let node = attempt.hosts.get(rank.node_rank as usize).cloned().unwrap_or_default();
-            let halt = Halt { rank: rank.rank, node, ending: own.clone() };
-            complain(self.unit.claim(attempt.number, &halt).map(drop));
+            let first_exit = FirstRankExit { rank: rank.rank, node, ending: own.clone() };
+            complain(self.unit.claim(attempt.number, &first_exit).map(drop));
         }
         self.run_epilogs(&own);
         if !self.is_leader() {
@@ -152,7 +151,7 @@ impl Supervisor<'_> {
                 .cause()
                 .filter(|_| self.policy.is_cutting_short())
                 .map(Ending::Interrupted);
-            let posted = view.halt(attempt.number)?.map(|halt| halt.ending);
+            let posted = view.first_exit(attempt.number)?.map(|first_exit| first_exit.ending);
             if let Some(ending) = posted.or(unposted.clone()).or(stopped)
                 && (awaited == attempt.world_size
                     || halted.get_or_insert_with(Instant::now).elapsed() > patience)
@@ -170,12 +169,12 @@ impl Supervisor<'_> {
 
     /// Once the scheduler is ending the job, its SIGKILL may come before the task has saved.
     pub(super) fn rescue_if_ending(&mut self) {
-        if let Verdict::Ending(Cause::Preempted | Cause::TimeLimit | Cause::Requeued)
-        | Verdict::Requeueing(_) = self.policy.verdict()
+        if let AllocationState::Ending(Cause::Preempted | Cause::TimeLimit | Cause::Requeued)
+        | AllocationState::Requeueing(_) = self.policy.verdict()
             && let Some(cause) = self.policy.cause()
             && self.is_leader()
             && !self.is_requeued
-            && self.next(&Ending::Interrupted(cause)).is_ok_and(|next| next == Next::Again)
+            && self.next(&Ending::Interrupted(cause)).is_ok_and(|next| next == NextStep::Again)
         {
             complain(self.requeue().map(drop));
         }
@@ -193,13 +192,13 @@ impl Supervisor<'_> {
             || self.policy.cause() == Some(Cause::Requeued) && self.allocation.holds_successor();
         match is_queued && self.policy.cause() != Some(Cause::Cancelled) {
             true => self.note(Entry::Requeue { held }),
-            false => self.unit.ban(self.brief.attempt.run, Ban::Cancelled)?,
+            false => self.unit.mark_stopped(self.brief.attempt.run, StopMarker::Cancelled)?,
         }
         Ok(is_queued && self.policy.cause() != Some(Cause::Cancelled))
     }
 
     /// The scheduler's word as of now. A rescue on an older one could revive a cancelled job.
-    fn current_verdict(&mut self) -> Option<Verdict> {
+    fn current_verdict(&mut self) -> Option<AllocationState> {
         let verdict = self.ask()?;
         self.policy.hear(News::Answer(verdict), Instant::now());
         Some(verdict)
@@ -209,9 +208,9 @@ impl Supervisor<'_> {
         // A job can pass from its grace time to its end between the question and the request.
         for _ in 0..3 {
             let how = match self.current_verdict() {
-                Some(Verdict::Requeueing(_)) => return true,
+                Some(AllocationState::Requeueing(_)) => return true,
                 _ if self.policy.cause() == Some(Cause::Cancelled) => return false,
-                Some(Verdict::Ending(_)) => Requeue::Rescue,
+                Some(AllocationState::Ending(_)) => Requeue::Rescue,
                 _ => Requeue::IfRunning,
             };
             match self.allocation.requeue(how, hold) {
@@ -227,7 +226,7 @@ impl Supervisor<'_> {
     fn submit_successor(&mut self, hold: bool) -> Result<bool> {
         match self.current_verdict() {
             _ if self.policy.cause() == Some(Cause::Cancelled) => return Ok(false),
-            Some(Verdict::Requeueing(_)) => return Ok(true),
+            Some(AllocationState::Requeueing(_)) => return Ok(true),
             Some(_) => {}
             None => {
                 let message = "the scheduler does not say whether the job is cancelled, so a watcher will decide";
@@ -239,8 +238,8 @@ impl Supervisor<'_> {
             }
         }
         let view = self.look()?;
-        if view.ticket_number == self.brief.attempt.ticket {
-            let behind = vec![self.allocation.seat().id.clone()];
+        if view.submission_number == self.brief.attempt.submission {
+            let behind = vec![self.allocation.rank_info().id.clone()];
             self.job.resubmit(&view, behind, hold || self.allocation.holds_successor())?;
         }
         // A cancel of this scheduler job in the meantime was meant for its successor too.

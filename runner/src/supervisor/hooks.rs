@@ -10,16 +10,17 @@ use std::{
 
 use nix::unistd::Pid;
 use sendoff_backend::tree;
+use sendoff_job::variables;
 use sendoff_store::{
     Cause, Failure, Result,
     error::{self, Doing},
-    files::{self, Draft, SECRET},
+    files::{self, PendingFile, SECRET},
     journal::Ending,
-    unit::{Halt, Stream},
+    unit::{FirstRankExit, Stream},
 };
 
 use super::{Supervisor, TICK, complain, conclusion::STRAGGLERS, process};
-use crate::{context::make_work_dir, variables};
+use crate::context::make_work_dir;
 
 /// The kernel refuses to start a program with a longer variable.
 const MAX_HANDED_BYTES: u64 = 128 << 10;
@@ -131,7 +132,9 @@ impl Supervisor<'_> {
     }
 
     fn run_prolog(&mut self, hook: &str, handed: &Path) -> Passage {
-        Draft::holding(handed, SECRET, b"").and_then(Draft::replace).map_err(unlaunched)?;
+        PendingFile::holding(handed, SECRET, b"")
+            .and_then(PendingFile::replace)
+            .map_err(unlaunched)?;
         let ran = self.run_hook(hook, |bash| _ = bash.env(variables::ENV, handed), Self::may_go_on);
         // Even after a failure, the epilog needs to know what there is to clean up.
         let taken = self.take_variables(hook, handed);
@@ -160,13 +163,13 @@ impl Supervisor<'_> {
         if let Some(failure) = self.forced.take() {
             return Err(Ending::Failed(failure));
         }
-        self.halt().map_or(Ok(()), Err)
+        self.first_exit().map_or(Ok(()), Err)
     }
 
-    fn halt(&self) -> Option<Ending> {
+    fn first_exit(&self) -> Option<Ending> {
         let has_peers = self.brief.attempt.world_size > 1;
         let view = has_peers.then(|| self.look())?.ok()?;
-        Some(view.halt(self.brief.attempt.number).ok()??.ending)
+        Some(view.first_exit(self.brief.attempt.number).ok()??.ending)
     }
 
     fn await_prologs(&mut self, have_passed: impl Fn(&Self) -> Result<bool>) -> Passage {
@@ -196,8 +199,8 @@ impl Supervisor<'_> {
         if attempt.world_size == 1 && *own != Ending::Completed {
             // The scheduler's SIGKILL may come before the epilogs end.
             let node = attempt.hosts.first().cloned().unwrap_or_default();
-            let halt = Halt { rank: 0, node, ending: own.clone() };
-            complain(self.unit.claim(attempt.number, &halt).map(drop));
+            let first_exit = FirstRankExit { rank: 0, node, ending: own.clone() };
+            complain(self.unit.claim(attempt.number, &first_exit).map(drop));
         }
         self.hooks.is_settled = !matches!(own, Ending::Interrupted(_));
         if self.hooks.has_reached_rank {
@@ -228,11 +231,11 @@ impl Supervisor<'_> {
             let (here, all) = self.marks("done").unwrap_or_default();
             let cut = self.policy.cause().filter(|_| self.policy.is_cutting_short());
             let forced = self.forced.clone().map(Ending::Failed);
-            let halt = self.halt();
-            if all >= world_size || halt.is_some() && here >= self.brief.rank.local_size {
-                break halt;
+            let first_exit = self.first_exit();
+            if all >= world_size || first_exit.is_some() && here >= self.brief.rank.local_size {
+                break first_exit;
             }
-            if let Some(ending) = halt.or(cut.map(Ending::Interrupted)).or(forced)
+            if let Some(ending) = first_exit.or(cut.map(Ending::Interrupted)).or(forced)
                 && stopped.get_or_insert_with(Instant::now).elapsed() > patience
             {
                 break Some(ending);
@@ -321,10 +324,10 @@ impl Supervisor<'_> {
         );
         // A worker's hooks belong to no one item.
         if !self.job.is_packed() {
-            let (life, writer) = (brief.attempt.life, (brief.attempt.number, rank));
+            let (generation, writer) = (brief.attempt.generation, (brief.attempt.number, rank));
             bash.env(
                 variables::DIR,
-                make_work_dir(self.job, (&self.unit, brief.unit), life, writer)?,
+                make_work_dir(self.job, (&self.unit, brief.unit), generation, writer)?,
             );
             bash.env(variables::JOB_ID, self.job.item_id(brief.unit).to_string());
             if self.job.spec.shape.is_array() {

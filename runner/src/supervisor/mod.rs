@@ -25,20 +25,20 @@ use admission::{Admission, Candidate};
 use clock::{Clock, Hour};
 use policy::{News, Policy};
 use process::TaskProcess;
-use sendoff_backend::{Allocation, Verdict, tree};
+use sendoff_backend::{Allocation, AllocationState, tree};
+use sendoff_job::{StoredJob, UnitView};
 use sendoff_store::{
     Cause, Failure, Folder, Result,
     error::{self, Doing},
     files,
     journal::{Ending, Entry, JournalWriter},
-    unit::{Ban, Recall, Stream, Unit},
+    unit::{RequeueRequest, StopMarker, Stream, Unit},
 };
 use signals::Signals;
 
 use crate::{
     child::wire::{Brief, Note, Order},
     context::Rank,
-    job::{StoredJob, View},
     role::{log_line, say},
 };
 
@@ -57,31 +57,32 @@ pub(crate) fn main(args: &[String]) -> Result<i32> {
     let job = StoredJob::open(&Folder::new(Path::new(folder))?, id.parse()?)?;
     let allocation = job.spec.backend.allocation(&job.log_dir())?;
     signals.suit(&*allocation).doing("handle signals in", Path::new("the supervisor"))?;
-    let seat = allocation.seat().clone();
+    let rank_info = allocation.rank_info().clone();
     // The scheduler made it, with the submitter's umask.
-    files::protect(&job.scheduler_log(&seat.id.id));
-    let position = first.parse::<u64>().ok().and_then(|first| first.checked_add(seat.slot));
+    files::protect(&job.scheduler_log(&rank_info.id.id));
+    let position = first.parse::<u64>().ok().and_then(|first| first.checked_add(rank_info.slot));
     let units = &job.batch(batch)?.units;
     let index = position.and_then(|position| units.get(position));
     let index = index.ok_or_else(|| {
-        error::invalid(format!("job {id} has no slot {} after {first}", seat.slot))
+        error::invalid(format!("job {id} has no slot {} after {first}", rank_info.slot))
     })?;
 
-    let attempt =
-        match (Candidate { job: &job, index, batch, script, seat: &seat }).admit(&signals)? {
-            Admission::Run(attempt) => *attempt,
-            Admission::Leave(code) => return Ok(code),
-        };
-    let view = job.look(index)?;
+    let attempt = match (Candidate { job: &job, index, batch, script, rank_info: &rank_info })
+        .admit(&signals)?
+    {
+        Admission::Run(attempt) => *attempt,
+        Admission::Leave(code) => return Ok(code),
+    };
+    let view = job.read_unit(index)?;
     let settings = job.settings(&view)?;
     let rank = Rank {
-        rank: seat.rank,
-        local_rank: seat.local_rank,
-        local_size: seat.local_size,
-        node_rank: seat.node_rank,
+        rank: rank_info.rank,
+        local_rank: rank_info.local_rank,
+        local_size: rank_info.local_size,
+        node_rank: rank_info.node_rank,
     };
     let supervisor = Supervisor {
-        journal: JournalWriter::open(&view.unit.journal(attempt.number, seat.rank))?,
+        journal: JournalWriter::open(&view.unit.journal(attempt.number, rank_info.rank))?,
         policy: Policy::new(
             settings.is_resumable() || view.listing.is_resumable(),
             job.is_packed(),
@@ -158,12 +159,12 @@ impl Supervisor<'_> {
         self.brief.rank.rank == 0
     }
 
-    fn look(&self) -> Result<View> {
-        self.job.look(self.brief.unit)
+    fn look(&self) -> Result<UnitView> {
+        self.job.read_unit(self.brief.unit)
     }
 
     /// A node that has lost touch with its scheduler runs on, while the job starts again elsewhere.
-    fn is_superseded(&self, view: &View) -> bool {
+    fn is_superseded(&self, view: &UnitView) -> bool {
         view.attempts() > self.brief.attempt.number
     }
 
@@ -197,12 +198,14 @@ impl Supervisor<'_> {
             .for_each(TaskProcess::kill);
     }
 
-    fn ask(&mut self) -> Option<Verdict> {
+    fn ask(&mut self) -> Option<AllocationState> {
         let answer = self.allocation.ask().inspect_err(|error| say(format_args!("{error}"))).ok();
         let (now, verdict) = (Instant::now(), answer.map(|standing| standing.verdict));
         // Once a job is being stopped, the scheduler's end time is no longer its limit.
-        self.clock
-            .learn(answer.filter(|standing| standing.verdict == Verdict::Running).as_ref(), now);
+        self.clock.learn(
+            answer.filter(|standing| standing.verdict == AllocationState::Running).as_ref(),
+            now,
+        );
         self.told.limit = true;
         self.order(Order::TimeLeft(self.clock.left(now)));
         verdict
@@ -267,7 +270,7 @@ impl Supervisor<'_> {
             self.tell_to_stop();
             let verdict = self.ask();
             // A user sent it. A resumable task has just been told, and twice could break its save.
-            if verdict == Some(Verdict::Running)
+            if verdict == Some(AllocationState::Running)
                 && self.allocation.signals_only_the_supervisor()
                 && !self.policy.is_resumable
             {
@@ -295,14 +298,15 @@ impl Supervisor<'_> {
             return Ok(());
         }
         let run = self.brief.attempt.run;
-        if view.listing.ban(run).is_some() || view.listing.has::<sendoff_store::unit::Outcome>(run)
+        if view.listing.stop_marker(run).is_some()
+            || view.listing.has::<sendoff_store::unit::Outcome>(run)
         {
             self.hear(News::Banned);
         }
-        if view.listing.has::<Recall>(self.brief.attempt.number) {
+        if view.listing.has::<RequeueRequest>(self.brief.attempt.number) {
             self.hear(News::Recalled);
         }
-        match view.halt(self.brief.attempt.number)?.map(|halt| halt.ending) {
+        match view.first_exit(self.brief.attempt.number)?.map(|first_exit| first_exit.ending) {
             Some(Ending::Interrupted(cause)) => self.hear(News::PeerStopped(cause)),
             Some(_) => self.kill(),
             None => {}
@@ -331,9 +335,11 @@ impl Supervisor<'_> {
             self.order(Order::CutShort);
         }
         if self.told.cause.replace(cause) != Some(cause) {
-            if self.policy.verdict() == Verdict::Ending(Cause::Cancelled) && self.is_leader() {
+            if self.policy.verdict() == AllocationState::Ending(Cause::Cancelled)
+                && self.is_leader()
+            {
                 // If the supervisor is killed before the outcome, this still keeps the job down.
-                complain(self.unit.ban(self.brief.attempt.run, Ban::Cancelled));
+                complain(self.unit.mark_stopped(self.brief.attempt.run, StopMarker::Cancelled));
             }
             self.note(Entry::Interrupt { cause });
             self.log(format_args!(

@@ -9,7 +9,7 @@ mod runs;
 
 use std::time::{Duration, Instant};
 
-use sendoff_backend::Verdict;
+use sendoff_backend::AllocationState;
 use sendoff_store::{Cause, journal::Ending};
 
 /// What a task that cannot save gets between being told and being killed.
@@ -21,9 +21,9 @@ const TIME_TO_SAVE: Duration = Duration::from_secs(60);
 #[derive(Clone, Copy, Debug)]
 pub(super) enum News {
     /// A stop signal, and what the scheduler then said, if it answered.
-    Signal(Option<Verdict>),
+    Signal(Option<AllocationState>),
     /// What the scheduler said when it was asked for another reason.
-    Answer(Verdict),
+    Answer(AllocationState),
     /// The folder says that the run is cancelled.
     Banned,
     /// The folder says that the user wants a requeue, which the scheduler has refused.
@@ -41,7 +41,7 @@ pub(super) struct Policy {
     /// A worker stops taking items when time is short, whether or not they can save.
     is_worker: bool,
     cause: Option<Cause>,
-    verdict: Verdict,
+    verdict: AllocationState,
     /// A signal came, and the scheduler has not answered since.
     is_unexplained: bool,
     /// Since when the attempt cannot run to its end, and how long a resumable task then has.
@@ -54,7 +54,7 @@ impl Policy {
             is_resumable,
             is_worker,
             cause: None,
-            verdict: Verdict::Running,
+            verdict: AllocationState::Running,
             is_unexplained: false,
             doom: None,
         }
@@ -64,7 +64,7 @@ impl Policy {
         self.cause
     }
 
-    pub fn verdict(&self) -> Verdict {
+    pub fn verdict(&self) -> AllocationState {
         self.verdict
     }
 
@@ -77,10 +77,10 @@ impl Policy {
             News::Signal(Some(verdict)) | News::Answer(verdict) => {
                 (self.verdict, self.is_unexplained) = (verdict, false);
                 match verdict {
-                    Verdict::Running if matches!(news, News::Answer(_)) => return,
-                    Verdict::Running => (Cause::Signal, None),
-                    Verdict::Notice => (Cause::Preempted, None),
-                    Verdict::Requeueing(cause) | Verdict::Ending(cause) => {
+                    AllocationState::Running if matches!(news, News::Answer(_)) => return,
+                    AllocationState::Running => (Cause::Signal, None),
+                    AllocationState::Notice => (Cause::Preempted, None),
+                    AllocationState::Requeueing(cause) | AllocationState::Ending(cause) => {
                         (cause, Some(TIME_TO_SAVE))
                     }
                 }
@@ -108,7 +108,7 @@ impl Policy {
     pub fn must_kill(&self, now: Instant) -> bool {
         self.doom.is_some_and(|(since, patience)| match (self.is_resumable, self.verdict) {
             (false, _) => now >= since + COURTESY,
-            (true, Verdict::Running | Verdict::Notice) => now >= since + patience,
+            (true, AllocationState::Running | AllocationState::Notice) => now >= since + patience,
             // The scheduler will kill it, and until then every second may complete the save.
             (true, _) => false,
         })
@@ -134,9 +134,9 @@ mod tests {
     use sendoff_store::Failure;
 
     use super::{
+        AllocationState::{Notice, Requeueing, Running},
         Cause::{Cancelled, Preempted, Requeued, TimeLimit},
         News::{Answer, Late, TimeUp},
-        Verdict::{Notice, Requeueing, Running},
         *,
     };
 
@@ -154,7 +154,7 @@ mod tests {
     #[test]
     fn every_row_of_the_table() {
         let signal = |verdict| News::Signal(Some(verdict));
-        let ending = Verdict::Ending;
+        let ending = AllocationState::Ending;
         // The news; then for a resumable task and for another, what a crash counts as and whether it is killed.
         let table: [(&[News], _, _); 10] = [
             (&[signal(Notice)], (Some(Preempted), false), (Some(Preempted), false)),

@@ -22,12 +22,12 @@ use rustix::{
     io::retry_on_intr,
     process::{WaitOptions, wait},
 };
+use sendoff_job::StoredJob;
 use sendoff_store::{Failure, Result, error::Doing, files, journal::Ending, unit::Stream};
 
 use super::memory::OomCounter;
 use crate::{
     child::wire::{self, Brief, Note, Order},
-    job::StoredJob,
     role,
 };
 
@@ -72,7 +72,7 @@ impl TaskProcess {
         let mut command = Command::new(program);
         command.envs(handed.iter().cloned());
         command.args(&argv[1..]).envs(job.spec.program.env.iter().cloned());
-        command.env(crate::variables::JOB_ID, job.spec.id.to_string());
+        command.env(sendoff_job::variables::JOB_ID, job.spec.id.to_string());
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(stderr).process_group(0);
         let pid = Pid::from_raw(command.spawn().doing("start", program)?.id() as i32);
         drop(command);

@@ -8,10 +8,11 @@ use nix::{
     unistd::Pid,
 };
 use sendoff_backend::tree;
+use sendoff_job::observe;
 use sendoff_store::{
     Cause, Failure, Result,
     journal::{Ending, Entry},
-    packed::{Claim, Setback},
+    packed::{Claim, FailedAttempt, PackedReader},
     process::Stat,
 };
 
@@ -21,7 +22,7 @@ use super::{
     complain,
     process::TaskProcess,
 };
-use crate::{child::wire::Order, job::observe};
+use crate::child::wire::Order;
 
 /// How often idle slots look for ranges that others have left.
 const SWEEP_EVERY: Duration = Duration::from_secs(5);
@@ -102,8 +103,8 @@ impl Worker<'_, '_> {
             }
             if let Some(cause) = self.supervisor.policy.cause() {
                 if self.slots.iter().all(|slot| slot.has_left) {
-                    let is_finished =
-                        self.supervisor.job.packed().is_finished(&self.claims.pass)?;
+                    let is_finished = PackedReader::new(self.supervisor.job.dir())
+                        .is_finished(&self.claims.pass)?;
                     return Ok(if is_finished {
                         self.retire()
                     } else {
@@ -210,22 +211,22 @@ impl Worker<'_, '_> {
         }
         let (slot, cause) = (std::mem::take(&mut self.slots[at]), self.supervisor.policy.cause());
         let was_at_an_item = slot.is_working && ending != Ending::Completed;
-        let setback = match (&ending, cause) {
+        let failed_attempt = match (&ending, cause) {
             (Ending::Failed(Failure::Launch { .. }), None) => return Ok(Some(ending)),
             (Ending::Failed(failure), None) if !slot.is_working && !slot.is_idle => {
                 let message = format!("a slot ended before its first item: {failure}");
                 return Ok(Some(Ending::Failed(Failure::Launch { message })));
             }
             _ if !was_at_an_item => None,
-            // The next slot finds the ban, if it is for this item, and records it.
-            _ if slot.cancelled.is_some() => Some(Setback::Interrupted(Cause::Signal)),
-            (_, Some(Cause::Cancelled)) => Some(Setback::Interrupted(Cause::Signal)),
-            (_, Some(cause)) => Some(Setback::Interrupted(cause)),
-            (Ending::Failed(failure), None) => Some(Setback::Failed(failure.clone())),
-            (_, None) => Some(Setback::Interrupted(Cause::Yielded)),
+            // The next slot finds the marker, if it is for this item, and records it.
+            _ if slot.cancelled.is_some() => Some(FailedAttempt::Interrupted(Cause::Signal)),
+            (_, Some(Cause::Cancelled)) => Some(FailedAttempt::Interrupted(Cause::Signal)),
+            (_, Some(cause)) => Some(FailedAttempt::Interrupted(cause)),
+            (Ending::Failed(failure), None) => Some(FailedAttempt::Failed(failure.clone())),
+            (_, None) => Some(FailedAttempt::Interrupted(Cause::Yielded)),
         };
-        if let Some((held, setback)) = slot.held.zip(setback) {
-            self.claims.charge(held, setback)?;
+        if let Some((held, failed_attempt)) = slot.held.zip(failed_attempt) {
+            self.claims.charge(held, failed_attempt)?;
         }
         if slot.is_working {
             self.progress();
@@ -255,7 +256,7 @@ impl Worker<'_, '_> {
     }
 
     fn stop_cancelled_items(&mut self) -> Result<()> {
-        let banned = self.claims.dir.banned()?;
+        let banned = self.claims.dir.cancelled()?;
         for (slot, process) in self.slots.iter_mut().zip(&self.supervisor.processes) {
             match (slot.cancelled, slot.held.filter(|_| slot.is_working && !banned.is_empty())) {
                 (Some(since), _) if since.elapsed() >= ITEM_GRACE => process.kill(),

@@ -14,7 +14,7 @@ use crate::{
     Cause, Failure, Result,
     error::{self, Doing},
     failpoint,
-    files::{self, Draft, READABLE},
+    files::{self, PendingFile, READABLE},
     format,
     journal::Ending,
     records::{self, FRAME_BYTES, Reader},
@@ -28,8 +28,8 @@ pub(super) mod tag {
     pub const VALUE: u8 = b'V';
     /// An item's JSON `Failure`.
     pub const FAILURE: u8 = b'F';
-    /// A JSON `Setback`.
-    pub const SETBACK: u8 = b'S';
+    /// A JSON `FailedAttempt`.
+    pub const FAILED_ATTEMPT: u8 = b'S';
     /// The lengths of the two logs once the item had ended.
     pub const MARK: u8 = b'M';
     /// The last record: the holder has let go. It has the range's `Tally`.
@@ -51,7 +51,7 @@ pub struct Claim {
 /// An attempt at an item that gave it no outcome.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Setback {
+pub enum FailedAttempt {
     Interrupted(Cause),
     /// It failed, with retries left.
     Failed(Failure),
@@ -59,12 +59,12 @@ pub enum Setback {
     WorkerLost,
 }
 
-impl From<&Setback> for Ending {
-    fn from(setback: &Setback) -> Self {
-        match setback {
-            Setback::Interrupted(cause) => Self::Interrupted(*cause),
-            Setback::Failed(failure) => Self::Failed(failure.clone()),
-            Setback::WorkerLost => Self::Interrupted(Cause::NodeFailure),
+impl From<&FailedAttempt> for Ending {
+    fn from(failed_attempt: &FailedAttempt) -> Self {
+        match failed_attempt {
+            FailedAttempt::Interrupted(cause) => Self::Interrupted(*cause),
+            FailedAttempt::Failed(failure) => Self::Failed(failure.clone()),
+            FailedAttempt::WorkerLost => Self::Interrupted(Cause::NodeFailure),
         }
     }
 }
@@ -95,7 +95,7 @@ impl Claim {
         push(&mut bytes, tag::CLAIM, 0, |bytes| {
             serde_json::to_writer(bytes, self).doing("write", path)
         })?;
-        Ok(Draft::holding(path, READABLE, &bytes)?.claim()?.is_some())
+        Ok(PendingFile::holding(path, READABLE, &bytes)?.claim()?.is_some())
     }
 
     /// The holder, and the tally if it has let go, without reading the records between.
@@ -169,8 +169,8 @@ impl ClaimWriter {
         self.json(tag::FAILURE, place, failure)
     }
 
-    pub fn setback(&mut self, place: usize, setback: &Setback) -> Result<()> {
-        self.json(tag::SETBACK, place, setback)
+    pub fn failed_attempt(&mut self, place: usize, failed_attempt: &FailedAttempt) -> Result<()> {
+        self.json(tag::FAILED_ATTEMPT, place, failed_attempt)
     }
 
     pub fn mark(&mut self, place: usize, log_lengths: [u64; 2]) -> Result<()> {

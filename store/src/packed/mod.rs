@@ -3,7 +3,9 @@
 mod claim;
 mod pass;
 mod range;
+mod reader;
 
-pub use claim::{Claim, ClaimWriter, Setback, Tally};
-pub use pass::{Pass, PassDir};
-pub use range::{ItemView, RangeView, Verdict};
+pub use claim::{Claim, ClaimWriter, FailedAttempt, Tally};
+pub use pass::{PackedRun, PackedRunDir};
+pub use range::{FinalState, ItemView, RangeView};
+pub use reader::{NO_RECORD, PackedItem, PackedReader};

@@ -17,7 +17,7 @@ const RANGES_PER_SLOT: u64 = 16;
 const MAX_RANGE: u64 = 16_384;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Pass {
+pub struct PackedRun {
     pub number: u32,
     pub items: Selection,
     /// The items that had completed, and so start without their checkpoints.
@@ -30,7 +30,7 @@ pub struct Pass {
     pub time: Timestamp,
 }
 
-impl Pass {
+impl PackedRun {
     /// Cuts `len` items into ranges for `slots` processes. The last ones shrink, so that all
     /// slots finish together.
     pub fn cut(len: u64, slots: u64) -> Vec<u64> {
@@ -61,18 +61,18 @@ impl Pass {
 }
 
 #[derive(Clone, Debug)]
-pub struct PassDir {
+pub struct PackedRunDir {
     dir: PathBuf,
 }
 
-impl PassDir {
+impl PackedRunDir {
     pub fn of(job_dir: &Path, number: u32) -> Self {
         Self { dir: job_dir.join(format!("passes/{number}")) }
     }
 
-    pub fn read(&self) -> Result<Option<Pass>> {
+    pub fn read(&self) -> Result<Option<PackedRun>> {
         let path = self.dir.join("pass.json");
-        match files::read_json::<Pass>(&path)? {
+        match files::read_json::<PackedRun>(&path)? {
             Some(pass) if !pass.is_sound() => {
                 Err(crate::error::damaged(&path, "its ranges do not fit"))
             }
@@ -84,7 +84,7 @@ impl PassDir {
         !self.dir.exists()
     }
 
-    pub fn claim(&self, pass: &Pass) -> Result<bool> {
+    pub fn claim(&self, pass: &PackedRun) -> Result<bool> {
         files::claim_json(&self.dir.join("pass.json"), pass)
     }
 
@@ -119,11 +119,11 @@ impl PassDir {
     }
 
     /// Asks the workers to skip or stop one item.
-    pub fn ban(&self, item: u64) -> Result<()> {
+    pub fn mark_cancelled(&self, item: u64) -> Result<()> {
         files::touch(&self.dir.join(format!("banned/{item}")))
     }
 
-    pub fn banned(&self) -> Result<BTreeSet<u64>> {
+    pub fn cancelled(&self) -> Result<BTreeSet<u64>> {
         self.numbers_in("banned")
     }
 
@@ -147,10 +147,10 @@ mod tests {
 
     #[test]
     fn ranges_cover_every_item_once_and_stay_few() {
-        assert_eq!(Pass::cut(0, 2), [0_u64; 0]);
-        assert_eq!(Pass::cut(3, 2), [1, 2, 3]);
+        assert_eq!(PackedRun::cut(0, 2), [0_u64; 0]);
+        assert_eq!(PackedRun::cut(3, 2), [1, 2, 3]);
         for (len, slots, most) in [(5_000, 2, 300), (1_000_000, 2, 300), (10_000_000, 2, 700)] {
-            let ends = Pass::cut(len, slots);
+            let ends = PackedRun::cut(len, slots);
             assert!(ends.is_sorted_by(|a, b| a < b) && ends.len() < most, "{len}: {}", ends.len());
             assert_eq!(ends[ends.len() - 2..], [len - 1, len]);
         }

@@ -3,19 +3,19 @@
 use std::{collections::BTreeMap, ops::Range, path::PathBuf};
 
 use super::{
-    Claim, ClaimWriter, Pass, PassDir, Setback, Tally,
+    Claim, ClaimWriter, FailedAttempt, PackedRun, PackedRunDir, Tally,
     claim::{numbers, tag},
 };
 use crate::{Failure, Result, error, records::Reader, unit::Stream};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum FinalState {
     Completed,
     Failed,
     Cancelled,
 }
 
-impl Verdict {
+impl FinalState {
     pub fn of(failure: Option<&Failure>) -> Self {
         match failure {
             None => Self::Completed,
@@ -26,11 +26,11 @@ impl Verdict {
 }
 
 impl Tally {
-    pub fn count(&mut self, verdict: Option<Verdict>) {
-        match verdict {
-            Some(Verdict::Completed) => self.completed += 1,
-            Some(Verdict::Failed) => self.failed += 1,
-            Some(Verdict::Cancelled) => self.cancelled += 1,
+    pub fn count(&mut self, final_state: Option<FinalState>) {
+        match final_state {
+            Some(FinalState::Completed) => self.completed += 1,
+            Some(FinalState::Failed) => self.failed += 1,
+            Some(FinalState::Cancelled) => self.cancelled += 1,
             None => {}
         }
     }
@@ -45,7 +45,7 @@ impl Tally {
 /// An item's outcome. If it has two, the one in the earlier claim stands.
 #[derive(Clone, Copy, Debug)]
 pub struct ItemView {
-    pub verdict: Verdict,
+    pub final_state: FinalState,
     take: u32,
     place: u32,
     offset: u64,
@@ -62,21 +62,21 @@ struct Take {
 
 /// Items are named by their *place* in the range, counted from 0.
 pub struct RangeView {
-    dir: PassDir,
+    dir: PackedRunDir,
     range: usize,
     takes: Vec<Take>,
     items: Vec<Option<ItemView>>,
-    setbacks: BTreeMap<usize, Vec<Setback>>,
+    failed_attempts: BTreeMap<usize, Vec<FailedAttempt>>,
     tally: Tally,
     reader: Option<(u32, Reader)>,
 }
 
 impl RangeView {
     /// A view that has read nothing yet.
-    pub fn new(dir: &PassDir, pass: &Pass, range: usize) -> Self {
+    pub fn new(dir: &PackedRunDir, pass: &PackedRun, range: usize) -> Self {
         let items = vec![None; pass.range(range).count()];
-        let (takes, setbacks, tally) = Default::default();
-        Self { dir: dir.clone(), range, takes, items, setbacks, tally, reader: None }
+        let (takes, failed_attempts, tally) = Default::default();
+        Self { dir: dir.clone(), range, takes, items, failed_attempts, tally, reader: None }
     }
 
     /// Reads what is new in the first `takes` claims.
@@ -105,28 +105,30 @@ impl RangeView {
         let mut reader = Reader::open(&take.path)?;
         while let Some((&[tag, a, b, c, d, ref payload @ ..], next)) = reader.read(take.sound)? {
             let place = u32::from_le_bytes([a, b, c, d]) as usize;
-            let verdict = match tag {
-                tag::VALUE => Some(Verdict::Completed),
+            let final_state = match tag {
+                tag::VALUE => Some(FinalState::Completed),
                 tag::FAILURE => match serde_json::from_slice(payload) {
-                    Ok(Failure::Cancelled) => Some(Verdict::Cancelled),
-                    _ => Some(Verdict::Failed),
+                    Ok(Failure::Cancelled) => Some(FinalState::Cancelled),
+                    _ => Some(FinalState::Failed),
                 },
                 _ => None,
             };
-            match (tag, verdict, self.items.get_mut(place)) {
-                (_, Some(verdict), Some(item @ None)) => {
+            match (tag, final_state, self.items.get_mut(place)) {
+                (_, Some(final_state), Some(item @ None)) => {
                     *item = Some(ItemView {
-                        verdict,
+                        final_state,
                         take: number,
                         place: place as u32,
                         offset: take.sound,
                     });
-                    self.tally.count(Some(verdict));
+                    self.tally.count(Some(final_state));
                 }
                 (tag::CLAIM, ..) => take.claim = serde_json::from_slice(payload).ok(),
-                (tag::SETBACK, ..) => {
-                    self.setbacks.entry(place).or_default().extend(serde_json::from_slice(payload))
-                }
+                (tag::FAILED_ATTEMPT, ..) => self
+                    .failed_attempts
+                    .entry(place)
+                    .or_default()
+                    .extend(serde_json::from_slice(payload)),
                 (tag::MARK, ..) => {
                     take.marks.extend(numbers(payload).map(|lengths| (place, lengths)))
                 }
@@ -150,8 +152,8 @@ impl RangeView {
         self.items.get(place).copied().flatten()
     }
 
-    pub fn setbacks(&self, place: usize) -> &[Setback] {
-        self.setbacks.get(&place).map_or(&[], Vec::as_slice)
+    pub fn failed_attempts(&self, place: usize) -> &[FailedAttempt] {
+        self.failed_attempts.get(&place).map_or(&[], Vec::as_slice)
     }
 
     /// Items run in order, so this is the one that a holder is at.
@@ -189,14 +191,16 @@ impl RangeView {
         let (_, reader) = self.reader.insert((item.take, reader));
         let damaged = || error::damaged(path, format!("at byte {}", item.offset));
         // Whoever finds a claim damaged cuts it there, and goes on with other records in that place.
-        match (reader.read(item.offset)?, item.verdict) {
+        match (reader.read(item.offset)?, item.final_state) {
             (Some((&[_, a, b, c, d, ..], _)), _) if [a, b, c, d] != item.place.to_le_bytes() => {
                 Err(damaged())
             }
-            (Some(([tag::VALUE, _, _, _, _, value @ ..], _)), Verdict::Completed) => Ok(Ok(value)),
+            (Some(([tag::VALUE, _, _, _, _, value @ ..], _)), FinalState::Completed) => {
+                Ok(Ok(value))
+            }
             (
                 Some(([tag::FAILURE, _, _, _, _, json @ ..], _)),
-                Verdict::Failed | Verdict::Cancelled,
+                FinalState::Failed | FinalState::Cancelled,
             ) => serde_json::from_slice(json).map(Err).map_err(|_| damaged()),
             _ => Err(damaged()),
         }
@@ -232,9 +236,9 @@ mod tests {
     #[test]
     fn a_second_claim_carries_on_after_a_torn_record() {
         let temp = tempfile::tempdir().unwrap();
-        let (dir, time) = (PassDir::of(temp.path(), 1), jiff::Timestamp::UNIX_EPOCH);
+        let (dir, time) = (PackedRunDir::of(temp.path(), 1), jiff::Timestamp::UNIX_EPOCH);
         let (items, fresh) = ((0..3).into(), Default::default());
-        let pass = Pass {
+        let pass = PackedRun {
             number: 1,
             items,
             fresh,

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fs};
 
 use fastrand::Rng;
-use sendoff_store::{JobId, Selection, codec::decode, packed::Pass};
+use sendoff_store::{JobId, Selection, codec::decode, packed::PackedRun};
 use serde::de::IgnoredAny;
 
 use crate::{
@@ -183,7 +183,7 @@ fn any_spans_make_a_selection_whose_positions_agree() {
 fn any_cut_into_ranges_covers_every_item() {
     cases(|random| {
         let (len, slots) = (random.u64(..3000), edge(random));
-        let ends = Pass::cut(len, slots);
+        let ends = PackedRun::cut(len, slots);
         assert!(ends.is_sorted_by(|a, b| a < b) && ends.last().copied().unwrap_or(0) == len);
     });
 }

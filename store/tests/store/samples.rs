@@ -11,7 +11,7 @@ use sendoff_store::{
     Cause, Codec, Failure, Result, files,
     inputs::{InputWriter, Inputs},
     journal::{Ending, Entry, Journal, JournalWriter},
-    packed::{Claim, Pass, PassDir, RangeView, Setback, Tally},
+    packed::{Claim, FailedAttempt, PackedRun, PackedRunDir, RangeView, Tally},
     sealed::{self, Sealed},
     unit::{Outcome, Stream},
 };
@@ -111,9 +111,13 @@ fn inputs(dir: &Path) -> [Sample; 2] {
 }
 
 /// A pass of these items with its first range claimed.
-pub fn claimed(dir: &Path, items: std::ops::Range<u64>, ends: Vec<u64>) -> (PassDir, RangeView) {
-    let (dir, time, fresh) = (PassDir::of(dir, 1), Timestamp::UNIX_EPOCH, Default::default());
-    let pass = Pass {
+pub fn claimed(
+    dir: &Path,
+    items: std::ops::Range<u64>,
+    ends: Vec<u64>,
+) -> (PackedRunDir, RangeView) {
+    let (dir, time, fresh) = (PackedRunDir::of(dir, 1), Timestamp::UNIX_EPOCH, Default::default());
+    let pass = PackedRun {
         number: 1,
         items: items.into(),
         fresh,
@@ -133,7 +137,10 @@ fn packed(job_dir: &Path) -> [Sample; 2] {
     let (dir, view) = claimed(job_dir, 10..15, vec![3, 5]);
     let mut writer = view.writer().unwrap();
     writer.mark(0, [4, 0]).and(writer.value(0, b"zero")).unwrap();
-    writer.setback(1, &Setback::WorkerLost).and(writer.failure(1, &Failure::TimedOut)).unwrap();
+    writer
+        .failed_attempt(1, &FailedAttempt::WorkerLost)
+        .and(writer.failure(1, &Failure::TimedOut))
+        .unwrap();
     writer.value(2, b"two").unwrap();
     writer.seal(Tally { completed: 2, failed: 1, cancelled: 0 }).unwrap();
 

@@ -2,20 +2,21 @@
 
 use std::fmt;
 
+use sendoff_job::StoredJob;
 use sendoff_store::error;
 
 use crate::{
-    Array, Executor, Handle, Job, JobId, Result,
-    core::Core,
-    handle,
+    Array, Executor, Handle, Job, JobId, Result, handle,
     link::Link,
     ssh::{Errand, Site},
 };
 
 impl Executor {
     fn open(&self, id: JobId) -> Result<Link> {
-        self.site()
-            .map_or_else(|| Core::open(&self.folder, id).map(Link::Here), |site| site.open(id))
+        self.site().map_or_else(
+            || StoredJob::open(&self.folder, id).map(std::sync::Arc::new).map(Link::Here),
+            |site| site.open(id),
+        )
     }
 
     /// The handle of a job or an item in this folder, by its [`JobId`] or that id's text.
@@ -116,6 +117,6 @@ impl Executor {
             }
         }
         let site = self.site().filter(|_| !there.is_empty());
-        Core::refresh(&here).and(site.map_or(Ok(()), |site| site.ask(Errand::Refresh(there))))
+        StoredJob::refresh(&here).and(site.map_or(Ok(()), |site| site.ask(Errand::Refresh(there))))
     }
 }

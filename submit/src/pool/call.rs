@@ -9,6 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use sendoff_job::value;
 use sendoff_runner::pool::wire::Blob;
 use sendoff_store::sealed::Label;
 use serde::de::DeserializeOwned;
@@ -17,7 +18,7 @@ use super::{
     client::{Answer, Client},
     hub::Request,
 };
-use crate::{Codec, Failure, Result, State, value};
+use crate::{Codec, Failure, Result, State};
 
 /// A call in a [`Pool`](crate::Pool), whose result is an `R`.
 ///

@@ -12,8 +12,8 @@ use std::{
     time::Duration,
 };
 
-use sendoff_runner::{lock, pool::wire::Blob};
-use sendoff_store::error;
+use sendoff_runner::pool::wire::Blob;
+use sendoff_store::{error, lock};
 
 use super::{
     PoolEvent, PoolEventKind, PoolStatus,

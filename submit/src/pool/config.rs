@@ -8,8 +8,7 @@ use std::{
     time::Duration,
 };
 
-use sendoff_backend::Settings;
-use sendoff_runner::Kind;
+use sendoff_backend::{BackendKind, Settings};
 use sendoff_store::error;
 
 use super::{
@@ -121,13 +120,13 @@ impl WorkerProfile {
         faults.into_iter().find(|(is_so, _)| *is_so).map_or(Ok(()), |(_, why)| Err(why))
     }
 
-    pub(super) fn offer(self, base: &Options, backend: Kind) -> Result<Offer> {
+    pub(super) fn offer(self, base: &Options, backend: BackendKind) -> Result<Offer> {
         let name = self.name.clone();
         let refuse = |why: &str| error::invalid(format!("the pool's profile {name:?}: {why}"));
         self.check().map_err(refuse)?;
         let options = base.clone().merge(Options::new().name(format!("pool-{name}")));
         let mut options = options.merge(self.options);
-        if backend == Kind::Slurm {
+        if backend == BackendKind::Slurm {
             // Slurm would requeue a preempted worker that the pool has already replaced.
             options = options.sbatch("no-requeue", "");
         }
@@ -212,8 +211,9 @@ impl PoolConfig {
 
     pub(super) fn plan(self, executor: &Executor) -> Result<Plan> {
         // A worker cannot run in the thread that waits for it.
-        let backend =
-            Some(executor.kind()?).filter(|kind| *kind != Kind::Inline).unwrap_or(Kind::Local);
+        let backend = Some(executor.kind()?)
+            .filter(|kind| *kind != BackendKind::Inline)
+            .unwrap_or(BackendKind::Local);
         let (listen, advertise) = self.addresses(backend);
         if advertise.as_ref().is_some_and(|host| host.trim().is_empty()) {
             return Err(error::invalid(
@@ -226,9 +226,9 @@ impl PoolConfig {
         Ok(Plan { folder: executor.folder().into(), backend, listen, advertise, offers })
     }
 
-    fn addresses(&self, backend: Kind) -> (SocketAddr, Option<String>) {
+    fn addresses(&self, backend: BackendKind) -> (SocketAddr, Option<String>) {
         let (listen, advertise) = match backend {
-            Kind::Local => {
+            BackendKind::Local => {
                 let asked = self.listen.filter(|address| address.ip().is_loopback());
                 (asked.unwrap_or((Ipv4Addr::LOCALHOST, 0).into()), None)
             }
@@ -247,12 +247,12 @@ mod tests {
         let open = PoolConfig::new().listen(([0, 0, 0, 0], 7000)).advertise("login1");
         let one = PoolConfig::new().listen(([192, 0, 2, 1], 0));
         for (config, backend, listen, advertise) in [
-            (&PoolConfig::new(), Kind::Local, "127.0.0.1:0", Some("127.0.0.1")),
-            (&open, Kind::Local, "127.0.0.1:0", Some("127.0.0.1")),
-            (&one, Kind::Local, "127.0.0.1:0", Some("127.0.0.1")),
-            (&PoolConfig::new(), Kind::Slurm, "0.0.0.0:0", None),
-            (&open, Kind::Slurm, "0.0.0.0:7000", Some("login1")),
-            (&one, Kind::Slurm, "192.0.2.1:0", Some("192.0.2.1")),
+            (&PoolConfig::new(), BackendKind::Local, "127.0.0.1:0", Some("127.0.0.1")),
+            (&open, BackendKind::Local, "127.0.0.1:0", Some("127.0.0.1")),
+            (&one, BackendKind::Local, "127.0.0.1:0", Some("127.0.0.1")),
+            (&PoolConfig::new(), BackendKind::Slurm, "0.0.0.0:0", None),
+            (&open, BackendKind::Slurm, "0.0.0.0:7000", Some("login1")),
+            (&one, BackendKind::Slurm, "192.0.2.1:0", Some("192.0.2.1")),
         ] {
             let expected = (listen.parse().unwrap(), advertise.map(String::from));
             assert_eq!(config.addresses(backend), expected, "{config:?} on {backend}");
@@ -262,7 +262,8 @@ mod tests {
     #[test]
     fn a_profile_lies_over_the_executor() {
         let base = Options::new().cpus(8).memory_per_cpu(Memory::gib(2)).retries(2);
-        let offer = WorkerProfile::new("a").cpus(3).gpus(1).offer(&base, Kind::Local).unwrap();
+        let offer =
+            WorkerProfile::new("a").cpus(3).gpus(1).offer(&base, BackendKind::Local).unwrap();
         assert_eq!(offer.share, Share { cpus: 3, gpus: 1, memory: 6 << 30 });
         assert_eq!((offer.retries, offer.settings.retries), (2, None));
 
@@ -274,7 +275,7 @@ mod tests {
             (profile().max_idle(Duration::ZERO), "max_idle"),
             (profile().options(Options::new().nodes(2)), "one node"),
         ] {
-            let error = wrong.offer(&base, Kind::Local).unwrap_err().to_string();
+            let error = wrong.offer(&base, BackendKind::Local).unwrap_err().to_string();
             assert!(error.contains("profile \"a\"") && error.contains(word), "{error}");
         }
     }

@@ -9,11 +9,8 @@ mod status;
 
 use std::{fmt, marker::PhantomData, sync::Arc};
 
-pub use call::{Call, CallFuture, Calls};
 use client::{Client, Listener};
-pub use config::{PoolConfig, WorkerProfile};
 use hub::{Hub, Offer, Request};
-pub use needs::Needs;
 use sendoff_backend::Settings;
 use sendoff_runner::{
     pool::{MAX_VALUE_BYTES, wire::Blob},
@@ -21,9 +18,13 @@ use sendoff_runner::{
 };
 use sendoff_store::{codec, error, sealed::Label};
 use serde::Serialize;
-pub use status::{PoolEvent, PoolEventKind, PoolStatus, ProfileStatus, WorkerStatus};
 
 use crate::{Codec, ErrorKind, Executor, MapTask, Result, Task, ssh::Relay};
+
+pub use call::{Call, CallFuture, Calls};
+pub use config::{PoolConfig, WorkerProfile};
+pub use needs::Needs;
+pub use status::{PoolEvent, PoolEventKind, PoolStatus, ProfileStatus, WorkerStatus};
 
 /// Warm workers that the scheduler provides on demand, for calls that cannot wait in a queue.
 ///

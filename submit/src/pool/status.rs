@@ -2,9 +2,10 @@
 
 use std::{fmt, net::SocketAddr, time::SystemTime};
 
+use sendoff_job::rfc3339;
 use serde::{Deserialize, Serialize};
 
-use crate::{JobId, Memory, rfc3339};
+use crate::{JobId, Memory};
 
 /// A pool at one moment.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -20,14 +20,12 @@ use std::{
 };
 
 use sendoff_backend::Control;
-use sendoff_runner::{
-    job::{Encoded, Spec, Work},
-    lock,
-};
+use sendoff_job::{Encoded, JobSpec, StoredJob, Waiting, Work};
 use sendoff_store::{
     Folder,
     error::{self, Doing},
     files::{self, RUNNABLE},
+    lock,
 };
 
 use super::{
@@ -38,7 +36,6 @@ use super::{
 };
 use crate::{
     Executor, Handle, JobId, Result,
-    core::{Core, Waiting},
     link::{Call, Link},
 };
 
@@ -52,7 +49,7 @@ const REPLY_BYTES: usize = 4 << 20;
 #[derive(Default)]
 struct Agent {
     /// The jobs that the client has used. Holding them keeps them tended.
-    cores: Mutex<HashMap<Address, Arc<Core>>>,
+    cores: Mutex<HashMap<Address, Arc<StoredJob>>>,
     waiting: Mutex<Vec<Waiting>>,
     #[cfg(feature = "pool")]
     hubs: super::relay::Hubs,
@@ -107,11 +104,12 @@ fn take_streams() -> io::Result<(BufReader<File>, File)> {
 }
 
 impl Agent {
-    fn core(&self, address: &Address) -> Result<Arc<Core>> {
+    fn core(&self, address: &Address) -> Result<Arc<StoredJob>> {
         if let Some(core) = lock(&self.cores).get(address) {
             return Ok(core.clone());
         }
-        let core = Core::open(&Folder::new(&address.folder)?, address.id)?;
+        let core =
+            StoredJob::open(&Folder::new(&address.folder)?, address.id).map(std::sync::Arc::new)?;
         Ok(lock(&self.cores).entry(address.clone()).or_insert(core).clone())
     }
 
@@ -154,14 +152,16 @@ impl Agent {
         let executor = Executor::on_login_node(&place.folder, place.backend, place.settings)?;
         let folder = Folder::new(&place.folder)?;
         match errand {
-            Errand::Kind => encode(&executor.kind()?),
+            Errand::BackendKind => encode(&executor.kind()?),
             Errand::Script(items) => encode(&executor.render(items)?),
             #[cfg(feature = "pool")]
             Errand::Hub(errand) => self.hubs.run(errand),
             Errand::Check => encode(&executor.check()?),
             Errand::Collect { age, is_dry } => encode(&executor.collect(age, is_dry)?),
             Errand::Doctor(probe) => encode(&executor.doctor(probe)),
-            Errand::Open(id) => encode(Core::open(&folder, id)?.spec()),
+            Errand::Open(id) => {
+                encode(&StoredJob::open(&folder, id).map(std::sync::Arc::new)?.spec)
+            }
             Errand::Find(text) => {
                 let found = executor.find(&text)?;
                 encode(&(found.target().0.spec(), found.id().index()))
@@ -171,15 +171,15 @@ impl Agent {
                 let open = |(id, item)| {
                     Some((self.core(&Address { folder: place.folder.clone(), id }).ok()?, item))
                 };
-                encode(&Core::refresh(&jobs.into_iter().filter_map(open).collect::<Vec<_>>())?)
+                encode(&StoredJob::refresh(&jobs.into_iter().filter_map(open).collect::<Vec<_>>())?)
             }
             Errand::Prepare(key) => {
                 executor.draft()?;
                 match key {
                     Some(key) if folder.keyed(&key)?.is_some() => {
-                        encode(Core::keyed(&folder, &key)?.spec())
+                        encode(&StoredJob::keyed(&folder, &key).map(std::sync::Arc::new)?.spec)
                     }
-                    _ => encode(&None::<Spec>),
+                    _ => encode(&None::<JobSpec>),
                 }
             }
             Errand::Reserve => encode(&folder.reserve()?),
@@ -187,25 +187,20 @@ impl Agent {
                 encode(&chunks.iter().try_for_each(|chunk| store(&folder.job_dir(id), chunk))?)
             }
             Errand::Publish { id, contents, key, input, result } => {
-                let core = Core::submit(
-                    executor.draft()?,
-                    Work::Uploaded(id, contents),
-                    key,
-                    input,
-                    result,
-                )?;
+                let core =
+                    executor.draft()?.submit(Work::Uploaded(id, contents), key, input, result)?;
                 lock(&self.cores)
-                    .insert(Address { folder: place.folder, id: core.spec().id }, core.clone());
-                encode(core.spec())
+                    .insert(Address { folder: place.folder, id: core.spec.id }, core.clone());
+                encode(&core.spec)
             }
         }
     }
 }
 
-fn outcomes(core: &Core, mut items: Range<u64>, rank: u32) -> Vec<Reply> {
+fn outcomes(core: &StoredJob, mut items: Range<u64>, rank: u32) -> Vec<Reply> {
     let (mut replies, mut total) = (Vec::new(), 0);
     while replies.len() < REPLY_ITEMS && total < REPLY_BYTES {
-        let more = core.outcomes(items.clone(), rank);
+        let more = core.results(items.clone(), rank);
         if more.is_empty() {
             break;
         }
@@ -225,7 +220,7 @@ fn outcomes(core: &Core, mut items: Range<u64>, rank: u32) -> Vec<Reply> {
     replies
 }
 
-type Page = (Vec<Result<Spec, SentError>>, Option<JobId>);
+type Page = (Vec<Result<JobSpec, SentError>>, Option<JobId>);
 
 /// Jobs newest first, and unless they are the last, where the next page begins.
 fn page(folder: &Folder, before: Option<JobId>, size: usize) -> Result<Page> {

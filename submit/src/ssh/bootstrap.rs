@@ -8,7 +8,7 @@ use std::{
 };
 
 use sendoff_backend::Program;
-use sendoff_runner::build;
+use sendoff_job::build;
 use sendoff_store::{Folder, error};
 
 use super::agent::{GREETING, ROLE};

@@ -14,8 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use sendoff_runner::lock;
-use sendoff_store::{error, id, notice::printable};
+use sendoff_store::{error, id, lock, notice::printable};
 use serde::de::DeserializeOwned;
 
 use super::{

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use sendoff_runner::job::{Encoded, Spec};
+use sendoff_job::{Encoded, JobSpec};
 use serde::de::DeserializeOwned;
 
 use super::{
@@ -14,7 +14,7 @@ use crate::{Result, link::Call};
 pub(crate) struct RemoteJob {
     pub(super) connection: Arc<Connection>,
     pub(super) address: Address,
-    pub spec: Spec,
+    pub spec: JobSpec,
 }
 
 impl RemoteJob {

@@ -9,7 +9,7 @@ use std::{
 
 use sendoff_store::{
     error,
-    files::{self, Draft, SECRET},
+    files::{self, PendingFile, SECRET},
     process::Process,
 };
 
@@ -48,7 +48,8 @@ pub(super) fn once(
     let answer = run(!is_first);
     let reply: Reply = answer.clone().map(Into::into).map_err(Into::into);
     // Without it a repeat is treated as cut short, which is safe.
-    let _ = wire::encode(&reply).and_then(|bytes| Draft::holding(&kept, SECRET, &bytes)?.replace());
+    let _ = wire::encode(&reply)
+        .and_then(|bytes| PendingFile::holding(&kept, SECRET, &bytes)?.replace());
     answer
 }
 

@@ -8,8 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use sendoff_runner::lock;
-use sendoff_store::error;
+use sendoff_store::{error, lock};
 
 use super::{
     connection::Connection,

@@ -11,8 +11,7 @@ use std::{
     time::Duration,
 };
 
-use sendoff_runner::lock;
-use sendoff_store::{error::Doing, id};
+use sendoff_store::{error::Doing, id, lock};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 

@@ -8,11 +8,8 @@ use std::{
     sync::Arc,
 };
 
-use sendoff_backend::Settings;
-use sendoff_runner::{
-    Kind,
-    job::{Contents, Spec, Work},
-};
+use sendoff_backend::{BackendKind, Settings};
+use sendoff_job::{Contents, JobSpec, Work};
 use sendoff_store::{error::Doing, sealed::Label};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_bytes::ByteBuf;
@@ -33,7 +30,7 @@ pub(super) struct Place {
     /// As the user gave it; a relative path starts at the login's home.
     pub folder: PathBuf,
     /// `None` for whatever the login node has.
-    pub backend: Option<Kind>,
+    pub backend: Option<BackendKind>,
     pub settings: Settings,
 }
 
@@ -48,7 +45,7 @@ pub(crate) struct Chunk {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Errand {
-    Kind,
+    BackendKind,
     Script(Option<u64>),
     Check,
     Collect {
@@ -82,7 +79,12 @@ pub(crate) struct Site {
 }
 
 impl Site {
-    pub fn new(login: &str, folder: &Path, backend: Option<Kind>, settings: &Settings) -> Self {
+    pub fn new(
+        login: &str,
+        folder: &Path,
+        backend: Option<BackendKind>,
+        settings: &Settings,
+    ) -> Self {
         let settings = Settings { login: None, ..settings.clone() };
         Self {
             connection: Connection::to(login),
@@ -100,7 +102,7 @@ impl Site {
             .order(&self.place.folder, Request::Errand(self.place.clone().into(), errand))
     }
 
-    fn link(&self, spec: Spec) -> Link {
+    fn link(&self, spec: JobSpec) -> Link {
         let address = Address { folder: self.place.folder.clone(), id: spec.id };
         Link::There(Arc::new(RemoteJob { connection: self.connection.clone(), address, spec }))
     }
@@ -118,7 +120,7 @@ impl Site {
         let mut next = Some((None, 32));
         let pages = std::iter::from_fn(move || {
             let (before, size) = next.take()?;
-            let page = self.ask::<(Vec<Result<Spec, super::SentError>>, Option<JobId>)>(
+            let page = self.ask::<(Vec<Result<JobSpec, super::SentError>>, Option<JobId>)>(
                 Errand::Jobs(before, size),
             );
             let Ok((specs, last)) = page else {

@@ -10,7 +10,9 @@ use sendoff_store::{Codec, codec, error};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::site::{Errand, Place};
-use crate::{Error, ErrorKind, Failure, JobId, Result, link::Call};
+use crate::{Error, ErrorKind, JobId, Result, link::Call};
+
+pub(crate) use sendoff_store::error::SentError;
 
 /// The number of a frame that only shows that the agent is alive.
 pub(super) const HEARTBEAT: u64 = 0;
@@ -43,28 +45,6 @@ pub(super) enum Request {
 }
 
 pub(super) type Reply = Result<serde_bytes::ByteBuf, SentError>;
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct SentError {
-    kind: ErrorKind,
-    message: String,
-    failure: Option<Failure>,
-}
-
-impl From<Error> for SentError {
-    fn from(error: Error) -> Self {
-        Self { kind: error.kind(), message: error.to_string(), failure: error.failure().cloned() }
-    }
-}
-
-impl From<SentError> for Error {
-    fn from(sent: SentError) -> Self {
-        match sent.failure {
-            Some(failure) => error::failed(failure, sent.message),
-            None => error::new(sent.kind, sent.message),
-        }
-    }
-}
 
 fn garbled(why: String) -> Error {
     error::new(ErrorKind::Data, format!("a message to or from the login node is garbled: {why}"))
@@ -139,7 +119,8 @@ mod tests {
 
     #[test]
     fn fuzz_the_requests_and_replies() {
-        let failed = error::failed(Failure::Task { chain: vec!["why".into()] }, "it failed".into());
+        let failed =
+            error::failed(crate::Failure::Task { chain: vec!["why".into()] }, "it failed".into());
         let replies: [Reply; 2] = [Ok(vec![1, 2, 3].into()), Err(failed.into())];
         let samples = [requests(), replies.map(|reply| encode(&reply).unwrap()).into()].concat();
         fuzz_bytes(&samples, ALLOWANCE, |body| {

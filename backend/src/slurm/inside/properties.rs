@@ -16,7 +16,7 @@ struct Controller {
     end_time: u64,
     grace: u64,
     preemption_requeues: bool,
-    truth: Verdict,
+    truth: AllocationState,
 }
 
 impl Controller {
@@ -30,11 +30,11 @@ impl Controller {
             end_time: 100 + pick(random, &[3, 900]),
             grace: pick(random, &[0, 1, 5]),
             preemption_requeues: random.bool(),
-            truth: Verdict::Running,
+            truth: AllocationState::Running,
         }
     }
 
-    fn end(&mut self, state: &'static str, truth: Verdict) {
+    fn end(&mut self, state: &'static str, truth: AllocationState) {
         (self.state, self.end_time, self.truth) = (state, self.now, truth);
         self.restarts += u32::from(state == "PENDING");
     }
@@ -42,34 +42,34 @@ impl Controller {
     fn end_preemption(&mut self) {
         self.preempt_time = Some(self.now);
         match self.preemption_requeues {
-            true => self.end("PENDING", Verdict::Requeueing(Cause::Preempted)),
-            false => self.end("PREEMPTED", Verdict::Ending(Cause::Preempted)),
+            true => self.end("PENDING", AllocationState::Requeueing(Cause::Preempted)),
+            false => self.end("PREEMPTED", AllocationState::Ending(Cause::Preempted)),
         }
     }
 
     fn step(&mut self, random: &mut Rng) {
         match (random.u8(..10), self.state) {
-            (0..2, "RUNNING") if self.truth == Verdict::Running => {
+            (0..2, "RUNNING") if self.truth == AllocationState::Running => {
                 (self.preempt_time, self.end_time) = (Some(self.now), self.now + self.grace);
-                self.truth = Verdict::Notice;
+                self.truth = AllocationState::Notice;
             }
-            (2, "RUNNING") => self.end("CANCELLED", Verdict::Ending(Cause::Cancelled)),
+            (2, "RUNNING") => self.end("CANCELLED", AllocationState::Ending(Cause::Cancelled)),
             (3, "RUNNING") => {
                 let cause = self.preempt_time.map_or(Cause::Requeued, |_| Cause::Preempted);
-                self.end("PENDING", Verdict::Requeueing(cause));
+                self.end("PENDING", AllocationState::Requeueing(cause));
             }
-            (4, "RUNNING") if self.truth == Verdict::Running => {
+            (4, "RUNNING") if self.truth == AllocationState::Running => {
                 self.reason = "NodeDown";
-                self.end("NODE_FAIL", Verdict::Ending(Cause::NodeFailure));
+                self.end("NODE_FAIL", AllocationState::Ending(Cause::NodeFailure));
             }
             _ => self.now += random.u64(..3),
         }
         if self.state == "RUNNING" && self.now >= self.end_time {
-            if self.truth == Verdict::Notice {
+            if self.truth == AllocationState::Notice {
                 return self.end_preemption();
             }
             self.reason = "TimeLimit";
-            self.end("TIMEOUT", Verdict::Ending(Cause::TimeLimit));
+            self.end("TIMEOUT", AllocationState::Ending(Cause::TimeLimit));
         }
     }
 
@@ -116,8 +116,10 @@ fn fuzz_the_row_of_a_job() {
     ];
     fuzz(&rows.map(|row| row.replace('|', "\x1f")), 0, |row| {
         let found = standing(row, 1, &OnceLock::new(), &|| false);
-        if let Some(Standing { verdict, .. }) = found.filter(|_| row.starts_with("CANCELLED\x1f")) {
-            assert_eq!(verdict, Verdict::Ending(Cause::Cancelled));
+        if let Some(AllocationStatus { verdict, .. }) =
+            found.filter(|_| row.starts_with("CANCELLED\x1f"))
+        {
+            assert_eq!(verdict, AllocationState::Ending(Cause::Cancelled));
         }
     });
 }
@@ -131,7 +133,9 @@ fn fuzz_the_variables_of_a_rank() {
          PROCID=0 LOCALID=0 NODEID=0 STEP_NUM_TASKS=5 STEP_TASKS_PER_NODE=2(x2),1 SLURMD_NODENAME=w1",
     ];
     fuzz(&samples, 2 * hosts::tests::ALLOWANCE, |env| match super::tests::seated(env) {
-        Ok(seat) => assert!(parse::Id::parse(&seat.id.id).is_some() && !seat.hosts.is_empty()),
+        Ok(rank_info) => {
+            assert!(parse::Id::parse(&rank_info.id.id).is_some() && !rank_info.hosts.is_empty())
+        }
         Err(refusal) => assert!(refusal.to_string().starts_with("SLURM_"), "{refusal}"),
     });
 }

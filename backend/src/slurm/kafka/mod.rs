@@ -14,12 +14,11 @@ use std::{
     },
 };
 
-pub use record::HoldNews;
 use record::{Record, Subject};
 use sendoff_store::{Result, error};
 
 use super::{client, parse::Id};
-use crate::{SchedulerId, Settings};
+use crate::{HoldNews, Notifications, SchedulerId, Settings};
 
 /// Past these, old records are forgotten, which is no worse than their being lost.
 const MAX_SUBJECTS: usize = 100_000;
@@ -103,6 +102,29 @@ pub struct Feed {
     wake: fn(),
 }
 
+impl Notifications for Feed {
+    fn is_healthy(&self) -> bool {
+        self.is_healthy.load(SeqCst)
+    }
+
+    fn count(&self) -> u64 {
+        self.inbox().count
+    }
+
+    fn news(&self, job: &SchedulerId, known: u64) -> Option<(u64, Vec<HoldNews>)> {
+        let (id, inbox) = (Id::parse(&job.id)?, self.inbox());
+        let subjects = [Some((id.job, None)), id.index.map(|index| (id.job, Some(index)))];
+        let trays = || subjects.iter().flatten().filter_map(|subject| inbox.trays.get(subject));
+        let latest = trays().map(|tray| tray.latest).max().filter(|latest| *latest > known)?;
+        let mut holds: Vec<_> = trays().flat_map(|tray| tray.holds.iter().cloned()).collect();
+        drop(inbox);
+        // Clusters can share a topic, and each numbers its jobs from 1.
+        let own = || job.cluster.as_deref().or_else(|| own_cluster());
+        holds.retain(|hold| hold.cluster.is_none() || hold.cluster.as_deref() == own());
+        Some((latest, holds))
+    }
+}
+
 impl Feed {
     /// The feed that `settings` name, if they name one and this build can listen.
     ///
@@ -123,31 +145,6 @@ impl Feed {
 
     fn inbox(&self) -> MutexGuard<'_, Inbox> {
         self.inbox.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Whether every partition of every topic answers, and has been read to its end.
-    pub fn is_healthy(&self) -> bool {
-        self.is_healthy.load(SeqCst)
-    }
-
-    /// How many records have come. They are numbered from 1.
-    pub fn count(&self) -> u64 {
-        self.inbox().count
-    }
-
-    /// If a record of this job or of its array has come since the number `known`: the latest one's
-    /// number, and all of their holds and releases.
-    pub fn news(&self, job: &SchedulerId, known: u64) -> Option<(u64, Vec<HoldNews>)> {
-        let (id, inbox) = (Id::parse(&job.id)?, self.inbox());
-        let subjects = [Some((id.job, None)), id.index.map(|index| (id.job, Some(index)))];
-        let trays = || subjects.iter().flatten().filter_map(|subject| inbox.trays.get(subject));
-        let latest = trays().map(|tray| tray.latest).max().filter(|latest| *latest > known)?;
-        let mut holds: Vec<_> = trays().flat_map(|tray| tray.holds.iter().cloned()).collect();
-        drop(inbox);
-        // Clusters can share a topic, and each numbers its jobs from 1.
-        let own = || job.cluster.as_deref().or_else(|| own_cluster());
-        holds.retain(|hold| hold.cluster.is_none() || hold.cluster.as_deref() == own());
-        Some((latest, holds))
     }
 
     fn deliver(&self, records: Vec<Record>) {

@@ -3,6 +3,8 @@
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
 use serde::Deserialize;
 
+use crate::HoldNews;
+
 /// Slurm's number for "none".
 const NO_VAL: u32 = 0xffff_fffe;
 /// Longer reasons are cut.
@@ -10,20 +12,6 @@ const REASON_CHARS: usize = 200;
 
 /// A job or a whole array, and perhaps one of its elements.
 pub(super) type Subject = (u32, Option<u32>);
-
-/// A hold or a release, with what tells whose it is.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct HoldNews {
-    pub held: bool,
-    pub reason: Option<String>,
-    /// By the controller's clock, like `submitted`.
-    pub time: Timestamp,
-    pub submitted: Timestamp,
-    pub restarts: u32,
-    pub cluster: Option<String>,
-    /// It names one element, and not its array.
-    pub is_alone: bool,
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Record {

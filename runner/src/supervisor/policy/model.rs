@@ -6,19 +6,17 @@ use std::{
 };
 
 use sendoff_backend::{
-    Allocation, Backend, Control, End, Launch, Phase, Queued, Receipt, Report, Requeue,
-    SchedulerId, Seat, Settings, Standing, Status, Submitted, Verdict,
+    Allocation, AllocationState, AllocationStatus, Backend, Control, End, Launch, Phase, Queued,
+    RankInfo, Receipt, Report, Requeue, SchedulerId, Settings, Status, Submitted,
 };
-use sendoff_store::{Cause, ErrorKind, Result, error};
+use sendoff_store::{Cause, ErrorKind, Result, error, lock};
 use sendoff_testing::{Rng, pick};
-
-use crate::lock;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stage {
     Pending,
     /// An attempt has processes.
-    Started(Verdict),
+    Started(AllocationState),
     Ended(End),
 }
 
@@ -49,7 +47,7 @@ pub struct Queue {
 impl Queue {
     /// What others may do to a job at any moment.
     pub fn stir(&mut self, id: usize) {
-        use Verdict::*;
+        use AllocationState::*;
         let Stage::Started(now @ (Running | Notice)) = self.entries[id].stage else { return };
         let mut events = vec![Notice, Ending(Cause::Preempted), Ending(Cause::Cancelled)];
         events.extend((now == Running).then_some(Ending(Cause::TimeLimit)));
@@ -68,13 +66,17 @@ impl Queue {
     pub fn reap(&mut self, id: usize, code: i32) {
         let entry = &mut self.entries[id];
         entry.stage = match entry.stage {
-            Stage::Started(Verdict::Requeueing(_)) => {
+            Stage::Started(AllocationState::Requeueing(_)) => {
                 entry.restarts += 1;
                 Stage::Pending
             }
-            Stage::Started(Verdict::Ending(Cause::Cancelled)) => Stage::Ended(End::Cancelled),
-            Stage::Started(Verdict::Ending(Cause::Preempted)) => Stage::Ended(End::Preempted),
-            Stage::Started(Verdict::Ending(_)) => Stage::Ended(End::TimedOut),
+            Stage::Started(AllocationState::Ending(Cause::Cancelled)) => {
+                Stage::Ended(End::Cancelled)
+            }
+            Stage::Started(AllocationState::Ending(Cause::Preempted)) => {
+                Stage::Ended(End::Preempted)
+            }
+            Stage::Started(AllocationState::Ending(_)) => Stage::Ended(End::TimedOut),
             _ => Stage::Ended(End::Exited(code)),
         };
     }
@@ -172,7 +174,7 @@ impl Backend for Model {
             let stage = &mut queue.entries[number(&job.id)].stage;
             *stage = match *stage {
                 Stage::Pending => Stage::Ended(End::Cancelled),
-                Stage::Started(_) => Stage::Started(Verdict::Ending(Cause::Cancelled)),
+                Stage::Started(_) => Stage::Started(AllocationState::Ending(Cause::Cancelled)),
                 ended => ended,
             };
         }
@@ -180,7 +182,7 @@ impl Backend for Model {
     }
 }
 
-pub struct Inside(pub Model, pub Seat);
+pub struct Inside(pub Model, pub RankInfo);
 
 impl Inside {
     /// Something may happen just before any call arrives.
@@ -194,25 +196,30 @@ impl Inside {
 }
 
 impl Allocation for Inside {
-    fn seat(&self) -> &Seat {
+    fn rank_info(&self) -> &RankInfo {
         &self.1
     }
 
-    fn ask(&self) -> Result<Standing> {
+    fn ask(&self) -> Result<AllocationStatus> {
         let (queue, id) = self.reach("ask")?;
         let Stage::Started(verdict) = queue.entries[id].stage else { panic!("{queue:?}") };
-        Ok(Standing { verdict, limit: None, left: None })
+        Ok(AllocationStatus { verdict, limit: None, left: None })
     }
 
     fn requeue(&self, how: Requeue, _: bool) -> Result<bool> {
         let (mut queue, id) = self.reach(&format!("requeue {how:?}"))?;
         match (queue.entries[id].stage, how) {
-            (Stage::Started(Verdict::Requeueing(_)), _) => {}
-            (Stage::Started(Verdict::Ending(_)), Requeue::IfRunning) => {}
+            (Stage::Started(AllocationState::Requeueing(_)), _) => {}
+            (Stage::Started(AllocationState::Ending(_)), Requeue::IfRunning) => {}
             _ if queue.refuses_requeue => return Ok(false),
             (stage, _) => {
-                assert_ne!(stage, Stage::Started(Verdict::Ending(Cause::Cancelled)), "{queue:#?}");
-                queue.entries[id].stage = Stage::Started(Verdict::Requeueing(Cause::Requeued));
+                assert_ne!(
+                    stage,
+                    Stage::Started(AllocationState::Ending(Cause::Cancelled)),
+                    "{queue:#?}"
+                );
+                queue.entries[id].stage =
+                    Stage::Started(AllocationState::Requeueing(Cause::Requeued));
                 queue.requeues += 1;
             }
         }

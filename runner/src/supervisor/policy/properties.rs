@@ -7,9 +7,16 @@ use super::{Cause::*, *};
 
 fn any_news(random: &mut Rng) -> News {
     let cause = pick(random, &[Preempted, TimeLimit, Cancelled, Requeued, NodeFailure, Signal]);
-    let requeueing = Verdict::Requeueing(pick(random, &[Preempted, Requeued, NodeFailure]));
-    let verdict =
-        pick(random, &[Verdict::Running, Verdict::Notice, requeueing, Verdict::Ending(cause)]);
+    let requeueing = AllocationState::Requeueing(pick(random, &[Preempted, Requeued, NodeFailure]));
+    let verdict = pick(
+        random,
+        &[
+            AllocationState::Running,
+            AllocationState::Notice,
+            requeueing,
+            AllocationState::Ending(cause),
+        ],
+    );
     let (signal, answer) = (News::Signal(Some(verdict)), News::Answer(verdict));
     let others = [News::Banned, News::Recalled, News::Late, News::TimeUp, News::PeerStopped(cause)];
     let other = pick(random, &others);
@@ -38,7 +45,7 @@ fn crash() -> Ending {
 #[test]
 fn nothing_undoes_a_cancel_and_nothing_else_is_one() {
     after_each(|before, news, after, _| {
-        let cancel = Verdict::Ending(Cancelled);
+        let cancel = AllocationState::Ending(Cancelled);
         let is_cancel = matches!(news, News::Banned | News::PeerStopped(Cancelled))
             || matches!(news, News::Signal(Some(said)) | News::Answer(said) if said == cancel);
         for own in [crash(), Ending::Interrupted(Yielded)] {
@@ -80,7 +87,8 @@ fn a_failed_query_changes_no_verdict_and_kills_nothing() {
 #[test]
 fn a_stopped_attempt_ends_but_not_before_it_has_had_its_time() {
     after_each(|before, news, after, now| {
-        let scheduler_kills = matches!(after.verdict, Verdict::Ending(_) | Verdict::Requeueing(_));
+        let scheduler_kills =
+            matches!(after.verdict, AllocationState::Ending(_) | AllocationState::Requeueing(_));
         let must_end = scheduler_kills
             || matches!(news, News::Banned | News::Recalled | News::PeerStopped(_))
             || matches!(news, News::TimeUp) && after.cause != Some(Preempted);

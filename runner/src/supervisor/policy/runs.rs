@@ -10,7 +10,8 @@ use std::{
 };
 
 use jiff::Timestamp;
-use sendoff_backend::{Program, Seat, Settings, Verdict};
+use sendoff_backend::{AllocationState, BackendKind, Program, RankInfo, Settings};
+use sendoff_job::{JobSpec, Shape, State, StoredJob, UnitView, observe};
 use sendoff_store::{
     Cause, Codec, ErrorKind, Failure, Folder, files,
     folder::DESCRIPTION,
@@ -27,10 +28,8 @@ use super::{
     model::{self, Inside, Model, Queue, Stage},
 };
 use crate::{
-    Kind,
     child::wire::Brief,
     context::Rank,
-    job::{Shape, Spec, State, StoredJob, View, observe},
     supervisor::{
         Supervisor,
         admission::{Admission, Candidate},
@@ -51,11 +50,11 @@ struct Run {
 
 fn stored_job(folder: &Folder, options: Settings, model: &Model) -> StoredJob {
     let (id, nothing) = (folder.reserve().unwrap(), Label::of::<()>(Codec::MessagePack));
-    let spec = Spec {
+    let spec = JobSpec {
         format: format::VERSION,
         id,
         key: None,
-        backend: Kind::Slurm,
+        backend: BackendKind::Slurm,
         shape: Shape::Closure,
         len: 1,
         command: None,
@@ -74,8 +73,8 @@ fn stored_job(folder: &Folder, options: Settings, model: &Model) -> StoredJob {
 }
 
 impl Run {
-    fn view(&self) -> View {
-        self.job.look(0).unwrap()
+    fn view(&self) -> UnitView {
+        self.job.read_unit(0).unwrap()
     }
 
     #[track_caller]
@@ -98,9 +97,9 @@ impl Run {
         self.model.queue().is_down = false;
         let after = self.view();
         // A cancel's own marker needs no scheduler.
-        let is_same = after.is_finished() == before.is_finished() || before.ban().is_some();
+        let is_same = after.is_finished() == before.is_finished() || before.stop_marker().is_some();
         self.check(
-            is_same && after.ticket_number == before.ticket_number,
+            is_same && after.submission_number == before.submission_number,
             "silence changed the job",
         );
     }
@@ -116,11 +115,11 @@ impl Run {
     fn start(&mut self, id: usize) {
         let mut queue = self.model.queue();
         queue.story.push(format!("job {id} starts"));
-        queue.entries[id].stage = Stage::Started(Verdict::Running);
+        queue.entries[id].stage = Stage::Started(AllocationState::Running);
         let ([batch, script], restarts) =
             (queue.entries[id].role.clone(), queue.entries[id].restarts);
         drop(queue);
-        let seat = Seat {
+        let rank_info = RankInfo {
             id: model::name(id),
             restarts,
             slot: 0,
@@ -133,8 +132,13 @@ impl Run {
             address: "127.0.0.1".into(),
         };
         let signals = Signals::install().unwrap();
-        let candidate =
-            Candidate { job: &self.job, index: 0, batch: &batch, script: &script, seat: &seat };
+        let candidate = Candidate {
+            job: &self.job,
+            index: 0,
+            batch: &batch,
+            script: &script,
+            rank_info: &rank_info,
+        };
         let code = match candidate.admit(&signals).unwrap() {
             Admission::Leave(code) => code,
             Admission::Run(attempt) => {
@@ -143,13 +147,19 @@ impl Run {
                 self.check(!is_cancelled, "a cancelled job ran again");
                 let requeues = std::mem::take(&mut self.model.queue().requeues);
                 self.check(requeues <= 1, "an attempt had two successors");
-                self.supervise(id, *attempt, seat, signals)
+                self.supervise(id, *attempt, rank_info, signals)
             }
         };
         self.model.queue().reap(id, code);
     }
 
-    fn supervise(&mut self, id: usize, attempt: Attempt, seat: Seat, signals: Signals) -> i32 {
+    fn supervise(
+        &mut self,
+        id: usize,
+        attempt: Attempt,
+        rank_info: RankInfo,
+        signals: Signals,
+    ) -> i32 {
         let (view, settings) = (self.view(), self.job.spec.options.clone());
         // The supervisor has the job open by itself, as in its own process.
         let mut job = StoredJob::open(&self.job.folder, self.job.spec.id).unwrap();
@@ -169,7 +179,7 @@ impl Run {
                 attempt,
                 rank: Rank { rank, local_rank: 0, local_size: 1, node_rank: 0 },
             },
-            allocation: Box::new(Inside(self.model.clone(), seat)),
+            allocation: Box::new(Inside(self.model.clone(), rank_info)),
             signals,
             processes: Vec::new(),
             hooks: Default::default(),

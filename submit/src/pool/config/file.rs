@@ -1,7 +1,6 @@
 //! The `[pool]` table of `sendoff.toml`.
 
-use sendoff_backend::{Span, options_of};
-use sendoff_runner::Kind;
+use sendoff_backend::{BackendKind, Span, options_of};
 
 use super::{PoolConfig, WorkerProfile};
 use crate::{
@@ -74,7 +73,7 @@ fn overlay(mut profile: WorkerProfile, table: &Entry) -> Result<WorkerProfile> {
     let asked = sendoff_backend::Settings::from(profile.options.clone());
     let base =
         Options::new().gpus(u32::from(asked.gpu_type.is_some() || asked.memory_per_gpu.is_some()));
-    profile.clone().offer(&base, Kind::Local).map_err(|why| table.fault(why))?;
+    profile.clone().offer(&base, BackendKind::Local).map_err(|why| table.fault(why))?;
     Ok(profile)
 }
 

@@ -10,15 +10,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use sendoff_runner::{
-    Kind,
-    job::Work,
-    pool::worker::{self, Posting},
-};
+use sendoff_backend::BackendKind;
+use sendoff_job::Work;
+use sendoff_runner::pool::worker::{self, Posting};
 use sendoff_store::{Folder, sealed::Label};
 
 use super::{Letter, Mailbox, Offer};
-use crate::{Executor, Job, JobId, Result, core::Core, link::Link, task};
+use crate::{Executor, Job, JobId, Result, link::Link, task};
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 /// What a job whose worker is gone gets to record its own end, before it is cancelled.
@@ -48,7 +46,7 @@ enum Stage {
 
 pub(super) struct Jobs {
     pub folder: Folder,
-    pub backend: Kind,
+    pub backend: BackendKind,
     pub offers: Vec<Offer>,
     pub hub: (String, u16),
     pub secret: PathBuf,
@@ -109,7 +107,12 @@ impl Jobs {
             memory: offer.share.memory,
             max_idle: offer.max_idle,
         };
-        let work = Work::Closure(task!([posting], |context| worker::run(context, posting)).into());
+        let work = Work::Closure(
+            sendoff_runner::task::Closure::from(task!([posting], |context| worker::run(
+                context, posting
+            )))
+            .into_writer(),
+        );
         let draft = Executor::on_login_node(
             self.folder.root(),
             Some(self.backend),
@@ -118,7 +121,7 @@ impl Jobs {
         .draft()?
         .impatient();
         let nothing = Label::of::<()>(offer.settings.codec.unwrap_or_default());
-        Job::whole(Core::submit(draft, work, None, nothing.clone(), nothing).map(Link::Here)?)
+        Job::whole(draft.submit(work, None, nothing.clone(), nothing).map(Link::Here)?)
     }
 
     /// Says whether the job still needs looking after.

@@ -90,7 +90,7 @@ pub(super) fn batch_size(waiting: usize, room: usize, pace: Duration) -> usize {
 
 #[cfg(test)]
 mod tests {
-    use sendoff_runner::Kind;
+    use sendoff_backend::BackendKind;
 
     use super::{Placement::*, *};
     use crate::{Memory, Options, WorkerProfile};
@@ -107,7 +107,7 @@ mod tests {
             new("long").cpus(4).options(life(600)),
             new("small").cpus(4).options(life(10)),
         ]
-        .map(|profile| profile.offer(&Options::new(), Kind::Local).unwrap());
+        .map(|profile| profile.offer(&Options::new(), BackendKind::Local).unwrap());
         let needs = Needs::new;
         for (needs, expected) in [
             (needs(), Ok("small")),

@@ -24,15 +24,11 @@ use std::{
 
 use board::Board;
 use jobs::{Chore, Jobs, News};
-pub(super) use matching::cover;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use port::Port;
-use sendoff_backend::{Settings, local};
-use sendoff_runner::{
-    Kind, lock,
-    pool::{secret::Secret, wire::Blob},
-};
-use sendoff_store::{Folder, error::Doing, id, process};
+use sendoff_backend::{BackendKind, Settings, local};
+use sendoff_runner::pool::{secret::Secret, wire::Blob};
+use sendoff_store::{Folder, error::Doing, id, lock, process};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -41,11 +37,13 @@ use super::{
 };
 use crate::{Failure, Result};
 
+pub(super) use matching::cover;
+
 /// All that a hub is started with.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Plan {
     pub folder: PathBuf,
-    pub backend: Kind,
+    pub backend: BackendKind,
     pub listen: SocketAddr,
     /// `None` for the name of the hub's machine.
     pub advertise: Option<String>,
@@ -160,7 +158,7 @@ impl Hub {
         let (hub, mut board) = (Self(mailbox.clone()), Board::new(plan.offers));
         let run = move || {
             // A pool inside a local job waits for other local jobs.
-            let _lent = (plan.backend == Kind::Local).then(local::lend_slot);
+            let _lent = (plan.backend == BackendKind::Local).then(local::lend_slot);
             let serving = || serve(&mut board, &mut port, &mailbox, &chores, &mut tell);
             let served = catch_unwind(AssertUnwindSafe(serving));
             // The jobs are cancelled first, so that a worker that leaves is recorded as cancelled.

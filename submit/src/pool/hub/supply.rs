@@ -91,7 +91,7 @@ impl Supply {
 
 #[cfg(test)]
 mod tests {
-    use sendoff_runner::Kind;
+    use sendoff_backend::BackendKind;
 
     use super::{Step::*, *};
     use crate::{Options, WorkerProfile};
@@ -104,7 +104,7 @@ mod tests {
         wanted_until: u32,
         answer: impl Fn(&mut Supply, Instant),
     ) -> Vec<(u32, Step)> {
-        let offer = profile.offer(&Options::new(), Kind::Local).unwrap();
+        let offer = profile.offer(&Options::new(), BackendKind::Local).unwrap();
         let (mut supply, start, mut steps) = (Supply::default(), Instant::now(), Vec::new());
         for second in 0..1000 {
             let now = start + SECOND * second;
@@ -152,8 +152,10 @@ mod tests {
 
     #[test]
     fn a_new_call_revives_a_profile_only_after_a_rest() {
-        let offer =
-            WorkerProfile::new("p").max_tries(1).offer(&Options::new(), Kind::Local).unwrap();
+        let offer = WorkerProfile::new("p")
+            .max_tries(1)
+            .offer(&Options::new(), BackendKind::Local)
+            .unwrap();
         let (mut supply, start) = (Supply::default(), Instant::now());
         supply.fail(Failure::Cancelled, "no".into(), start);
         assert_eq!(supply.step(&offer, true, start + SECOND * 600), GiveUp);

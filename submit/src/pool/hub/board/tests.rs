@@ -1,9 +1,7 @@
 //! The board against simulated workers, in simulated time.
 
-use sendoff_runner::{
-    Kind,
-    pool::wire::{Hello, Report},
-};
+use sendoff_backend::BackendKind;
+use sendoff_runner::pool::wire::{Hello, Report};
 
 use super::*;
 use crate::{Cause, Options, WorkerProfile};
@@ -22,7 +20,7 @@ struct Simulation {
 
 impl Simulation {
     fn new(profile: WorkerProfile) -> Self {
-        let offer = profile.cpus(CPUS).offer(&Options::new(), Kind::Local).unwrap();
+        let offer = profile.cpus(CPUS).offer(&Options::new(), BackendKind::Local).unwrap();
         let (batches, defined, finished) = Default::default();
         Self { board: Board::new(vec![offer]), now: Instant::now(), batches, defined, finished }
     }

@@ -1,0 +1,89 @@
+//! The back end that runs a job in its submitter's thread, for debuggers.
+
+use std::time::Duration;
+
+use sendoff_store::{
+    Result, error,
+    process::{Stat, host},
+};
+
+use crate::{
+    Backend, Control, Launch, Phase, Queued, Receipt, Report, SchedulerId, Settings, Status,
+    Submitted,
+};
+
+/// Its "scheduler id" is the submitter's pid. Accepting a job runs nothing: the submitter does that afterwards.
+pub(crate) struct Inline;
+
+impl Backend for Inline {
+    fn accept(&self, settings: &Settings) -> Result<()> {
+        let holds = settings.hold_on_exit.is_some().then_some("hold_on_exit");
+        if let Some(option) = settings.hooks().map(|(name, _)| name).chain(holds).next() {
+            return Err(error::invalid(format!(
+                "the inline executor has no supervisor to carry out {option}; use the local one"
+            )));
+        }
+        match settings.ranks() {
+            1 => Ok(()),
+            _ => Err(error::invalid(
+                "the inline executor has one thread, so one rank; use the local one for more",
+            )),
+        }
+    }
+
+    fn max_slots(&self) -> Result<u64> {
+        Ok(u64::MAX)
+    }
+
+    fn render(&self, _: &Launch) -> Result<String> {
+        Ok("# This job runs inline, in the thread that submits it.\n".into())
+    }
+
+    fn check(&self, _: &Launch) -> Result<String> {
+        Ok("the job would run at once, in this thread".into())
+    }
+
+    fn submit(&self, launch: &Launch) -> Result<Submitted> {
+        let id =
+            SchedulerId { id: std::process::id().to_string(), cluster: Some(host().to_owned()) };
+        Ok(Submitted::Accepted(if launch.slots.is_some() {
+            Receipt::Array(id)
+        } else {
+            Receipt::Jobs(vec![id])
+        }))
+    }
+
+    fn find(&self, _: &Launch) -> Result<Option<Receipt>> {
+        Ok(None)
+    }
+
+    fn query(&self, jobs: &[Queued], _: bool) -> Result<Vec<Report>> {
+        let report = |job: &Queued| {
+            let pid = job.id.id.split('_').next().and_then(|pid| pid.parse().ok());
+            match (job.id.cluster.as_deref() == Some(host()), pid.and_then(Stat::of)) {
+                (false, _) => Report::Unseen,
+                (true, None) => Report::Gone,
+                (true, Some(_)) => Report::Known(Status {
+                    phase: Phase::Active,
+                    state: "RUNNING".into(),
+                    reason: None,
+                    restarts: None,
+                }),
+            }
+        };
+        Ok(jobs.iter().map(report).collect())
+    }
+
+    fn pace(&self) -> Duration {
+        Duration::from_millis(250)
+    }
+
+    fn control(&self, _: &[Queued], control: &Control) -> Result<()> {
+        match control {
+            Control::Cancel => Ok(()),
+            _ => Err(error::invalid(
+                "an inline job has no scheduler to control it; use the local executor",
+            )),
+        }
+    }
+}

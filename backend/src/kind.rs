@@ -1,0 +1,91 @@
+//! The back ends by name. This is the only place that lists them.
+
+use std::{
+    collections::HashMap,
+    fmt,
+    sync::{Arc, LazyLock, Mutex},
+};
+
+use sendoff_store::{Folder, Result, error, lock};
+use serde::{Deserialize, Serialize};
+
+use crate::{Allocation, Backend, flux, inline::Inline, local, slurm};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BackendKind {
+    Slurm,
+    Flux,
+    Local,
+    Inline,
+}
+
+impl BackendKind {
+    pub const ALL: [BackendKind; 4] = [Self::Slurm, Self::Flux, Self::Local, Self::Inline];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Slurm => "slurm",
+            Self::Flux => "flux",
+            Self::Local => "local",
+            Self::Inline => "inline",
+        }
+    }
+
+    /// The scheduler to use here. A failing one still counts, so that work never lands
+    /// on a login node unasked. Flux comes first, since an instance may run within a Slurm job.
+    pub fn detect() -> Self {
+        if flux::Flux::encloses_us() {
+            Self::Flux
+        } else if slurm::Slurm::is_installed() {
+            Self::Slurm
+        } else {
+            Self::Local
+        }
+    }
+
+    pub fn why_detected(self) -> &'static str {
+        match self {
+            Self::Flux => "there is a Flux instance",
+            Self::Slurm => "it is installed",
+            Self::Local | Self::Inline => "no scheduler is installed",
+        }
+    }
+
+    /// Refuses, by name, settings that this back end or this build cannot honour.
+    pub fn accept(self, folder: &Folder, settings: &crate::Settings) -> Result<()> {
+        slurm::kafka::require(settings)?;
+        self.backend(folder).accept(settings)
+    }
+
+    /// The process's one instance, so that all jobs share its queries.
+    pub fn backend(self, folder: &Folder) -> Arc<dyn Backend> {
+        type Instances = HashMap<(BackendKind, Option<Folder>), Arc<dyn Backend>>;
+        static INSTANCES: LazyLock<Mutex<Instances>> = LazyLock::new(Default::default);
+        let create = || -> Arc<dyn Backend> {
+            match self {
+                Self::Slurm => Arc::new(slurm::Slurm::new()),
+                Self::Flux => Arc::new(flux::Flux::new()),
+                Self::Local => Arc::new(local::Local::new(folder.root())),
+                Self::Inline => Arc::new(Inline),
+            }
+        };
+        let key = (self, (self == Self::Local).then(|| folder.clone()));
+        lock(&INSTANCES).entry(key).or_insert_with(create).clone()
+    }
+
+    pub fn allocation(self, log_dir: &std::path::Path) -> Result<Box<dyn Allocation>> {
+        match self {
+            Self::Slurm => slurm::allocation(log_dir),
+            Self::Flux => flux::allocation(),
+            Self::Local => local::allocation(),
+            Self::Inline => Err(error::invalid("an inline job has no supervisor")),
+        }
+    }
+}
+
+impl fmt::Display for BackendKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}

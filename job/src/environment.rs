@@ -1,0 +1,122 @@
+//! What a job takes from where it was submitted: the environment, the directory and frozen files.
+
+use std::{
+    collections::BTreeMap,
+    ffi::{OsStr, OsString},
+    fs,
+    os::unix::{ffi::OsStrExt, fs::PermissionsExt},
+    path::{Path, PathBuf},
+};
+
+use sendoff_backend::{Settings, without_parent_job};
+use sendoff_store::{
+    Result,
+    error::{self, Doing},
+    files::{self, PendingFile, RUNNABLE, SECRET},
+};
+
+use crate::variables;
+
+pub(super) const FIRST_FILE: &str = "environment";
+
+type Variables = Vec<(OsString, OsString)>;
+
+/// This process's environment, less what a surrounding job put there.
+pub(super) fn inherited() -> Variables {
+    let mut variables = without_parent_job(std::env::vars_os());
+    if std::env::var_os(variables::JOB_ID).is_some() {
+        variables.retain(|(name, _)| !name.to_str().is_some_and(variables::is_set_by_jobs));
+    }
+    variables
+}
+
+/// Moves `env` out of the settings, which others may read, and onto `base`.
+pub(super) fn extract(base: Variables, settings: &mut Settings) -> Variables {
+    let added =
+        settings.env.take().into_iter().flatten().map(|(name, value)| (name.into(), value.into()));
+    base.into_iter().chain(added).collect::<BTreeMap<_, _>>().into_iter().collect()
+}
+
+pub(super) fn write(path: &Path, variables: &Variables) -> Result<()> {
+    let entry = |(name, value): &(OsString, OsString)| {
+        [name.as_bytes(), b"=", value.as_bytes(), b"\0"].concat()
+    };
+    PendingFile::holding(path, SECRET, &variables.iter().flat_map(entry).collect::<Vec<u8>>())?
+        .replace()
+}
+
+/// A job that is only being rendered has no such file, and needs no environment.
+pub fn read(path: &Path) -> Result<Variables> {
+    let bytes = files::if_present(fs::read(path), path)?;
+    let split = |entry: &[u8]| {
+        let (name, value) = entry.split_at(entry.iter().position(|byte| *byte == b'=')?);
+        Some((OsStr::from_bytes(name).to_owned(), OsStr::from_bytes(&value[1..]).to_owned()))
+    };
+    Ok(bytes
+        .map_or_else(inherited, |bytes| bytes.split(|byte| *byte == 0).filter_map(split).collect()))
+}
+
+/// Makes the settings' paths mean the same in any process.
+pub(super) fn anchor_paths(settings: &mut Settings) -> Result<()> {
+    for path in settings.cwd.iter_mut().chain(settings.snapshot.iter_mut().flatten()) {
+        *path = std::path::absolute(&*path).doing("find", path)?.components().collect();
+        if path.to_str().is_none() {
+            return Err(error::invalid(format!(
+                "the path {path:?} is not UTF-8; rename it, or choose another"
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// Where the copy of a path in `snapshot` is.
+pub fn frozen_dir(job_dir: &Path) -> PathBuf {
+    job_dir.join("snapshot")
+}
+
+/// Copies the paths of `snapshot` into the job's folder. `jobs` is never copied into itself.
+pub(super) fn freeze(paths: &[PathBuf], job_dir: &Path, jobs: &Path) -> Result<()> {
+    let jobs = fs::canonicalize(jobs).doing("read", jobs)?;
+    for path in paths {
+        let name = path.file_name().ok_or_else(|| {
+            error::invalid(format!(
+                "snapshot: {} has no name of its own; give it without `..`",
+                path.display()
+            ))
+        })?;
+        let copy = frozen_dir(job_dir).join(name);
+        if copy.exists() {
+            return Err(error::invalid(format!(
+                "snapshot: two paths are named {name:?}; give their parent folder"
+            )));
+        }
+        copy_tree(path, &copy, &mut vec![jobs.clone()])?;
+    }
+    Ok(())
+}
+
+/// Copies through links, so that the copy cannot change. Folders in `skipped` are left out.
+pub fn copy_tree(from: &Path, to: &Path, skipped: &mut Vec<PathBuf>) -> Result<()> {
+    let found = fs::metadata(from).doing("copy", from)?;
+    if found.is_file() {
+        let draft = PendingFile::new(to, found.permissions().mode() & RUNNABLE)?;
+        fs::File::open(from)
+            .and_then(|mut file| std::io::copy(&mut file, &mut draft.file()))
+            .doing("copy", from)?;
+        return draft.replace();
+    }
+    let real = fs::canonicalize(from).doing("copy", from)?;
+    if found.is_dir() && !skipped.contains(&real) {
+        files::make_dir(to)?;
+        // A link back to a folder above would never end.
+        skipped.push(real);
+        for entry in fs::read_dir(from).doing("list", from)? {
+            let path = entry.doing("list", from)?.path();
+            if let Some(name) = path.file_name().filter(|_| path.exists()) {
+                copy_tree(&path, &to.join(name), skipped)?;
+            }
+        }
+        skipped.pop();
+    }
+    Ok(())
+}

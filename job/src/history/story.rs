@@ -1,0 +1,195 @@
+//! One unit's events. They are in order by their place in its generation, not by any clock.
+
+use std::collections::VecDeque;
+
+use jiff::Timestamp;
+use sendoff_backend::HELD_BY_USER;
+use sendoff_store::{
+    Cause, Result,
+    journal::{Ending, Entry},
+    packed::FinalState,
+    unit::{Attempt, Hold, Numbered, Outcome, Replay},
+};
+
+use crate::{
+    Event,
+    EventKind::{self, Checkpoint, Finish, Interrupt, Release, Requeue, Start},
+    State, StoredJob, UnitView,
+};
+
+const UNSEEN_REQUEUE: &str = "the scheduler requeued it before its task began";
+const REPLAY: &str = "the scheduler requeued it after its outcome, so its task is not run again";
+
+pub(super) fn waiting(is_held: bool) -> State {
+    if is_held { State::Held } else { State::Pending }
+}
+
+pub(super) struct Told {
+    pub event: Event,
+    /// It was done to this item, and not to its array.
+    pub is_alone: bool,
+}
+
+pub(super) struct Story<'a> {
+    view: &'a UnitView,
+    told: VecDeque<Told>,
+    /// The next event has the same job, run and attempt.
+    last: Event,
+    /// How many of the scheduler's requeues have been told, under this submission.
+    restarts: u32,
+}
+
+fn all<T: Numbered>(view: &UnitView) -> Result<Vec<T>> {
+    (1..=view.listing.last::<T>()).map(|number| view.unit.read(number)).collect()
+}
+
+impl<'a> Story<'a> {
+    /// What came after `queue`.
+    pub fn tell(job: &StoredJob, view: &'a UnitView, queue: Event) -> Result<VecDeque<Told>> {
+        let submissions = [vec![job.first_submission(view.index)?], all(view)?].concat();
+        let (holds, attempts) = (all::<Hold>(view)?, all::<Attempt>(view)?);
+        let replays = all::<Replay>(view)?;
+        let mut story = Self { view, told: VecDeque::new(), last: queue, restarts: 0 };
+        for (number, submission) in (0..).zip(&submissions) {
+            let is_held = |name| job.batch(name).map(|batch| batch.options.is_held());
+            story.restarts = 0;
+            if std::mem::replace(&mut story.last.run, submission.run) != submission.run {
+                story.add(
+                    Requeue,
+                    submission.time,
+                    waiting(is_held(&submission.batch)?),
+                    "restarted",
+                );
+            }
+            let holds_after = |attempt: u32| {
+                holds
+                    .iter()
+                    .filter(move |hold| (hold.submission, hold.after_attempt) == (number, attempt))
+            };
+            holds_after(story.last.attempt).for_each(|hold| story.hold(hold));
+
+            let next =
+                submissions.get(number as usize + 1).filter(|next| next.run == submission.run);
+            let resubmitted = next.map(|next| is_held(&next.batch).map(|held| (next.time, held)));
+            let resubmitted = resubmitted.transpose()?;
+            let mut own = attempts.iter().filter(|attempt| attempt.submission == number).peekable();
+            let mut cause = None;
+            while let Some(attempt) = own.next() {
+                let waited = holds_after(attempt.number).next().map(|hold| hold.time);
+                let sequel = waited.or(own.peek().map(|next| next.time)).map(|time| (time, false));
+                cause = story.attempt(attempt, sequel.or(resubmitted))?;
+                holds_after(attempt.number).for_each(|hold| story.hold(hold));
+            }
+            if next.is_none() && view.listing.has::<Outcome>(submission.run) {
+                story.outcome(&view.unit.read(submission.run)?, cause);
+                for replay in replays.iter().filter(|replay| replay.run == submission.run) {
+                    for event in [Requeue, Start, Finish] {
+                        story.add(event, replay.time, story.last.state, REPLAY);
+                    }
+                }
+            }
+        }
+        Ok(story.told)
+    }
+
+    /// An empty `reason` is none.
+    fn add(&mut self, event: EventKind, time: Timestamp, state: State, reason: &str) -> &mut Told {
+        let reason = (!reason.is_empty()).then(|| reason.to_owned());
+        self.last = Event { event, time: time.into(), state, reason, ..self.last.clone() };
+        self.told.push_back(Told { event: self.last.clone(), is_alone: false });
+        let at = self.told.len() - 1;
+        &mut self.told[at]
+    }
+
+    /// Tells requeues that no attempt saw, as after a node's prolog has failed.
+    fn catch_up(&mut self, restarts: u32, time: Timestamp, state: State, reason: &str) {
+        if restarts > self.restarts {
+            self.imply_release(time);
+            self.add(Requeue, time, state, reason);
+            self.restarts = restarts;
+        }
+    }
+
+    /// What has started was released, even if nobody saw that.
+    fn imply_release(&mut self, time: Timestamp) {
+        if self.last.state == State::Held {
+            self.add(Release, time, State::Pending, "");
+        }
+    }
+
+    fn hold(&mut self, hold: &Hold) {
+        let (state, reason) = (waiting(hold.held), hold.reason.as_deref().filter(|_| hold.held));
+        self.catch_up(
+            hold.restarts.unwrap_or(0),
+            hold.time,
+            state,
+            reason.unwrap_or(UNSEEN_REQUEUE),
+        );
+        if self.last.state != state {
+            let (event, reason) = match hold.held {
+                true => (EventKind::Hold, reason.unwrap_or(HELD_BY_USER)),
+                false => (Release, ""),
+            };
+            self.add(event, hold.time, state, reason).is_alone = hold.is_alone;
+        }
+    }
+
+    fn outcome(&mut self, outcome: &Outcome, cause: Option<Cause>) {
+        let state = FinalState::of(outcome.failure.as_ref()).into();
+        let reason = outcome.failure.as_ref().map(ToString::to_string).unwrap_or_default();
+        let is_alone = self.view.listing.was_cancelled_alone(self.last.run);
+        let told = self.add(Finish, outcome.time, state, &reason);
+        (told.event.cause, told.is_alone) = (cause, is_alone);
+    }
+
+    /// Whether it is of a worker that started just as its map was done, which nobody cancelled.
+    fn was_dismissed(&self, attempt: &Attempt) -> Result<bool> {
+        if !self.view.listing.has::<Outcome>(attempt.run) {
+            return Ok(false);
+        }
+        let outcome: Outcome = self.view.unit.read(attempt.run)?;
+        Ok(outcome.failure.is_none() && outcome.attempt < Some(attempt.number))
+    }
+
+    /// Tells an attempt, and gives what interrupted it if it was not requeued.
+    ///
+    /// `sequel` is when the run was next known to wait or to start, and whether it was held.
+    fn attempt(
+        &mut self,
+        attempt: &Attempt,
+        sequel: Option<(Timestamp, bool)>,
+    ) -> Result<Option<Cause>> {
+        self.catch_up(attempt.restarts, attempt.time, State::Pending, UNSEEN_REQUEUE);
+        self.imply_release(attempt.time);
+        (self.last.attempt, self.restarts) = (attempt.number, attempt.restarts.saturating_add(1));
+        self.add(Start, attempt.time, State::Running, "");
+        let journal = self.view.journal(attempt.number)?;
+        for line in &journal.0 {
+            match line.entry {
+                Entry::Checkpoint => _ = self.add(Checkpoint, line.time, State::Running, ""),
+                Entry::Interrupt { cause: Cause::Cancelled } if self.was_dismissed(attempt)? => {}
+                Entry::Interrupt { cause } => {
+                    let told = self.add(Interrupt, line.time, State::Running, &cause.to_string());
+                    told.event.cause = Some(cause);
+                }
+                _ => {}
+            }
+        }
+        // A supervisor may requeue first, and its task save afterwards.
+        let is_over = journal.end().is_some() || sequel.is_some();
+        let Some((requeued, is_held)) = journal.requeue().filter(|_| is_over).or(sequel) else {
+            return Ok(journal.last_cause());
+        };
+        let ending = self.view.ending(attempt.number)?;
+        let (state, reason, cause) = match ending.unwrap_or(Ending::Interrupted(Cause::NodeFailure))
+        {
+            Ending::Interrupted(cause) => (State::Pending, cause.to_string(), Some(cause)),
+            Ending::Failed(failure) => (State::Failed, failure.to_string(), None),
+            Ending::Completed => return Ok(journal.last_cause()),
+        };
+        let ended = journal.end().map_or(requeued, |(time, ..)| time);
+        self.add(Finish, ended, state, &reason).event.cause = cause;
+        self.add(Requeue, requeued.max(ended), waiting(is_held), &reason).event.cause = cause;
+        Ok(None)
+    }
+}

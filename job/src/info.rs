@@ -1,0 +1,121 @@
+//! What is known of a job.
+
+use std::{
+    path::PathBuf,
+    time::{Duration, SystemTime},
+};
+
+use sendoff_backend::Options;
+use sendoff_store::{Failure, JobId};
+use serde::{Deserialize, Serialize};
+
+use crate::{Counts, State, rfc3339};
+
+/// A job, an item or an array at one moment. In JSON, times are RFC 3339 text and spans are seconds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Info {
+    /// Its id.
+    pub id: JobId,
+    /// Its [`name`](Options::name).
+    pub name: Option<String>,
+    /// The key that it was submitted under.
+    pub key: Option<String>,
+    /// The back end's name.
+    pub executor: String,
+    /// For a command, its words; for an array of commands, those of the first.
+    pub command: Option<Vec<String>>,
+    /// Its state.
+    pub state: State,
+    /// Why it has no result, once it has finished without one. For an array, that of the first such item.
+    pub failure: Option<Failure>,
+    /// For an array, how many items are in each state.
+    pub counts: Option<Counts>,
+    /// The scheduler's id for it.
+    pub scheduler_id: Option<String>,
+    /// The scheduler's own word for its state, while it has not finished.
+    pub scheduler_state: Option<String>,
+    /// The scheduler's reason, as for waiting.
+    pub reason: Option<String>,
+    /// The nodes of its latest attempt; for an array, those of all its scheduler jobs.
+    pub nodes: Vec<String>,
+    /// How many ranks it has.
+    pub ranks: u32,
+    /// The number of its run: 1, and one more for each restart.
+    pub run: u32,
+    /// How often it has been started, in all runs; for an array, how often its scheduler jobs have.
+    pub attempts: u32,
+    /// When it was submitted.
+    #[serde(with = "rfc3339")]
+    pub submitted: SystemTime,
+    /// When the run's first attempt began.
+    #[serde(with = "rfc3339::option")]
+    pub started: Option<SystemTime>,
+    /// When the run ended.
+    #[serde(with = "rfc3339::option")]
+    pub ended: Option<SystemTime>,
+    /// The time that the run's ended attempts took together.
+    #[serde(with = "seconds")]
+    pub run_time: Option<Duration>,
+    /// The CPU time of the run's ended attempts, all ranks together.
+    #[serde(with = "seconds")]
+    pub cpu_time: Option<Duration>,
+    /// The most memory, in bytes, that one process of an ended attempt of the run had.
+    pub peak_memory: Option<u64>,
+    /// What the task last reported.
+    pub progress: Option<Progress>,
+    /// The options in force, without `env`, which may hold secrets.
+    pub options: Options,
+}
+
+/// What a task reported with `Context::progress`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The steps that are done.
+    pub done: u64,
+    /// All steps.
+    pub total: u64,
+}
+
+/// Where a job's files are. A file exists once something has been written to it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Paths {
+    /// The job's own folder.
+    pub dir: PathBuf,
+    /// Rank 0's standard output. A packed item shares it with others.
+    pub stdout: PathBuf,
+    /// Rank 0's standard error. A packed item shares it with others.
+    pub stderr: PathBuf,
+    /// The folder of `Context::dir` and `$SENDOFF_DIR`.
+    pub work: PathBuf,
+    /// The folder of its checkpoints.
+    pub checkpoints: PathBuf,
+    /// The script that the scheduler was last given.
+    pub script: Option<PathBuf>,
+    /// What the scheduler and the supervisor printed.
+    pub scheduler_log: Option<PathBuf>,
+}
+
+mod seconds {
+    use std::time::Duration;
+
+    use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
+
+    pub fn serialize<S: Serializer>(
+        span: &Option<Duration>,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
+        span.map(|span| span.as_secs_f64()).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<Option<Duration>, D::Error> {
+        Option::deserialize(deserializer)?
+            .map(Duration::try_from_secs_f64)
+            .transpose()
+            .map_err(D::Error::custom)
+    }
+}

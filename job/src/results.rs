@@ -1,0 +1,120 @@
+//! Results and inputs, and the errors that stand in for results.
+
+use std::ops::Range;
+
+use sendoff_store::{
+    Error, Failure, Result, error,
+    inputs::Inputs,
+    notice::printable,
+    tail,
+    unit::{Attempt, Stream},
+};
+use serde_json::Value;
+
+use super::StoredJob;
+use crate::{
+    Encoded, ItemOutcome, Shape,
+    command::CommandLine,
+    value::{self, Of},
+};
+
+/// How many inputs are read at once.
+const INPUTS_PER_PAGE: usize = 4096;
+const BYTES_PER_PAGE: usize = 4 << 20;
+
+impl StoredJob {
+    /// Spans that cover all items, within which items tend to finish in order.
+    pub fn strides(&self) -> Result<Vec<Range<u64>>> {
+        match self.is_packed() {
+            true => self.packed().strides(),
+            false => Ok(self.items(None).map(|item| item..item + 1).collect()),
+        }
+    }
+
+    /// The results of some of the first items, up to one that has no outcome, as `rank` has them.
+    pub fn results(&self, items: Range<u64>, rank: u32) -> Vec<Result<Encoded>> {
+        let explained = |(item, outcome): (u64, ItemOutcome)| {
+            outcome?.map_err(|failure| self.explain(item, failure))
+        };
+        items.clone().zip(self.outcomes(items, rank)).map(explained).collect()
+    }
+
+    /// How many ranks a completed item has results from.
+    pub fn ranks(&self, item: u64) -> Result<u32> {
+        if self.is_packed() {
+            return Ok(1);
+        }
+        let view = self.read_unit(item)?;
+        let attempt = view.outcome()?.and_then(|outcome| outcome.attempt);
+        attempt.map_or(Ok(1), |number| Ok(view.unit.read::<Attempt>(number)?.world_size))
+    }
+
+    /// The error for a failed item: the job, the node, the cause, the log and the log's last lines.
+    fn explain(&self, item: u64, failure: Failure) -> Error {
+        let (rank, node) = match self.is_packed() {
+            true => (0, self.packed().describe(item).ok().and_then(|item| Some(item.claim?.node))),
+            false => {
+                let outcome = self.read_unit(item).and_then(|view| view.outcome()).ok().flatten();
+                outcome.map_or((0, None), |outcome| (outcome.rank, outcome.node))
+            }
+        };
+        let mut message = format!("job {}", self.item_id(item));
+        message.extend(self.spec.options.name.iter().map(|name| format!(" ({name})")));
+        message += if failure == Failure::Cancelled { " has no result" } else { " failed" };
+        message.extend(node.iter().map(|node| format!(" on {node}")));
+        message.extend(
+            (self.spec.options.ranks() > 1 && node.is_some()).then(|| format!(" in rank {rank}")),
+        );
+        message += &format!(": {failure}");
+        let stream = if self.spec.options.merge_stderr == Some(true) {
+            Stream::Stdout
+        } else {
+            Stream::Stderr
+        };
+        if let Some((log, part)) = self.log_parts(item, stream, rank).unwrap_or_default().pop()
+            && let Some(lines) = tail::last_lines(&log, part)
+        {
+            message += &format!("\nlog: {}", log.display());
+            message.extend((!lines.is_empty()).then(|| format!("\n{lines}")));
+        }
+        error::failed(failure, printable(&message))
+    }
+
+    pub(super) fn command_of(&self, item: u64) -> Result<Option<Vec<String>>> {
+        if self.spec.shape != Shape::Commands {
+            return Ok(self.spec.command.clone());
+        }
+        let mut inputs = Inputs::open(&self.inputs_path())?;
+        let line: CommandLine =
+            self.spec.input.decode(inputs.get(item)?, &Of("command", self.item_id(item)))?;
+        Ok(Some(line.words()))
+    }
+
+    /// The inputs of at least one item, from `first` on.
+    pub fn inputs(&self, first: u64) -> Result<Vec<Result<Value, error::SentError>>> {
+        let (spec, mut page, mut total) = (&self.spec, Vec::new(), 0);
+        let items = (first..spec.len).take(INPUTS_PER_PAGE);
+        if !matches!(spec.shape, Shape::Map | Shape::Commands) {
+            return Ok(items.map(|_| Ok(spec.command.clone().into())).collect());
+        }
+        let mut inputs = Inputs::open(&self.inputs_path())?;
+        for item in items {
+            let input = inputs.get(item).inspect(|bytes| total += bytes.len());
+            page.push(input.and_then(|bytes| self.show_input(item, bytes)).map_err(Into::into));
+            if total >= BYTES_PER_PAGE {
+                break;
+            }
+        }
+        Ok(page)
+    }
+
+    fn show_input(&self, item: u64, bytes: &[u8]) -> Result<Value> {
+        let (label, what) = (&self.spec.input, Of("input", self.item_id(item)));
+        if self.spec.shape == Shape::Map {
+            return value::decode(label, bytes, &what);
+        }
+        let line: CommandLine = label.decode(bytes, &what)?;
+        let recorded = line.input.as_ref().and_then(|text| serde_json::from_str(text).ok());
+        Ok(recorded.unwrap_or_else(|| line.words().into()))
+    }
+}

@@ -1,0 +1,160 @@
+//! A job's state, from the folder first and the scheduler second.
+
+use std::fmt;
+
+use sendoff_backend::{Phase, Status};
+use sendoff_store::{Result, packed::FinalState};
+use serde::{Deserialize, Serialize};
+
+use super::Observation;
+
+/// Where a job is in its life. The scheduler's own words are in `Job::info`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum State {
+    /// The task has not started, or waits to start again.
+    Pending,
+    /// It will not start until it is released.
+    Held,
+    /// The task has started.
+    Running,
+    /// The scheduler has paused it.
+    Suspended,
+    /// It has a result.
+    Completed,
+    /// It ended without a result.
+    Failed,
+    /// It was cancelled.
+    Cancelled,
+}
+
+impl State {
+    /// Whether the run has ended. Only a restart leaves such a state.
+    pub fn is_finished(self) -> bool {
+        matches!(self, Self::Completed | Self::Failed | Self::Cancelled)
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+#[doc(hidden)]
+impl From<FinalState> for State {
+    fn from(final_state: FinalState) -> Self {
+        match final_state {
+            FinalState::Completed => Self::Completed,
+            FinalState::Failed => Self::Failed,
+            FinalState::Cancelled => Self::Cancelled,
+        }
+    }
+}
+
+/// The state of a unit without an outcome. `started` has the scheduler's count of restarts when an
+/// attempt began that has not been seen to leave; the scheduler's status may be older than that.
+fn derive(started: Option<u32>, status: Option<&Status>, was_held: bool) -> State {
+    let is_newer = |status: &&Status| {
+        started.is_none_or(|started| status.restarts.is_some_and(|now| now > started))
+    };
+    match (
+        started,
+        status.map(|status| status.phase),
+        status.filter(is_newer).map(|status| status.phase),
+    ) {
+        (_, Some(Phase::Suspended), _) => State::Suspended,
+        (_, _, Some(Phase::Held)) => State::Held,
+        (_, _, Some(Phase::Pending)) => State::Pending,
+        (Some(_), ..) => State::Running,
+        (None, None, _) if was_held => State::Held,
+        (None, ..) => State::Pending,
+    }
+}
+
+impl Observation<'_> {
+    pub fn state(&self) -> Result<State> {
+        if let Some(outcome) = self.view.outcome()? {
+            return Ok(FinalState::of(outcome.failure.as_ref()).into());
+        }
+        let started = match self.view.attempt()? {
+            Some(attempt) => {
+                let journal = self.view.journal(attempt.number)?;
+                (journal.end().is_none() || journal.requeue().is_none()).then_some(attempt.restarts)
+            }
+            None => None,
+        };
+        Ok(derive(started, self.status(), self.job.was_held(&self.view)?))
+    }
+
+    pub fn is_running(&self) -> Result<bool> {
+        Ok(matches!(self.state()?, State::Running | State::Suspended))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sendoff_backend::End;
+    use sendoff_testing::{cases, pick};
+
+    use super::*;
+
+    #[test]
+    fn the_folder_outranks_an_older_listing() {
+        let table = [
+            (None, None, false, State::Pending),
+            (None, None, true, State::Held),
+            (None, Some((Phase::Held, 0)), false, State::Held),
+            (None, Some((Phase::Pending, 0)), true, State::Pending),
+            (None, Some((Phase::Active, 0)), true, State::Pending),
+            (Some(0), None, false, State::Running),
+            (Some(0), Some((Phase::Held, 0)), false, State::Running),
+            (Some(1), Some((Phase::Pending, 1)), false, State::Running),
+            (Some(0), Some((Phase::Pending, 1)), false, State::Pending),
+            (Some(0), Some((Phase::Held, 1)), false, State::Held),
+            (Some(0), Some((Phase::Suspended, 0)), false, State::Suspended),
+        ];
+        for (started, said, was_held, expected) in table {
+            let status = said.map(|(phase, n)| Status {
+                phase,
+                state: String::new(),
+                reason: None,
+                restarts: Some(n),
+            });
+            assert_eq!(
+                derive(started, status.as_ref(), was_held),
+                expected,
+                "{started:?} {said:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn only_the_folder_ends_a_job_or_calls_it_running() {
+        let ends =
+            [End::Exited(0), End::Exited(1), End::Cancelled, End::Preempted].map(Phase::Ended);
+        let phases =
+            [&[Phase::Pending, Phase::Held, Phase::Active, Phase::Suspended], &ends[..]].concat();
+        cases(2000, |random| {
+            let counts = [None, Some(0), Some(1), Some(u32::MAX)];
+            let (started, restarts, was_held) =
+                (pick(random, &counts), pick(random, &counts), random.bool());
+            let status = Status {
+                phase: pick(random, &phases),
+                state: String::new(),
+                reason: None,
+                restarts,
+            };
+            let (state, unheard) =
+                (derive(started, Some(&status), was_held), derive(started, None, was_held));
+            assert!(!state.is_finished() && !unheard.is_finished());
+            assert!(state != State::Running || started.is_some());
+            assert_eq!(unheard == State::Running, started.is_some());
+            // A listing from before the attempt began cannot put it back in the queue.
+            if started.is_some() && restarts <= started && status.phase != Phase::Suspended {
+                assert_eq!(state, State::Running);
+            }
+        });
+    }
+}

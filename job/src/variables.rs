@@ -1,0 +1,34 @@
+//! The environment variables that a job gives its commands.
+
+pub const JOB_ID: &str = "SENDOFF_JOB_ID";
+pub const INDEX: &str = "SENDOFF_INDEX";
+pub const ATTEMPT: &str = "SENDOFF_ATTEMPT";
+pub const DIR: &str = "SENDOFF_DIR";
+pub const RESULT: &str = "SENDOFF_RESULT";
+pub const PROGRESS: &str = "SENDOFF_PROGRESS";
+pub const SNAPSHOT: &str = "SENDOFF_SNAPSHOT";
+pub const RANK: &str = "SENDOFF_RANK";
+pub const WORLD_SIZE: &str = "SENDOFF_WORLD_SIZE";
+pub const COMPONENT: &str = "SENDOFF_COMPONENT";
+/// For a prolog, the file that takes the variables it hands on.
+pub const ENV: &str = "SENDOFF_ENV";
+/// For an epilog, how the task ended.
+pub const ENDING: &str = "SENDOFF_ENDING";
+
+/// What torch.distributed reads.
+pub const TORCH: [&str; 7] = [
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "GROUP_RANK",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+];
+
+/// Whether a job that is submitted from another must not inherit the variable.
+pub fn is_set_by_jobs(name: &str) -> bool {
+    [JOB_ID, INDEX, ATTEMPT, DIR, RESULT, PROGRESS, RANK, WORLD_SIZE].contains(&name)
+        || [COMPONENT, ENV, ENDING].contains(&name)
+        || TORCH.contains(&name)
+}
