@@ -10,6 +10,7 @@ mod failure;
 pub mod files;
 pub mod folder;
 pub mod format;
+pub mod frames;
 pub mod id;
 pub mod inputs;
 pub mod job_dir;
