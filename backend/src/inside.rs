@@ -77,6 +77,9 @@ pub enum AllocationState {
     Requeueing(Cause),
     /// The scheduler is ending the job for good.
     Ending(Cause),
+    /// The scheduler is ending the job, and it cannot be told whether for a cancel or a preemption.
+    /// The job must not be requeued from inside. A watcher decides by the state that it ends in.
+    Undecided,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -55,7 +55,9 @@ impl Supervisor<'_> {
         } else {
             self.run_epilogs(&ending);
         }
-        self.note(Entry::End { ending: ending.clone(), usage });
+        if !(self.is_leader() && self.policy.is_undecided(&ending)) {
+            self.note(Entry::End { ending: ending.clone(), usage });
+        }
         if !self.is_leader() {
             return Ok(0);
         }
@@ -118,7 +120,7 @@ impl Supervisor<'_> {
         }
         // When a peer's supervisor is killed, the scheduler signals the rest, and alone knows why.
         let is_fallout = !deference(&own).is_zero() && self.policy.cause() == Some(Cause::Signal);
-        if own != Ending::Completed && !is_fallout {
+        if own != Ending::Completed && !is_fallout && !self.policy.is_undecided(&own) {
             let node = attempt.hosts.get(rank.node_rank as usize).cloned().unwrap_or_default();
             let first_exit = FirstRankExit { rank: rank.rank, node, ending: own.clone() };
             complain(self.unit.claim(attempt.number, &first_exit).map(drop));
@@ -210,6 +212,7 @@ impl Supervisor<'_> {
             let how = match self.current_verdict() {
                 Some(AllocationState::Requeueing(_)) => return true,
                 _ if self.policy.cause() == Some(Cause::Cancelled) => return false,
+                Some(AllocationState::Undecided) => return false,
                 Some(AllocationState::Ending(_)) => Requeue::Rescue,
                 _ => Requeue::IfRunning,
             };
@@ -227,8 +230,7 @@ impl Supervisor<'_> {
         match self.current_verdict() {
             _ if self.policy.cause() == Some(Cause::Cancelled) => return Ok(false),
             Some(AllocationState::Requeueing(_)) => return Ok(true),
-            Some(_) => {}
-            None => {
+            None | Some(AllocationState::Undecided) => {
                 let message = "the scheduler does not say whether the job is cancelled, so a watcher will decide";
                 self.is_requeued = false;
                 return Err(sendoff_store::error::new(
@@ -236,6 +238,7 @@ impl Supervisor<'_> {
                     message,
                 ));
             }
+            Some(_) => {}
         }
         let view = self.look()?;
         if view.submission_number == self.brief.attempt.submission {

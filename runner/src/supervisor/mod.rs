@@ -116,6 +116,7 @@ struct Told {
     stop: bool,
     cut_short: bool,
     cause: Option<Cause>,
+    undecided: bool,
     limit: bool,
 }
 
@@ -334,7 +335,14 @@ impl Supervisor<'_> {
         if self.policy.is_cutting_short() && !std::mem::replace(&mut self.told.cut_short, true) {
             self.order(Order::CutShort);
         }
-        if self.told.cause.replace(cause) != Some(cause) {
+        if self.policy.is_undecided(&Ending::Interrupted(cause)) {
+            if !std::mem::replace(&mut self.told.undecided, true) {
+                self.log(format_args!(
+                    "attempt {} was interrupted by a cancel or a preemption",
+                    self.brief.attempt.number
+                ));
+            }
+        } else if self.told.cause.replace(cause) != Some(cause) {
             if self.policy.verdict() == AllocationState::Ending(Cause::Cancelled)
                 && self.is_leader()
             {

@@ -75,10 +75,12 @@ impl Policy {
                 (Cause::Signal, None)
             }
             News::Signal(Some(verdict)) | News::Answer(verdict) => {
-                (self.verdict, self.is_unexplained) = (verdict, false);
+                (self.verdict, self.is_unexplained) =
+                    (verdict, verdict == AllocationState::Undecided);
                 match verdict {
                     AllocationState::Running if matches!(news, News::Answer(_)) => return,
                     AllocationState::Running => (Cause::Signal, None),
+                    AllocationState::Undecided => (Cause::Signal, Some(TIME_TO_SAVE)),
                     AllocationState::Notice => (Cause::Preempted, None),
                     AllocationState::Requeueing(cause) | AllocationState::Ending(cause) => {
                         (cause, Some(TIME_TO_SAVE))
@@ -98,6 +100,11 @@ impl Policy {
             self.cause = Some(cause);
         }
         self.doom = self.doom.or(patience.map(|patience| (now, patience)));
+    }
+
+    /// True if only a watcher can name the cause of this ending, so that it must not be recorded.
+    pub fn is_undecided(&self, ending: &Ending) -> bool {
+        self.verdict == AllocationState::Undecided && *ending == Ending::Interrupted(Cause::Signal)
     }
 
     /// Whether a command that exits now was cut short, whatever its code.
