@@ -14,7 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use node::{Nodes, slurm};
+pub use node::{Nodes, cluster, slurm};
 use sendoff::{Executor, Options};
 
 /// How long a test waits for anything. A busy cluster is slow, and a passing test never waits it out.

@@ -6,6 +6,7 @@ use std::{
 };
 
 use sendoff::Options;
+use sendoff_lab::{Cluster, Daemon, process::Signal};
 
 use crate::setting;
 
@@ -19,6 +20,11 @@ pub fn slurm(words: &[&str]) -> String {
 
 fn required(name: &str) -> String {
     setting(name).unwrap_or_else(|| panic!("SENDOFF_IT_{name} is not set; use integration/run"))
+}
+
+/// The throwaway cluster that `integration/run` has started.
+pub fn cluster() -> Cluster {
+    Cluster::at(required("CLUSTER")).unwrap()
 }
 
 /// The nodes that are in both partitions, have the feature, and are not lent to a test.
@@ -80,6 +86,23 @@ impl Nodes {
     /// A job that preempts what is on the first node.
     pub fn high(&self) -> Options {
         self.filling(&required("HIGH"))
+    }
+
+    /// The first node's daemon. Only on the throwaway cluster can a test stop and start it.
+    pub fn slurmd(&self) -> Daemon {
+        Daemon::Node(self.0[0].clone())
+    }
+
+    /// Kills the first node's slurmd. Its jobs run on.
+    #[track_caller]
+    pub fn kill_slurmd(&self) {
+        cluster().stop(&self.slurmd(), Signal::SIGKILL).unwrap();
+    }
+
+    /// Starts the first node's slurmd after it was stopped.
+    #[track_caller]
+    pub fn start_slurmd(&self) {
+        cluster().start(&self.slurmd()).unwrap();
     }
 }
 

@@ -1,7 +1,7 @@
 //! Nodes that fail, and memory that runs out.
 
 mod admin {
-    use std::{fs, hint::black_box, path::Path};
+    use std::{fs, hint::black_box};
 
     use anyhow::Result;
     use nix::{
@@ -10,20 +10,18 @@ mod admin {
     };
     use sendoff::{Cause, Failure, Memory, Options, State, task};
     use sendoff_integration::{
-        Bed, Nodes,
+        Bed, Nodes, cluster,
         probe::{Probe, assert_says, echo, failure_of, refusal},
-        setting, slurm, until,
+        slurm, until,
     };
+    use sendoff_lab::Daemon;
 
     /// A node of the throwaway cluster that answers nobody until this is dropped. Its jobs run on.
     struct Outage<'a>(&'a str, Pid);
 
     impl<'a> Outage<'a> {
         fn of(node: &'a str) -> Result<Self> {
-            let file =
-                Path::new(&setting("CLUSTER").unwrap()).join(format!("run/slurmd-{node}.pid"));
-            let outage = Self(node, Pid::from_raw(fs::read_to_string(file)?.trim().parse()?));
-            kill(outage.1, Signal::SIGSTOP)?;
+            let outage = Self(node, cluster().signal(&Daemon::Node(node.into()), Signal::SIGSTOP)?);
             // Drained too, or an answer that it gave just before would return it to service.
             for state in ["State=DRAIN", "State=DOWN"] {
                 slurm(&["scontrol", "update", &format!("NodeName={node}"), state, "Reason=test"]);
@@ -101,15 +99,12 @@ mod admin {
 
         fn a_job_whose_slurmd_dies_before_its_task_starts_is_submitted_again() {
             let (bed, node) = (Bed::new("slurm"), Nodes::take(1));
-            let cluster = setting("CLUSTER").unwrap();
-            let kill_once = format!(
-                "test -e killed || kill -KILL $(cat {cluster}/run/slurmd-{}.pid); touch killed",
-                node.0[0]
-            );
+            let pid_file = cluster().pid_file(&node.slurmd());
+            let kill_once = format!("test -e killed || kill -KILL $(cat {pid_file:?}); touch killed");
             let job = bed.with(node.high().setup(kill_once)).submit(echo(1))?;
             let log = job.paths()?.scheduler_log.unwrap();
             until("srun gives up", || fs::read_to_string(&log).is_ok_and(|log| log.contains("srun: error")));
-            slurm(&[concat!(env!("CARGO_MANIFEST_DIR"), "/cluster"), "start", &cluster, &node.0[0]]);
+            node.start_slurmd();
             assert_eq!(job.result()?, 1);
             assert_ne!(job.paths()?.scheduler_log.unwrap(), log);
             Ok(())

@@ -7,7 +7,7 @@ use sendoff::{Cause, Failure, Job, Options, State, Task, task};
 use sendoff_integration::{
     Bed, Nodes,
     probe::{Probe, failure_of, interruptions},
-    setting, slurm,
+    slurm,
     story::story,
     submitter, until,
 };
@@ -178,15 +178,15 @@ mod admin {
 
         fn resumes_when_the_order_to_kill_is_sent_again_without_its_reason() {
             let (bed, node) = (Bed::new("slurm"), Nodes::take(1));
-            let (probe, cluster) = (Probe::new(&bed, "low"), setting("CLUSTER").unwrap());
+            let probe = Probe::new(&bed, "low");
             let low = bed.with(node.filling("scavenge-nograce")).submit(probe.counter())?;
             probe.await_attempt(1);
             let id = low.scheduler_id()?.unwrap();
 
-            slurm(&["sh", "-c", &format!("kill -KILL $(cat {cluster}/run/slurmd-{}.pid)", node.0[0])]);
+            node.kill_slurmd();
             let high = bed.with(node.high()).command(["true"])?;
             until("it is preempted", || slurm(&["squeue", "-ho%T", "-j", &id]) == "COMPLETING");
-            slurm(&[concat!(env!("CARGO_MANIFEST_DIR"), "/cluster"), "start", &cluster, &node.0[0]]);
+            node.start_slurmd();
 
             until("it comes back or ends", || low.state().unwrap().is_finished() || probe.has_run(2));
             probe.open();

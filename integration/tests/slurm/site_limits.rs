@@ -1,11 +1,12 @@
 //! Arrays that are too large for the site.
 
 mod admin {
-    use std::{process::Command, time::Duration};
+    use std::time::Duration;
 
-    use anyhow::{Result, ensure};
+    use anyhow::Result;
     use sendoff::{Executor, Failure, Handle, Options, State, task};
     use sendoff_integration::{Bed, many::*, slurm, until, until_some};
+    use sendoff_lab::{Description, TemporaryCluster};
 
     #[test]
     #[ignore = "needs Slurm: run integration/run"]
@@ -38,37 +39,15 @@ mod admin {
         Ok(())
     }
 
-    /// A cluster of one test's own, since a full queue would stall all others.
-    struct SmallCluster(tempfile::TempDir);
-
-    impl SmallCluster {
-        fn script(&self, verb: &str) -> Command {
-            let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/cluster"));
-            script.arg(verb).arg(self.0.path().join("cluster"));
-            script
-        }
-
-        fn start(settings: &str) -> Result<Self> {
-            let cluster = Self(tempfile::Builder::new().prefix("sendoff-").tempdir_in("/tmp")?);
-            let mut up = cluster.script("up");
-            ensure!(up.env("EXTRA", settings).env("ACCOUNTING", "0").status()?.success());
-            Ok(cluster)
-        }
-    }
-
-    impl Drop for SmallCluster {
-        fn drop(&mut self) {
-            let _ = self.script("down").status();
-        }
-    }
-
     #[test]
     #[ignore = "needs Slurm: run integration/run"]
     fn at_a_submit_limit_submission_waits_and_goes_on() -> Result<()> {
         // Local, so that this process never asks the wrong cluster about these jobs.
         let bed = Bed::new("local");
-        let cluster = SmallCluster::start("MaxJobCount=8\nMinJobAge=2")?;
-        let conf = cluster.0.path().join("cluster/slurm.conf");
+        // A cluster of its own, since a full queue would stall all other tests.
+        let small = Description::standard().with_setting("MaxJobCount=8");
+        let cluster = TemporaryCluster::start(&small.with_setting("MinJobAge=2"))?;
+        let conf = cluster.slurm_conf();
         let there = bed.with(Options::new().env("SLURM_CONF", conf.to_string_lossy()));
         Ok(there.submit(task!(|_| fill_the_queue()))?.result()?)
     }

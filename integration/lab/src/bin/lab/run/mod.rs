@@ -1,0 +1,53 @@
+//! `integration/run`: builds the tests, provides a scheduler, and runs them or a command beside it.
+
+mod args;
+mod build;
+mod child;
+mod filter;
+mod schedulers;
+mod suite;
+
+use std::{env, ffi::OsString, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use args::{Args, Target, Work};
+use schedulers::Schedulers;
+use sendoff_lab::signals;
+
+use crate::exit::Failed;
+
+pub fn main(words: Vec<OsString>) -> Result<()> {
+    let args = Args::parse(words, |name| env::var_os(name).is_some_and(|value| value == "1"))?;
+    match args.target {
+        Target::Flux => ensure!(child::is_on_path("flux"), "flux is not on the PATH"),
+        Target::Site { .. } => ensure!(child::is_on_path("sbatch"), "sbatch is not on the PATH"),
+        Target::Throwaway { .. } => ensure!(
+            nix::unistd::geteuid().is_root() || child::is_on_path("sudo"),
+            "a throwaway cluster needs root or sudo; see --help for using a site's"
+        ),
+    }
+    let checkout = env::var_os("SENDOFF_IT_CHECKOUT").context("start it with integration/run")?;
+    let checkout = Path::new(&checkout);
+    match &args.work {
+        Work::Command(command) => with_schedulers(checkout, &args, |schedulers| {
+            Ok(Failed::check(child::run(&mut schedulers.users_command(command))?)?)
+        }),
+        Work::Tests { only, filter } => {
+            let built = build::build(checkout, args.kafka, only)?;
+            with_schedulers(checkout, &args, |schedulers| suite::run(schedulers, &built, filter))
+        }
+    }
+}
+
+/// Starts what the arguments ask for, and stops it again however `work` ends.
+fn with_schedulers(
+    checkout: &Path,
+    args: &Args,
+    work: impl FnOnce(&mut Schedulers) -> Result<()>,
+) -> Result<()> {
+    signals::catch()?;
+    let mut schedulers = Schedulers::new(checkout, args)?;
+    let worked = schedulers.start().and_then(|()| work(&mut schedulers));
+    let stopped = schedulers.stop();
+    worked.and(stopped)
+}

@@ -1,0 +1,243 @@
+//! Starts and stops the cluster and the Flux instance of one run, and makes commands that reach them.
+
+use std::{
+    collections::BTreeMap,
+    env,
+    ffi::{OsStr, OsString},
+    fs::{self, Permissions},
+    os::unix::fs::{PermissionsExt, symlink},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result};
+use nix::unistd::{getegid, geteuid};
+use sendoff_lab::{Cluster, Placement, SCRATCH_VARIABLE, is_slurm_variable, process, signals};
+
+use super::{
+    args::{Args, Target},
+    child,
+};
+use crate::exit::{Failed, say};
+
+/// These describe the schedulers of another run, if this one was started inside it.
+const STALE_VARIABLES: [&str; 8] = [
+    "SENDOFF_IT_ACCOUNTING",
+    "SENDOFF_IT_CLUSTER",
+    "SENDOFF_IT_FLUX",
+    "SENDOFF_IT_HIERARCHY",
+    "SENDOFF_IT_KAFKA",
+    "SENDOFF_IT_OOM",
+    SCRATCH_VARIABLE,
+    // With it, the executor `auto` would pick the instance that this runs in.
+    "FLUX_URI",
+];
+
+pub struct Schedulers {
+    pub target: Target,
+    pub checkout: PathBuf,
+    /// This run's folder in `logs/integration`.
+    pub logs: PathBuf,
+    /// The throwaway cluster, once it is up.
+    pub cluster: Option<Cluster>,
+    /// The folder of that cluster, and of those that tests start.
+    pub scratch: Option<PathBuf>,
+    /// This program, which is run again as root for all that needs root.
+    program: PathBuf,
+    /// The whole environment of every command.
+    variables: BTreeMap<OsString, OsString>,
+    is_stopped: bool,
+}
+
+impl Schedulers {
+    pub fn new(checkout: &Path, args: &Args) -> Result<Self> {
+        let began = jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S");
+        let logs = checkout.join(format!("logs/integration/{began}-{}", std::process::id()));
+        fs::create_dir_all(&logs).with_context(|| format!("cannot create {}", logs.display()))?;
+        let is_stale = |name: &OsStr| STALE_VARIABLES.iter().any(|stale| name == *stale);
+        let mut schedulers = Self {
+            target: args.target.clone(),
+            checkout: checkout.to_owned(),
+            logs,
+            cluster: None,
+            scratch: None,
+            program: env::args_os().next().context("this program has no name")?.into(),
+            variables: env::vars_os().filter(|(name, _)| !is_stale(name)).collect(),
+            is_stopped: false,
+        };
+        if args.kafka {
+            schedulers.set("KAFKA", "1");
+        }
+        Ok(schedulers)
+    }
+
+    pub fn set(&mut self, name: &str, value: impl Into<OsString>) {
+        self.variables.insert(name.into(), value.into());
+    }
+
+    /// The variable `SENDOFF_IT_<name>`, as the tests will see it.
+    pub fn setting(&self, name: &str) -> Option<&OsString> {
+        let value = self.variables.get(OsStr::new(&format!("SENDOFF_IT_{name}")));
+        value.filter(|value| !value.is_empty())
+    }
+
+    /// The Debian release whose Slurm is used, unless it is the host's.
+    pub fn release(&self) -> Option<&str> {
+        match &self.target {
+            Target::Throwaway { release, .. } => release.as_deref(),
+            _ => None,
+        }
+    }
+
+    /// A command that runs as the caller, on the host.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.env_clear().envs(&self.variables);
+        command
+    }
+
+    /// A command that runs as root beside the throwaway cluster's Slurm. On a site it is the caller's.
+    pub fn beside_slurm(&self, program: impl AsRef<OsStr>) -> Command {
+        let words = [self.prefix(), vec![program.as_ref().into()]].concat();
+        let mut command = self.command(&words[0]);
+        command.args(&words[1..]);
+        command
+    }
+
+    fn prefix(&self) -> Vec<OsString> {
+        let mut words = Vec::new();
+        if matches!(self.target, Target::Throwaway { .. }) && !geteuid().is_root() {
+            let mut path = OsString::from("PATH=");
+            path.push(env::var_os("PATH").unwrap_or_default());
+            words.extend(["sudo", "--preserve-env", "--set-home", "env"].map(OsString::from));
+            words.push(path);
+        }
+        if let Some(release) = self.release() {
+            words.extend([self.checkout.join("integration/in-debian").into(), release.into()]);
+        }
+        words
+    }
+
+    /// The command of `--exec`. It stays the caller's where it can, since cargo under sudo would
+    /// leave files owned by root.
+    pub fn users_command(&self, words: &[OsString]) -> Command {
+        let mut command = match self.release() {
+            Some(_) => self.beside_slurm(&words[0]),
+            None => self.command(&words[0]),
+        };
+        command.args(&words[1..]).envs(self.setting("FLUX").map(|uri| ("FLUX_URI", uri)));
+        command
+    }
+
+    pub fn start(&mut self) -> Result<()> {
+        let jobs = self.logs.join("jobs");
+        if let Target::Site { placement, folder } = self.target.clone() {
+            return self.use_site(&placement, &folder, &jobs);
+        }
+        fs::create_dir(&jobs)?;
+        self.set("SENDOFF_IT_FOLDER", jobs);
+        match self.target {
+            Target::Throwaway { accounting, .. } => self.start_cluster(accounting),
+            _ => self.flux_uri().map(drop),
+        }
+    }
+
+    fn use_site(&mut self, placement: &Placement, folder: &Path, link: &Path) -> Result<()> {
+        let own = folder.join(self.logs.file_name().unwrap_or_default());
+        fs::create_dir_all(&own).with_context(|| format!("cannot create {}", own.display()))?;
+        let own = own.canonicalize()?;
+        symlink(&own, link)?;
+        self.set("SENDOFF_IT_FOLDER", own);
+        placement.variables().into_iter().for_each(|(name, value)| self.set(&name, value));
+        Ok(())
+    }
+
+    fn start_cluster(&mut self, accounting: bool) -> Result<()> {
+        self.variables.retain(|name, _| !is_slurm_variable(name));
+        if accounting {
+            self.set("ACCOUNTING", "1");
+        }
+        // No signal is passed on to this, since apt must not be left halfway.
+        Failed::check(self.beside_slurm(&self.program).args(["cluster", "install"]).status()?)?;
+        signals::check()?;
+
+        // Not in the checkout, whose path may be too long for a socket or closed to other users.
+        let scratch = tempfile::Builder::new().prefix("sendoff-").tempdir_in("/tmp")?.keep();
+        self.scratch = Some(scratch.clone());
+        fs::set_permissions(&scratch, Permissions::from_mode(0o755))?;
+        self.set(SCRATCH_VARIABLE, &scratch);
+        let dir = scratch.join("cluster");
+        Failed::check(child::run(
+            self.beside_slurm(&self.program).args(["cluster", "up"]).arg(&dir),
+        )?)?;
+        let cluster = Cluster::at(dir)?;
+        cluster.variables()?.into_iter().for_each(|(name, value)| self.set(&name, value));
+        self.cluster = Some(cluster);
+        Ok(())
+    }
+
+    /// The address of this run's Flux instance, which is started if it does not run yet.
+    pub fn flux_uri(&mut self) -> Result<OsString> {
+        if let Some(uri) = self.setting("FLUX") {
+            return Ok(uri.clone());
+        }
+        let mut up = self.command(self.checkout.join("integration/flux-instance"));
+        up.arg("up").arg(self.logs.join("flux")).stderr(Stdio::inherit());
+        let uri = process::output(&mut up).map_err(|_| Failed(1))?;
+        self.set("SENDOFF_IT_FLUX", &uri);
+        Ok(uri.into())
+    }
+
+    /// Stops all that was started, and keeps its logs. One step's failure does not skip the others.
+    pub fn stop(&mut self) -> Result<()> {
+        self.is_stopped = true;
+        let mut is_clean = true;
+        let flux = self.logs.join("flux");
+        if fs::metadata(flux.join("uri")).is_ok_and(|uri| uri.len() > 0) {
+            let script = self.checkout.join("integration/flux-instance");
+            is_clean &= self.despite_signals(Vec::new(), &[&script, &"down", &flux]);
+        }
+        if let Some(scratch) = &self.scratch {
+            let entries = fs::read_dir(scratch).into_iter().flatten().flatten();
+            for cluster in entries.filter_map(|entry| Cluster::at(entry.path()).ok()) {
+                is_clean &= self.stop_cluster(&cluster);
+            }
+            if !geteuid().is_root() {
+                let owner = format!("{}:{}", geteuid(), getegid());
+                self.despite_signals(self.prefix(), &[&"chown", &"-hR", &owner, &self.logs]);
+            }
+            self.despite_signals(self.prefix(), &[&"rm", &"-rf", scratch]);
+        }
+        say(format_args!("Logs: {}", self.logs.display()));
+        if is_clean { Ok(()) } else { Err(Failed(1).into()) }
+    }
+
+    fn stop_cluster(&self, cluster: &Cluster) -> bool {
+        let as_root = |words: &[&dyn AsRef<OsStr>]| self.despite_signals(self.prefix(), words);
+        let is_down = as_root(&[&self.program, &"cluster", &"down", &cluster.dir()]);
+        let kept = self.logs.join(cluster.dir().file_name().unwrap_or_default());
+        as_root(&[&"cp", &"-r", &cluster.dir().join("log"), &kept]);
+        for path in [cluster.slurm_conf(), cluster.dir().join("home")] {
+            if path.exists() {
+                as_root(&[&"cp", &"-r", &path, &kept]);
+            }
+        }
+        is_down
+    }
+
+    /// Runs a step of stopping, and says whether it succeeded. A second Ctrl-C must not end it.
+    fn despite_signals(&self, prefix: Vec<OsString>, words: &[&dyn AsRef<OsStr>]) -> bool {
+        let mut command = self.command("env");
+        command.arg("--ignore-signal=INT,QUIT,TERM,HUP,PIPE").args(prefix).args(words);
+        command.current_dir(&self.checkout).status().is_ok_and(|status| status.success())
+    }
+}
+
+/// This covers a panic.
+impl Drop for Schedulers {
+    fn drop(&mut self) {
+        if !self.is_stopped {
+            let _ = self.stop();
+        }
+    }
+}
