@@ -1,4 +1,4 @@
-//! The end of a log, fit for an error message.
+//! Reading the end of a log.
 
 use std::{fs::File, ops::Range, os::unix::fs::FileExt, path::Path};
 
@@ -7,14 +7,19 @@ use crate::notice::printable;
 const LINES: usize = 15;
 const BYTES: u64 = 4096;
 
-/// The last lines within `part` of a file, or `None` if it cannot be read.
-pub fn last_lines(path: &Path, part: Range<u64>) -> Option<String> {
+/// The last `most` bytes within `part` of a file, or `None` if it cannot be read.
+pub fn last_bytes(path: &Path, part: Range<u64>, most: u64) -> Option<String> {
     let file = File::open(path).ok()?;
     let end = part.end.min(file.metadata().ok()?.len());
-    let start = part.start.max(end.saturating_sub(BYTES)).min(end);
+    let start = part.start.max(end.saturating_sub(most)).min(end);
     let mut bytes = vec![0; (end - start) as usize];
     file.read_exact_at(&mut bytes, start).ok()?;
-    let text = String::from_utf8_lossy(&bytes);
+    Some(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// The last lines within `part` of a file, fit for an error message.
+pub fn last_lines(path: &Path, part: Range<u64>) -> Option<String> {
+    let text = last_bytes(path, part, BYTES)?;
     let lines: Vec<&str> = text.trim_end().lines().collect();
     Some(printable(&lines[lines.len().saturating_sub(LINES)..].join("\n")))
 }
