@@ -1,21 +1,35 @@
-//! Whether a run goes on after an attempt that gave no result.
+//! Whether a job, a worker, a packed item or a pool's call runs again after an attempt without a result.
 
 use sendoff_backend::Settings;
 use sendoff_store::{
     Cause, Failure, Result,
     journal::{Ending, Entry},
-    packed::FailedAttempt,
     unit::{Attempt, RequeueRequest},
 };
 
 use super::{StoredJob, UnitView};
 
 /// A task that takes its node or its worker down must not do so for ever.
-const MAX_UNEXPLAINED_DEATHS: u32 = 5;
-/// Nor may one whose every attempt brings a SIGTERM on itself.
-const MAX_UNEXPLAINED_SIGNALS: u32 = 20;
+const MAX_DEATHS: u32 = 5;
+/// A call runs alone after its first death, so the later ones are its own doing.
+const MAX_CALL_DEATHS: u32 = 2;
+/// A task whose every attempt brings a SIGTERM on itself must not run for ever either.
+const MAX_SIGNALS: u32 = 20;
+/// After so many signals, the task itself may be their cause.
+const SUSPICIOUS_SIGNALS: u32 = 5;
 
-/// How a run's earlier attempts ended.
+/// What is being retried. Each kind has its own limits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RetrySubject {
+    /// A job or an item. After a time limit it runs again only if it can make progress.
+    Task { is_resumable: bool },
+    /// A packed map's worker, which is replaced after a crash whatever `retries` says.
+    Worker,
+    /// A pool's call. A stop of its worker counts as a signal, and a death as a node failure.
+    Call,
+}
+
+/// Counts how the earlier attempts ended.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RetryBudget {
     timeouts: u32,
@@ -34,53 +48,71 @@ pub enum NextStep {
 }
 
 impl RetryBudget {
-    /// An attempt of which nothing was recorded died with its node.
-    fn add(&mut self, ending: Option<&Ending>, settings: &Settings) {
-        match ending {
-            Some(ending) if is_chosen_exit(ending, settings).is_some() => self.chosen_exits += 1,
-            Some(Ending::Failed(_)) => self.failures += 1,
-            Some(Ending::Interrupted(Cause::TimeLimit | Cause::Yielded)) => self.timeouts += 1,
-            Some(Ending::Interrupted(Cause::Preempted)) => self.preemptions += 1,
-            Some(Ending::Interrupted(Cause::NodeFailure)) | None => self.deaths += 1,
-            Some(Ending::Interrupted(Cause::Signal)) => self.signals += 1,
-            Some(_) => {}
-        }
-    }
-
-    pub fn of_item(failed_attempts: &[FailedAttempt], settings: &Settings) -> Self {
-        let mut spent = Self::default();
-        failed_attempts
-            .iter()
-            .for_each(|failed_attempt| spent.add(Some(&failed_attempt.into()), settings));
-        spent
-    }
-
-    pub fn next(self, ending: &Ending, resumable: bool, settings: &Settings) -> NextStep {
-        let may_requeue =
-            settings.max_requeues.is_none_or(|most| self.preemptions + self.deaths < most);
-        let (again, failure) = match ending {
-            Ending::Completed => return NextStep::Finish(None),
-            Ending::Failed(failure) if is_chosen_exit(ending, settings).is_some() => {
-                (self.chosen_exits < settings.exit_requeues_allowed(), failure.clone())
+    /// Counts an attempt that ended in this way, and says what follows it.
+    pub fn spend(
+        &mut self,
+        ending: &Ending,
+        subject: RetrySubject,
+        settings: &Settings,
+    ) -> NextStep {
+        use RetrySubject::{Call, Task, Worker};
+        // Preemptions and deaths share `max_requeues`.
+        let requeues = settings.max_requeues.unwrap_or(u32::MAX);
+        let (count, allowed, failure) = match (ending, subject) {
+            (Ending::Completed, _) => return NextStep::Finish(None),
+            (Ending::Failed(failure), Task { .. } | Worker)
+                if is_chosen_exit(ending, settings).is_some() =>
+            {
+                (&mut self.chosen_exits, settings.exit_requeues_allowed(), failure.clone())
             }
-            Ending::Failed(failure) => {
-                (self.failures < settings.retries.unwrap_or(0), failure.clone())
+            (Ending::Failed(failure), Worker) if !matches!(failure, Failure::Launch { .. }) => {
+                (&mut self.failures, MAX_DEATHS, failure.clone())
             }
-            Ending::Interrupted(Cause::Cancelled) => (false, Failure::Cancelled),
-            Ending::Interrupted(cause @ (Cause::TimeLimit | Cause::Yielded)) => {
-                let can_go_on = resumable || *cause == Cause::Yielded;
-                (can_go_on && self.timeouts < settings.timeouts_allowed(), Failure::TimedOut)
+            (Ending::Failed(failure), _) => {
+                (&mut self.failures, settings.retries.unwrap_or(0), failure.clone())
             }
-            Ending::Interrupted(Cause::Preempted) => (may_requeue, Failure::Preempted),
-            Ending::Interrupted(Cause::NodeFailure) => {
-                (may_requeue && self.deaths < MAX_UNEXPLAINED_DEATHS, Failure::NodeFailure)
-            }
-            Ending::Interrupted(Cause::Signal) => {
-                (self.signals < MAX_UNEXPLAINED_SIGNALS, Failure::Signal { signal: 15 })
-            }
-            Ending::Interrupted(_) => return NextStep::Again,
+            (Ending::Interrupted(cause), _) => match (cause, subject) {
+                (Cause::TimeLimit, Task { is_resumable: false }) => {
+                    (&mut self.timeouts, 0, Failure::TimedOut)
+                }
+                (Cause::TimeLimit | Cause::Yielded, _) => {
+                    (&mut self.timeouts, settings.timeouts_allowed(), Failure::TimedOut)
+                }
+                (Cause::NodeFailure, Call) => {
+                    let message = format!(
+                        "{} workers died while they ran it; it may use more memory than they have",
+                        MAX_CALL_DEATHS + 1
+                    );
+                    (&mut self.deaths, MAX_CALL_DEATHS, Failure::Lost { message })
+                }
+                (_, Call) => (
+                    &mut self.signals,
+                    settings.max_requeues.unwrap_or(MAX_SIGNALS),
+                    Failure::Preempted,
+                ),
+                (Cause::NodeFailure, _) => {
+                    let allowed = requeues.saturating_sub(self.preemptions).min(MAX_DEATHS);
+                    (&mut self.deaths, allowed, Failure::NodeFailure)
+                }
+                (Cause::Preempted, _) => (
+                    &mut self.preemptions,
+                    requeues.saturating_sub(self.deaths),
+                    Failure::Preempted,
+                ),
+                (Cause::Signal, _) => {
+                    (&mut self.signals, MAX_SIGNALS, Failure::Signal { signal: 15 })
+                }
+                (Cause::Cancelled, _) => return NextStep::Finish(Some(Failure::Cancelled)),
+                _ => return NextStep::Again,
+            },
         };
-        if again { NextStep::Again } else { NextStep::Finish(Some(failure)) }
+        *count = count.saturating_add(1);
+        if *count <= allowed { NextStep::Again } else { NextStep::Finish(Some(failure)) }
+    }
+
+    /// True if the task may be what brings its workers down, so that it should run alone.
+    pub fn is_suspect(&self) -> bool {
+        self.deaths > 0 || self.signals >= SUSPICIOUS_SIGNALS
     }
 }
 
@@ -110,29 +142,34 @@ impl StoredJob {
         if let Some(marker) = view.stop_marker().filter(|_| *ending != Ending::Completed) {
             return Ok(NextStep::Finish(Some(marker.into())));
         }
-        // A worker's items have budgets of their own, so it is only charged for attempts in vain.
-        let has_progressed = |attempt| {
-            Result::<_>::Ok(self.is_packed() && view.journal(attempt)?.has(&Entry::Progress))
+        let (mut settings, mut budget) = (self.settings(view)?, RetryBudget::default());
+        let is_resumable = settings.is_resumable() || view.listing.is_resumable();
+        let subject = if self.is_packed() {
+            RetrySubject::Worker
+        } else {
+            RetrySubject::Task { is_resumable }
         };
-        let mut settings = self.settings(view)?;
-        let mut spent = RetryBudget::default();
+        // A worker's items have budgets of their own, so only its attempts without progress count.
+        let has_progressed = |attempt| {
+            Result::<_>::Ok(
+                subject == RetrySubject::Worker && view.journal(attempt)?.has(&Entry::Progress),
+            )
+        };
         if has_progressed(attempt)? {
             (settings.max_timeouts, settings.max_requeues) = (Some(1), None);
-        } else {
-            for earlier in (1..attempt).rev() {
-                if view.unit.read::<Attempt>(earlier)?.run != view.submission.run
-                    || has_progressed(earlier)?
-                {
-                    break;
-                }
-                spent.add(view.ending(earlier)?.as_ref(), &settings);
+            return Ok(budget.spend(ending, subject, &settings));
+        }
+        for earlier in (1..attempt).rev() {
+            if view.unit.read::<Attempt>(earlier)?.run != view.submission.run
+                || has_progressed(earlier)?
+            {
+                break;
             }
+            // An attempt of which nothing was recorded died with its node.
+            let ending = view.ending(earlier)?.unwrap_or(Ending::Interrupted(Cause::NodeFailure));
+            budget.spend(&ending, subject, &settings);
         }
-        if self.is_packed() && !matches!(ending, Ending::Failed(Failure::Launch { .. })) {
-            settings.retries = Some(MAX_UNEXPLAINED_DEATHS);
-        }
-        let resumable = self.is_packed() || settings.is_resumable() || view.listing.is_resumable();
-        Ok(spent.next(ending, resumable, &settings))
+        Ok(budget.spend(ending, subject, &settings))
     }
 }
 
@@ -142,14 +179,30 @@ mod tests {
 
     /// How many attempts a run gets if each ends in the same way, and how it ends; at most 100.
     fn run(ending: Ending, resumable: bool, settings: Settings) -> (u32, Option<Failure>) {
-        let mut spent = RetryBudget::default();
+        run_as(RetrySubject::Task { is_resumable: resumable }, ending, settings)
+    }
+
+    fn run_as(subject: RetrySubject, ending: Ending, settings: Settings) -> (u32, Option<Failure>) {
+        let mut budget = RetryBudget::default();
         for attempt in 1..100 {
-            match spent.next(&ending, resumable, &settings) {
-                NextStep::Again => spent.add(Some(&ending), &settings),
-                NextStep::Finish(failure) => return (attempt, failure),
+            if let NextStep::Finish(failure) = budget.spend(&ending, subject, &settings) {
+                return (attempt, failure);
             }
         }
         (100, None)
+    }
+
+    #[test]
+    fn a_call_has_the_limits_of_a_pool() {
+        let (plain, stop) = (Settings::default, Ending::Interrupted);
+        let run = |ending, settings| run_as(RetrySubject::Call, ending, settings);
+        assert_eq!(run(stop(Cause::TimeLimit), plain()), (4, Some(Failure::TimedOut)));
+        assert_eq!(run(stop(Cause::Signal), plain()), (21, Some(Failure::Preempted)));
+
+        let limited = || Settings { max_requeues: Some(1), hold_on_exit: Some(vec![1]), ..plain() };
+        assert_eq!(run(stop(Cause::Signal), limited()), (2, Some(Failure::Preempted)));
+        assert_eq!(run(stop(Cause::NodeFailure), limited()).0, 3);
+        assert_eq!(run(Ending::Failed(Failure::Exit { code: 1 }), limited()).0, 1);
     }
 
     #[test]

@@ -52,7 +52,7 @@ use serde::{Deserialize, Serialize};
 
 pub use background::Background;
 pub use batch::{Batch, SchedulerJob};
-pub use budget::{NextStep, RetryBudget};
+pub use budget::{NextStep, RetryBudget, RetrySubject};
 pub use contents::{Contents, Work, WriteClosure};
 pub use counts::Counts;
 pub use create::NewJob;

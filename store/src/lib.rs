@@ -18,6 +18,7 @@ pub mod journal;
 pub mod local_queue;
 pub mod notice;
 pub mod packed;
+pub mod pool;
 pub mod process;
 mod records;
 pub mod sealed;

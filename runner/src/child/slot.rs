@@ -41,11 +41,10 @@ pub(crate) fn settle(
     settings: &Settings,
 ) -> Result<bool> {
     // An item may have begun late in its worker's time, so it gets more whether or not it saves.
-    match RetryBudget::of_item(earlier, settings).next(
-        &Ending::from(&failed_attempt),
-        true,
-        settings,
-    ) {
+    let (subject, mut budget) =
+        (sendoff_job::RetrySubject::Task { is_resumable: true }, RetryBudget::default());
+    earlier.iter().for_each(|earlier| _ = budget.spend(&earlier.into(), subject, settings));
+    match budget.spend(&Ending::from(&failed_attempt), subject, settings) {
         NextStep::Again => writer.failed_attempt(place, &failed_attempt).map(|()| true),
         NextStep::Finish(failure) => {
             writer.failure(place, &failure.unwrap_or(Failure::Cancelled)).map(|()| false)

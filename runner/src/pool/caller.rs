@@ -26,7 +26,7 @@ use super::{
     ROLE,
     calling::{Brief, SIGNAL_LAG, Word},
     frames::{Frames, read_some},
-    wire::{Blob, Call, Order, Outcome, Report},
+    wire::{Blob, CallOutcome, CallSpec, FromWorker, ToWorker},
 };
 use crate::supervisor::memory::OomCounter;
 
@@ -90,22 +90,22 @@ impl Caller {
         self.is_reaped && !self.is_busy()
     }
 
-    pub fn run(&mut self, calls: Vec<Call>, maps: &HashMap<u64, Blob>) {
+    pub fn run(&mut self, calls: Vec<CallSpec>, maps: &HashMap<u64, Blob>) {
         for map in calls.iter().filter_map(|call| call.map) {
             if self.maps.insert(map)
                 && let Some(task) = maps.get(&map)
             {
-                self.order(&Order::Define(map, task.clone()));
+                self.order(&ToWorker::Define(map, task.clone()));
             }
         }
         self.calls.extend(calls.iter().map(|call| call.id));
         self.cancelled.clear();
-        self.order(&Order::Run { gpus: 0, calls });
+        self.order(&ToWorker::Run { gpus: 0, calls });
     }
 
     pub fn forget(&mut self, map: u64) {
         if self.maps.remove(&map) {
-            self.order(&Order::Forget(map));
+            self.order(&ToWorker::Forget(map));
         }
     }
 
@@ -113,7 +113,7 @@ impl Caller {
         self.cancelled.extend(self.calls.contains(&call).then_some(call));
     }
 
-    fn order(&mut self, order: &Order) {
+    fn order(&mut self, order: &ToWorker) {
         if self.outgoing.push(order).is_err() {
             self.kill();
         }
@@ -151,11 +151,15 @@ impl Caller {
     }
 
     /// Reads once, and says whether there was anything.
-    pub fn listen(&mut self, scratch: &mut [u8], reports: &mut Vec<Report>) -> bool {
+    pub fn listen(&mut self, scratch: &mut [u8], reports: &mut Vec<FromWorker>) -> bool {
         self.try_listen(scratch, reports).inspect_err(|_| self.kill()).unwrap_or(false)
     }
 
-    fn try_listen(&mut self, scratch: &mut [u8], reports: &mut Vec<Report>) -> io::Result<bool> {
+    fn try_listen(
+        &mut self,
+        scratch: &mut [u8],
+        reports: &mut Vec<FromWorker>,
+    ) -> io::Result<bool> {
         let bytes = read_some(&self.socket, scratch)?;
         self.incoming.buffer().extend(bytes);
         while let Some(word) = self.incoming.pop()? {
@@ -164,21 +168,21 @@ impl Caller {
                 Word::Returned(count) => self.hand_back(count, reports),
                 Word::Ended(outcome, micros) => {
                     // It would go on telling every later call to stop.
-                    if matches!(outcome, Outcome::Interrupted(Cause::Signal)) {
+                    if matches!(outcome, CallOutcome::Interrupted(Cause::Signal)) {
                         self.kill();
                     }
                     self.panic = None;
                     let call = self.calls.pop_front();
-                    reports.extend(call.map(|call| Report::Ended(call, outcome, micros)));
+                    reports.extend(call.map(|call| FromWorker::Ended(call, outcome, micros)));
                 }
             }
         }
         Ok(!bytes.is_empty())
     }
 
-    fn hand_back(&mut self, count: usize, reports: &mut Vec<Report>) {
+    fn hand_back(&mut self, count: usize, reports: &mut Vec<FromWorker>) {
         let kept = self.calls.len().saturating_sub(count);
-        reports.extend(self.calls.drain(kept..).next().map(Report::Returned));
+        reports.extend(self.calls.drain(kept..).next().map(FromWorker::Returned));
     }
 
     /// Kills a cancelled call once that can hurt no other: the rest of a batch is soon handed back.
@@ -189,17 +193,17 @@ impl Caller {
     }
 
     /// If the process has died, ends the call that it was running.
-    pub fn reap(&mut self, scratch: &mut [u8], reports: &mut Vec<Report>, is_stopping: bool) {
+    pub fn reap(&mut self, scratch: &mut [u8], reports: &mut Vec<FromWorker>, is_stopping: bool) {
         let Ok(Some(status)) = self.process.try_wait() else { return };
         self.is_reaped = true;
         self.kill();
         while self.listen(scratch, reports) {}
         let Some(&call) = self.calls.front() else { return };
-        let failed = |failure: Failure| Outcome::Failed(failure.into(), String::new());
+        let failed = |failure: Failure| CallOutcome::Failed(failure.into(), String::new());
         let signal = status.signal().and_then(|signal| Signal::try_from(signal).ok());
         let outcome = match (signal, &self.panic) {
             _ if self.cancelled.contains(&call) => failed(Failure::Cancelled),
-            _ if is_stopping => Outcome::Interrupted(Cause::Signal),
+            _ if is_stopping => CallOutcome::Interrupted(Cause::Signal),
             _ if self.killed.is_some_and(|when| when.elapsed() < SIGNAL_LAG) => return,
             (Some(Signal::SIGABRT), Some(panic)) => failed(panic.clone()),
             (Some(Signal::SIGKILL), _) if self.oom_kills.has_risen() => {
@@ -212,7 +216,7 @@ impl Caller {
         };
         self.hand_back(self.calls.len() - 1, reports);
         self.calls.clear();
-        reports.push(Report::Ended(call, outcome, u64::MAX));
+        reports.push(FromWorker::Ended(call, outcome, u64::MAX));
     }
 }
 

@@ -31,7 +31,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use super::{
     channel::SCRATCH_BYTES,
     frames::{Frames, MAX_VALUE_BYTES, read_some},
-    wire::{Blob, Call, Order, Outcome},
+    wire::{Blob, CallOutcome, CallSpec, ToWorker},
 };
 use crate::{
     Context,
@@ -60,7 +60,7 @@ pub(super) struct Brief {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Word {
-    Ended(Outcome, u64),
+    Ended(CallOutcome, u64),
     /// So many calls at the end of the batch will not start.
     Returned(usize),
     /// If the process now aborts, this is why.
@@ -71,7 +71,7 @@ pub(super) enum Word {
 struct Desk {
     socket: UnixStream,
     outgoing: Frames,
-    waiting: VecDeque<Call>,
+    waiting: VecDeque<CallSpec>,
     batch_began: Instant,
 }
 
@@ -145,9 +145,9 @@ pub(crate) fn main() -> Result<i32> {
     let mut runner = Runner { context, label, tasks: HashMap::new(), bodies: HashMap::new() };
     while let Ok(order) = inbox.next() {
         match order {
-            Order::Define(map, task) => drop(runner.tasks.insert(map, task)),
-            Order::Forget(map) => drop((runner.tasks.remove(&map), runner.bodies.remove(&map))),
-            Order::Run { calls, .. } => runner.run_batch(calls.into(), &desk, timer.thread()),
+            ToWorker::Define(map, task) => drop(runner.tasks.insert(map, task)),
+            ToWorker::Forget(map) => drop((runner.tasks.remove(&map), runner.bodies.remove(&map))),
+            ToWorker::Run { calls, .. } => runner.run_batch(calls.into(), &desk, timer.thread()),
             _ => {}
         }
     }
@@ -180,7 +180,12 @@ struct Runner {
 }
 
 impl Runner {
-    fn run_batch(&mut self, mut calls: VecDeque<Call>, desk: &Mutex<Desk>, timer: &thread::Thread) {
+    fn run_batch(
+        &mut self,
+        mut calls: VecDeque<CallSpec>,
+        desk: &Mutex<Desk>,
+        timer: &thread::Thread,
+    ) {
         let mut next = calls.pop_front();
         if !calls.is_empty() {
             let mut desk = lock(desk);
@@ -192,7 +197,7 @@ impl Runner {
             let outcome = self.run(&call, began);
             let _ = io::stdout().flush();
             let mut desk = lock(desk);
-            if matches!(outcome, Outcome::Interrupted(_)) {
+            if matches!(outcome, CallOutcome::Interrupted(_)) {
                 desk.hand_back();
             }
             desk.say(&Word::Ended(outcome, began.elapsed().as_micros() as u64));
@@ -200,9 +205,9 @@ impl Runner {
         }
     }
 
-    fn run(&mut self, call: &Call, began: Instant) -> Outcome {
+    fn run(&mut self, call: &CallSpec, began: Instant) -> CallOutcome {
         if self.context.interrupted() {
-            return Outcome::Interrupted(Cause::Signal);
+            return CallOutcome::Interrupted(Cause::Signal);
         }
         (self.context.index, self.context.attempt) = (call.id, call.attempt);
         let mut value = Vec::new();
@@ -213,7 +218,7 @@ impl Runner {
         let lag = || if began.elapsed() > SIGNAL_LAG { SIGNAL_LAG } else { Duration::ZERO };
         let failure = match ending {
             Ending::Completed if value.len() <= MAX_VALUE_BYTES => {
-                return Outcome::Value(value.into());
+                return CallOutcome::Value(value.into());
             }
             Ending::Completed => Failure::Task {
                 chain: vec![format!(
@@ -222,15 +227,15 @@ impl Runner {
                 )],
             },
             _ if wait_for(lag(), || self.context.interrupted()) => {
-                return Outcome::Interrupted(Cause::Signal);
+                return CallOutcome::Interrupted(Cause::Signal);
             }
-            Ending::Interrupted(cause) => return Outcome::Interrupted(cause),
+            Ending::Interrupted(cause) => return CallOutcome::Interrupted(cause),
             Ending::Failed(failure) => failure,
         };
-        Outcome::Failed(failure.into(), String::new())
+        CallOutcome::Failed(failure.into(), String::new())
     }
 
-    fn enter(&mut self, call: &Call, delivery: Delivery) -> Result<Ending> {
+    fn enter(&mut self, call: &CallSpec, delivery: Delivery) -> Result<Ending> {
         let load = |mut task: &[u8]| Code::read(&mut task)?.enter(&self.label, &mut task);
         let Some(map) = call.map else {
             return Ok(ending_of(load(&call.bytes)?(&self.context, &[], delivery)));

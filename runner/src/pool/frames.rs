@@ -101,7 +101,7 @@ mod tests {
     use sendoff_store::{Cause, Failure};
 
     use super::*;
-    use crate::pool::wire::{Call, Hello, Order, Outcome, Report};
+    use crate::pool::wire::{CallOutcome, CallSpec, FromWorker, Hello, ToWorker};
 
     #[test]
     fn messages_survive_being_cut_anywhere() {
@@ -147,15 +147,20 @@ mod tests {
 
     #[test]
     fn fuzz_the_orders() {
-        let call = Call { id: 7, attempt: 1, map: Some(2), bytes: vec![1, 2, 3].into() };
-        let run = Order::Run { gpus: 1, calls: vec![call; 2] };
-        fuzz_as(&[run, Order::Define(2, vec![9; 40].into()), Order::Cancel(7), Order::Beat]);
+        let call = CallSpec { id: 7, attempt: 1, map: Some(2), bytes: vec![1, 2, 3].into() };
+        let run = ToWorker::Run { gpus: 1, calls: vec![call; 2] };
+        fuzz_as(&[
+            run,
+            ToWorker::Define(2, vec![9; 40].into()),
+            ToWorker::Cancel(7),
+            ToWorker::Heartbeat,
+        ]);
     }
 
     #[test]
     fn fuzz_the_reports() {
         let hello = Hello {
-            ticket: 1,
+            worker_id: 1,
             job: sendoff_store::id::generate(),
             node: "n1".into(),
             log: "/logs/1.log".into(),
@@ -166,10 +171,10 @@ mod tests {
         };
         let failure = Failure::Task { chain: vec!["outer".into(), "inner".into()] };
         fuzz_as(&[
-            Report::Hello(hello.into()),
-            Report::Ended(7, Outcome::Value(vec![1; 20].into()), 300),
-            Report::Ended(7, Outcome::Failed(failure.into(), "its log".into()), 300),
-            Report::Stopping(Cause::Preempted),
+            FromWorker::Hello(hello.into()),
+            FromWorker::Ended(7, CallOutcome::Value(vec![1; 20].into()), 300),
+            FromWorker::Ended(7, CallOutcome::Failed(failure.into(), "its log".into()), 300),
+            FromWorker::Stopping(Cause::Preempted),
         ]);
     }
 }

@@ -38,7 +38,7 @@ fn provider() -> CryptoProvider {
 
 pub struct Secret {
     pub(super) own: Arc<CertifiedKey>,
-    pub(super) peer: Arc<Pinned>,
+    pub(super) peer: Arc<PinnedKey>,
 }
 
 impl Secret {
@@ -59,7 +59,7 @@ impl Secret {
         let public = CertificateDer::from(public.to_vec());
         let algorithms = provider().signature_verification_algorithms;
         let own = Arc::new(CertifiedKey::new(vec![public.clone()], key));
-        Ok(Self { own, peer: Arc::new(Pinned { public, algorithms }) })
+        Ok(Self { own, peer: Arc::new(PinnedKey { public, algorithms }) })
     }
 
     pub fn for_hub(&self) -> Result<Arc<ServerConfig>, rustls::Error> {
@@ -85,12 +85,12 @@ impl Secret {
 
 /// Accepts one public key, from a peer that signs the handshake with it.
 #[derive(Debug)]
-pub(super) struct Pinned {
+pub(super) struct PinnedKey {
     public: CertificateDer<'static>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl Pinned {
+impl PinnedKey {
     fn check(&self, shown: &CertificateDer) -> Result<(), rustls::Error> {
         match *shown == self.public {
             true => Ok(()),
@@ -131,7 +131,7 @@ macro_rules! verify_signatures {
     };
 }
 
-impl ServerCertVerifier for Pinned {
+impl ServerCertVerifier for PinnedKey {
     fn verify_server_cert(
         &self,
         shown: &CertificateDer,
@@ -146,7 +146,7 @@ impl ServerCertVerifier for Pinned {
     verify_signatures!();
 }
 
-impl ClientCertVerifier for Pinned {
+impl ClientCertVerifier for PinnedKey {
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
         &[]
     }

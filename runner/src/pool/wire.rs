@@ -6,10 +6,10 @@ use sendoff_store::{Cause, Failure, JobId};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// How often each side shows that it is alive.
-pub const BEAT: Duration = Duration::from_secs(5);
+pub const HEARTBEAT: Duration = Duration::from_secs(5);
 /// After so many beats of its own without a word from the other, a side takes it for dead. Beats
 /// are counted, and not seconds, so that a side that was itself paused blames nobody.
-pub const SILENT_BEATS: u32 = 12;
+pub const SILENT_HEARTBEATS: u32 = 12;
 
 /// Encoded code or data, which is cheap to keep for another attempt.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -42,7 +42,7 @@ impl<'de> Deserialize<'de> for Blob {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Call {
+pub struct CallSpec {
     pub id: u64,
     pub attempt: u32,
     /// The map whose input `bytes` is. Without one, `bytes` is a whole task.
@@ -52,16 +52,16 @@ pub struct Call {
 
 /// From the hub to a worker. The first three go on to its callers.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Order {
+pub enum ToWorker {
     /// A map's task, before the first of its calls.
     Define(u64, Blob),
     Forget(u64),
     Run {
         gpus: u32,
-        calls: Vec<Call>,
+        calls: Vec<CallSpec>,
     },
     Cancel(u64),
-    Beat,
+    Heartbeat,
     /// The worker has no calls, and will get none.
     Dismiss,
     /// The pool has cancelled the worker's job.
@@ -70,21 +70,21 @@ pub enum Order {
 
 /// From a worker to the hub.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Report {
+pub enum FromWorker {
     Hello(Box<Hello>),
     /// The first call of a batch has ended, after so many microseconds.
-    Ended(u64, Outcome, u64),
+    Ended(u64, CallOutcome, u64),
     /// This call and the rest of its batch have not started, and will not.
     Returned(u64),
     /// The worker wants no more calls, for this reason, and waits to be dismissed.
     Draining(String),
     /// The worker's job is being stopped, which is no fault of its calls.
     Stopping(Cause),
-    Beat,
+    Heartbeat,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Outcome {
+pub enum CallOutcome {
     Value(Blob),
     /// With the last lines of the worker's log.
     Failed(Box<Failure>, String),
@@ -95,7 +95,7 @@ pub enum Outcome {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hello {
     /// The hub's number for the request that the worker answers.
-    pub ticket: u64,
+    pub worker_id: u64,
     pub job: JobId,
     pub node: String,
     pub log: PathBuf,

@@ -20,7 +20,9 @@ use super::{
     calling::Brief,
     channel::{Channel, SCRATCH_BYTES},
     secret::Secret,
-    wire::{BEAT, Blob, Call, Hello, Order, Outcome, Report, SILENT_BEATS},
+    wire::{
+        Blob, CallOutcome, CallSpec, FromWorker, HEARTBEAT, Hello, SILENT_HEARTBEATS, ToWorker,
+    },
 };
 use crate::{Context, role::say};
 
@@ -37,11 +39,10 @@ const NEAR_THE_LIMIT: Duration = Duration::from_secs(2);
 
 /// What a worker's job is given. It is stored in the job folder, so it holds no secret.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Posting {
-    pub ticket: u64,
+pub struct WorkerConfig {
+    pub worker_id: u64,
     pub hub: (String, u16),
-    pub secret: PathBuf,
-    pub calls_dir: PathBuf,
+    pub dir: sendoff_store::pool::PoolDir,
     pub cpus: u32,
     pub gpus: u32,
     pub memory: u64,
@@ -49,30 +50,30 @@ pub struct Posting {
 }
 
 /// Works until it is dismissed, the hub is gone or the job is stopped.
-pub fn run(context: &Context, posting: Posting) -> anyhow::Result<()> {
+pub fn run(context: &Context, config: WorkerConfig) -> anyhow::Result<()> {
     let (now, shared) = (Instant::now(), &context.shared);
     let visible = std::env::var(GPUS_VARIABLE).ok();
     let stream =
         if shared.settings.merge_stderr == Some(true) { Stream::Stdout } else { Stream::Stderr };
     let time_left = context.time_left();
     let hello = Hello {
-        ticket: posting.ticket,
+        worker_id: config.worker_id,
         job: context.job_id(),
         node: context.hosts().first().cloned().unwrap_or_default(),
         log: context.unit().log(stream, 0),
-        cpus: posting.cpus,
-        gpus: devices(visible.as_deref(), posting.gpus).len() as u32,
-        memory: posting.memory,
+        cpus: config.cpus,
+        gpus: devices(visible.as_deref(), config.gpus).len() as u32,
+        memory: config.memory,
         time_left,
     };
     let mut scratch = vec![0; SCRATCH_BYTES];
     let mut worker = Worker {
         context,
-        hub: attach(context, &posting, &hello, &mut scratch)?,
-        gpus: devices(visible.as_deref(), posting.gpus),
+        hub: attach(context, &config, &hello, &mut scratch)?,
+        gpus: devices(visible.as_deref(), config.gpus),
         log: hello.log,
         lead: time_left.map(|left| shared.settings.lead(left)).unwrap_or_default(),
-        posting,
+        config,
         callers: Vec::new(),
         maps: HashMap::new(),
         scratch,
@@ -112,17 +113,18 @@ fn devices(visible: Option<&str>, asked: u32) -> Vec<String> {
 
 fn attach(
     context: &Context,
-    posting: &Posting,
+    config: &WorkerConfig,
     hello: &Hello,
     scratch: &mut [u8],
 ) -> anyhow::Result<Channel> {
     // NFS may hide a new file until its folder has been listed.
-    let _ = posting.secret.parent().map(files::list);
-    let secret = Secret::read(&posting.secret).context("the pool seems to have been closed")?;
-    let (host, port) = &posting.hub;
+    let _ = files::list(config.dir.path());
+    let secret =
+        Secret::read(&config.dir.secret()).context("the pool seems to have been closed")?;
+    let (host, port) = &config.hub;
     let mut greet = |address| -> io::Result<Channel> {
         let mut hub = Channel::dial(address, &secret, DIAL_PATIENCE)?;
-        hub.push(&Report::Hello(hello.clone().into()))?;
+        hub.push(&FromWorker::Hello(hello.clone().into()))?;
         hub.flush()?;
         // The hub answers at once, unless it has dropped this connection among strangers'.
         let _ = poll(&mut [PollFd::new(hub.as_fd(), PollFlags::POLLIN)], 15_000_u16);
@@ -160,7 +162,7 @@ enum Leave {
 
 struct Worker<'a> {
     context: &'a Context,
-    posting: Posting,
+    config: WorkerConfig,
     hub: Channel,
     gpus: Vec<String>,
     log: PathBuf,
@@ -169,7 +171,7 @@ struct Worker<'a> {
     callers: Vec<Caller>,
     maps: HashMap<u64, Blob>,
     scratch: Vec<u8>,
-    reports: Vec<Report>,
+    reports: Vec<FromWorker>,
     ticked: Instant,
     worked: Instant,
     beaten: Instant,
@@ -183,18 +185,18 @@ impl Worker<'_> {
         self.notice_stop()?;
         while let Some(order) = self.hub.pop()? {
             match order {
-                Order::Define(map, task) => drop(self.maps.insert(map, task)),
-                Order::Forget(map) => {
+                ToWorker::Define(map, task) => drop(self.maps.insert(map, task)),
+                ToWorker::Forget(map) => {
                     self.maps.remove(&map);
                     self.callers.iter_mut().for_each(|caller| caller.forget(map));
                 }
-                Order::Run { gpus, calls } => self.start_batch(gpus as usize, calls)?,
-                Order::Cancel(call) => {
+                ToWorker::Run { gpus, calls } => self.start_batch(gpus as usize, calls)?,
+                ToWorker::Cancel(call) => {
                     self.callers.iter_mut().for_each(|caller| caller.cancel(call))
                 }
-                Order::Beat => {}
-                Order::Dismiss => return Ok(Some(Leave::Dismissed)),
-                Order::Closed => return Ok(Some(Leave::Stopped)),
+                ToWorker::Heartbeat => {}
+                ToWorker::Dismiss => return Ok(Some(Leave::Dismissed)),
+                ToWorker::Closed => return Ok(Some(Leave::Stopped)),
             }
         }
         for caller in &mut self.callers {
@@ -242,10 +244,10 @@ impl Worker<'_> {
         self.notice_stop()?;
         for mut report in self.reports.drain(..) {
             match (&mut report, self.stop) {
-                (Report::Ended(_, Outcome::Failed(_, lines), _), _) => {
+                (FromWorker::Ended(_, CallOutcome::Failed(_, lines), _), _) => {
                     *lines = tail::last_lines(&self.log, log_start..u64::MAX).unwrap_or_default();
                 }
-                (Report::Ended(_, Outcome::Interrupted(cause), _), Some((known, _))) => {
+                (FromWorker::Ended(_, CallOutcome::Interrupted(cause), _), Some((known, _))) => {
                     *cause = known
                 }
                 _ => {}
@@ -263,7 +265,7 @@ impl Worker<'_> {
         let cause = if is_late { Cause::TimeLimit } else { Cause::Signal };
         self.stop = Some((cause, Instant::now()));
         self.callers.iter().for_each(Caller::tell_to_stop);
-        self.hub.push(&Report::Stopping(cause))
+        self.hub.push(&FromWorker::Stopping(cause))
     }
 
     fn tick(&mut self) -> io::Result<()> {
@@ -277,25 +279,25 @@ impl Worker<'_> {
             self.worked = self.ticked;
         }
         let is_late = self.context.time_left().is_some_and(|left| left <= self.lead);
-        if !self.is_draining && (is_late || self.worked.elapsed() >= self.posting.max_idle) {
+        if !self.is_draining && (is_late || self.worked.elapsed() >= self.config.max_idle) {
             self.is_draining = true;
             let why = if is_late { "its time limit is near" } else { "it was idle for max_idle" };
-            self.hub.push(&Report::Draining(why.into()))?;
+            self.hub.push(&FromWorker::Draining(why.into()))?;
         }
-        if self.beaten.elapsed() >= BEAT {
+        if self.beaten.elapsed() >= HEARTBEAT {
             (self.beaten, self.silent_beats) = (self.ticked, self.silent_beats + 1);
-            self.hub.push(&Report::Beat)?;
+            self.hub.push(&FromWorker::Heartbeat)?;
         }
-        match self.silent_beats > SILENT_BEATS {
+        match self.silent_beats > SILENT_HEARTBEATS {
             true => Err(io::Error::new(ErrorKind::TimedOut, "it has stopped answering")),
             false => Ok(()),
         }
     }
 
-    fn start_batch(&mut self, gpus: usize, calls: Vec<Call>) -> io::Result<()> {
+    fn start_batch(&mut self, gpus: usize, calls: Vec<CallSpec>) -> io::Result<()> {
         let Some(first) = calls.first().map(|call| call.id) else { return Ok(()) };
         if self.stop.is_some() {
-            return self.hub.push(&Report::Returned(first));
+            return self.hub.push(&FromWorker::Returned(first));
         }
         match self.idle_caller(gpus) {
             Ok(at) => {
@@ -305,9 +307,11 @@ impl Worker<'_> {
             }
             Err(cause) => {
                 let failure = Failure::Launch { message: format!("its process: {cause}") };
-                calls.get(1).map_or(Ok(()), |next| self.hub.push(&Report::Returned(next.id)))?;
-                let outcome = Outcome::Failed(failure.into(), String::new());
-                self.hub.push(&Report::Ended(first, outcome, u64::MAX))
+                calls
+                    .get(1)
+                    .map_or(Ok(()), |next| self.hub.push(&FromWorker::Returned(next.id)))?;
+                let outcome = CallOutcome::Failed(failure.into(), String::new());
+                self.hub.push(&FromWorker::Ended(first, outcome, u64::MAX))
             }
         }
     }
@@ -334,7 +338,7 @@ impl Worker<'_> {
             job: shared.job.spec.id,
             settings: shared.settings.clone(),
             attempt: shared.attempt.clone(),
-            calls_dir: self.posting.calls_dir.clone(),
+            calls_dir: self.config.dir.path().join("calls"),
             time_left: self.context.time_left(),
         };
         self.callers.push(Caller::start(&shared.job.spec.program, &brief, gpus)?);

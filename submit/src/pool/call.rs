@@ -10,14 +10,10 @@ use std::{
 };
 
 use sendoff_job::value;
-use sendoff_runner::pool::wire::Blob;
+use sendoff_pool::{Blob, CallPromise, HubClient, HubRequest};
 use sendoff_store::sealed::Label;
 use serde::de::DeserializeOwned;
 
-use super::{
-    client::{Answer, Client},
-    hub::Request,
-};
 use crate::{Codec, Failure, Result, State};
 
 /// A call in a [`Pool`](crate::Pool), whose result is an `R`.
@@ -25,8 +21,8 @@ use crate::{Codec, Failure, Result, State};
 /// Dropping it does nothing to the call. `call.await` is [`result`](Self::result) under any runtime.
 pub struct Call<R> {
     pub(super) id: u64,
-    pub(super) answer: Answer,
-    pub(super) client: Arc<Client>,
+    pub(super) answer: CallPromise,
+    pub(super) client: Arc<HubClient>,
     pub(super) codec: Codec,
     pub(super) result: PhantomData<fn() -> R>,
 }
@@ -64,7 +60,7 @@ impl<R> Call<R> {
     ///
     /// It returns at once, and [`wait`](Self::wait) returns when the process is gone.
     pub fn cancel(&self) -> Result<()> {
-        self.client.send(Request::Cancel(vec![self.id]));
+        self.client.send(HubRequest::Cancel(vec![self.id]));
         Ok(())
     }
 }
@@ -165,7 +161,7 @@ impl<R> Calls<R> {
     pub fn cancel(&self) -> Result<()> {
         if let Some(first) = self.0.first() {
             let unfinished = self.0.iter().filter(|call| !call.is_finished());
-            first.client.send(Request::Cancel(unfinished.map(Call::id).collect()));
+            first.client.send(HubRequest::Cancel(unfinished.map(Call::id).collect()));
         }
         Ok(())
     }

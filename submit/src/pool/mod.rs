@@ -1,21 +1,16 @@
-//! Warm workers for calls that cannot wait in a queue: a typed skin over [`hub`].
+//! The typed API of a pool. The crate `sendoff_pool` does the work.
 
 mod call;
-mod client;
 mod config;
-pub(crate) mod hub;
-mod needs;
-mod status;
+mod file;
 
 use std::{fmt, marker::PhantomData, sync::Arc};
 
-use client::{Client, Listener};
-use hub::{Hub, Offer, Request};
 use sendoff_backend::Settings;
-use sendoff_runner::{
-    pool::{MAX_VALUE_BYTES, wire::Blob},
-    task::Closure,
+use sendoff_pool::{
+    Blob, Hub, HubClient, HubRequest, MAX_VALUE_BYTES, ResolvedProfile, smallest_covering,
 };
+use sendoff_runner::task::Closure;
 use sendoff_store::{codec, error, sealed::Label};
 use serde::Serialize;
 
@@ -23,8 +18,7 @@ use crate::{Codec, ErrorKind, Executor, MapTask, Result, Task, ssh::Relay};
 
 pub use call::{Call, CallFuture, Calls};
 pub use config::{PoolConfig, WorkerProfile};
-pub use needs::Needs;
-pub use status::{PoolEvent, PoolEventKind, PoolStatus, ProfileStatus, WorkerStatus};
+pub use sendoff_pool::{Needs, PoolEvent, PoolEventKind, PoolStatus, ProfileStatus, WorkerStatus};
 
 /// Warm workers that the scheduler provides on demand, for calls that cannot wait in a queue.
 ///
@@ -48,15 +42,15 @@ pub use status::{PoolEvent, PoolEventKind, PoolStatus, ProfileStatus, WorkerStat
 /// # anyhow::Ok(())
 /// ```
 #[derive(Clone)]
-pub struct Pool(Arc<Inner>);
+pub struct Pool(Arc<OpenPool>);
 
-struct Inner {
-    client: Arc<Client>,
-    offers: Vec<Offer>,
+struct OpenPool {
+    client: Arc<HubClient>,
+    profiles: Vec<ResolvedProfile>,
     codec: Codec,
 }
 
-impl Drop for Inner {
+impl Drop for OpenPool {
     fn drop(&mut self) {
         if let Err(error) = self.client.close() {
             sendoff_store::warn!("{error}");
@@ -71,22 +65,18 @@ impl Pool {
     ///
     /// If a profile is wrong, the folder cannot be written or the address cannot be listened on.
     pub fn new(executor: &Executor, config: PoolConfig) -> Result<Self> {
-        let plan = config.plan(executor)?;
-        let (offers, listener) = (plan.offers.clone(), Arc::new(Listener::default()));
-        let hearer = listener.clone();
-        let hear = move |events| hearer.hear(events);
+        let config = config.resolve(executor)?;
+        let profiles = config.profiles.clone();
         let client = Arc::new(match executor.site() {
-            Some(site) => {
-                let relay = Relay::start(site, plan, hear)?;
-                Client::new(move |request| relay.send(&request), listener)
-            }
-            None => {
-                let hub = Hub::start(plan, hear)?;
-                Client::new(move |request| hub.send(request), listener)
-            }
-        });
+            Some(site) => HubClient::connect(|emit| {
+                Relay::start(site, config, emit).map(|relay| move |request| relay.send(&request))
+            }),
+            None => HubClient::connect(|emit| {
+                Hub::start(config, emit).map(|hub| move |request| hub.send(request))
+            }),
+        }?);
         let codec = Settings::from(executor.options()).codec.unwrap_or_default();
-        Ok(Self(Arc::new(Inner { client, offers, codec })))
+        Ok(Self(Arc::new(OpenPool { client, profiles, codec })))
     }
 
     /// Runs a closure on a worker that has what it needs, and asks the scheduler for one if none is free.
@@ -95,7 +85,7 @@ impl Pool {
     ///
     /// If no profile covers `needs`, the task is over 256 MiB or has a key, or the pool is closed.
     pub fn submit<R>(&self, task: Task<R>, needs: Needs) -> Result<Call<R>> {
-        hub::cover(&self.0.offers, &needs)?;
+        smallest_covering(&self.0.profiles, &needs)?;
         self.send(None, self.encode(task.into())?, needs)
     }
 
@@ -110,10 +100,10 @@ impl Pool {
         task: MapTask<I, R>,
         needs: Needs,
     ) -> Result<Calls<R>> {
-        hub::cover(&self.0.offers, &needs)?;
+        smallest_covering(&self.0.profiles, &needs)?;
         let (client, label) = (&self.0.client, Label::of::<I>(self.0.codec));
         let (map, mut calls) = (client.number(), Calls(Vec::new()));
-        client.send(Request::Define(map, self.encode(task.into())?));
+        client.send(HubRequest::Define(map, self.encode(task.into())?));
         let sent = inputs.into_iter().try_for_each(|input| {
             let mut bytes = Vec::new();
             codec::encode(label.codec, &input, &mut bytes)
@@ -121,7 +111,7 @@ impl Pool {
             calls.0.push(self.send(Some(map), within_limit("an input", bytes)?, needs.clone())?);
             Ok(())
         });
-        client.send(Request::Release(map));
+        client.send(HubRequest::Release(map));
         sent.or_else(|error| calls.cancel().and(Err(error))).map(|()| calls)
     }
 
@@ -140,7 +130,7 @@ impl Pool {
         let client = self.0.client.clone();
         let id = client.number();
         let answer = client.expect(id)?;
-        client.send(Request::Submit { call: id, map, bytes, needs });
+        client.send(HubRequest::Submit { call: id, map, bytes, needs });
         Ok(Call { id, answer, client, codec: self.0.codec, result: PhantomData })
     }
 
@@ -175,7 +165,8 @@ fn within_limit(what: &str, bytes: Vec<u8>) -> Result<Blob> {
 
 impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let profiles: Vec<&str> = self.0.offers.iter().map(|offer| offer.name.as_str()).collect();
+        let profiles: Vec<&str> =
+            self.0.profiles.iter().map(|one| one.spec.name.as_str()).collect();
         f.debug_struct("Pool").field("profiles", &profiles).finish_non_exhaustive()
     }
 }

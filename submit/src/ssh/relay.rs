@@ -11,6 +11,7 @@ use std::{
     time::Duration,
 };
 
+use sendoff_pool::{Hub, HubConfig as Plan, HubEvent as Event, HubRequest as Request};
 use sendoff_store::{error::Doing, id, lock};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -19,10 +20,7 @@ use super::{
     Errand, Site,
     wire::{decode, encode},
 };
-use crate::{
-    JobId, Result,
-    pool::hub::{Event, Hub, Plan, Request},
-};
+use crate::{JobId, Result};
 
 /// How long the agent holds a request for events while there are none.
 const LONG_POLL: Duration = Duration::from_secs(30);

@@ -2,29 +2,27 @@
 
 use std::{collections::BTreeSet, fmt, time::Duration};
 
-use sendoff_backend::Span;
+use sendoff_backend::{Memory, Span};
 use serde::{Deserialize, Serialize};
-
-use crate::Memory;
 
 /// What a call needs of its worker. The default is one CPU.
 ///
 /// ```
-/// # use {sendoff::{Memory, Needs}, std::time::Duration};
+/// # use {sendoff_backend::Memory, sendoff_pool::Needs, std::time::Duration};
 /// let needs = Needs::new().cpus(4).gpus(1).memory(Memory::gib(8)).label("a100");
 /// let long = needs.duration(Duration::from_secs(600));
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[must_use = "needs do nothing until a call is submitted with them"]
 pub struct Needs {
-    pub(super) share: Share,
-    pub(super) labels: BTreeSet<String>,
-    pub(super) duration: Duration,
+    pub(crate) share: Resources,
+    pub(crate) labels: BTreeSet<String>,
+    pub(crate) duration: Duration,
 }
 
 impl Default for Needs {
     fn default() -> Self {
-        let share = Share { cpus: 1, ..Share::default() };
+        let share = Resources { cpus: 1, ..Resources::default() };
         Self { share, labels: BTreeSet::new(), duration: Duration::ZERO }
     }
 }
@@ -65,11 +63,16 @@ impl Needs {
         self
     }
 
-    /// Whether a worker with all this free could run the call.
-    pub(super) fn are_met_by(&self, share: Share, labels: &BTreeSet<String>, life: Life) -> bool {
+    /// Whether a worker with these resources and labels, and this much time left, could run the call.
+    pub(crate) fn are_met_by(
+        &self,
+        share: Resources,
+        labels: &BTreeSet<String>,
+        left: Option<Duration>,
+    ) -> bool {
         share.holds(self.share)
             && self.labels.is_subset(labels)
-            && life.is_none_or(|life| self.duration.is_zero() || life > self.duration)
+            && left.is_none_or(|left| self.duration.is_zero() || left > self.duration)
     }
 }
 
@@ -80,10 +83,11 @@ impl fmt::Display for Needs {
     }
 }
 
-/// How long a worker lives, if it has a limit.
-pub(super) type Life = Option<Duration>;
-
-pub(super) fn describe(share: Share, labels: &BTreeSet<String>, time: Life) -> String {
+pub(crate) fn describe(
+    share: Resources,
+    labels: &BTreeSet<String>,
+    time: Option<Duration>,
+) -> String {
     let mut parts = vec![format!("cpus={}", share.cpus)];
     parts.extend((share.gpus > 0).then(|| format!("gpus={}", share.gpus)));
     parts.extend((share.memory > 0).then(|| format!("memory={}", Memory::bytes(share.memory))));
@@ -94,20 +98,20 @@ pub(super) fn describe(share: Share, labels: &BTreeSet<String>, time: Life) -> S
     parts.join(", ")
 }
 
-/// Amounts of what calls share. They are ordered by what is dearest: GPUs, then CPUs, then memory.
+/// Amounts of a worker's resources. They compare by the scarcest first: GPUs, CPUs, then memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct Share {
+pub struct Resources {
     pub gpus: u32,
     pub cpus: u32,
     pub memory: u64,
 }
 
-impl Share {
+impl Resources {
     pub fn holds(self, other: Self) -> bool {
         self.gpus >= other.gpus && self.cpus >= other.cpus && self.memory >= other.memory
     }
 
-    /// What is left, and nothing of what there is too little of.
+    /// Subtracts each amount, stopping at zero.
     pub fn less(self, other: Self) -> Self {
         Self {
             gpus: self.gpus.saturating_sub(other.gpus),

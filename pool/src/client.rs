@@ -1,4 +1,4 @@
-//! The caller's end of a hub: it sends requests, and ends the waits that the hub's events answer.
+//! The client of a hub. It sends requests, and ends the waits that the hub's events answer.
 
 use std::{
     cell::Cell,
@@ -12,27 +12,26 @@ use std::{
     time::Duration,
 };
 
-use sendoff_runner::pool::wire::Blob;
-use sendoff_store::{error, lock};
+use sendoff_store::{Error, ErrorKind, Failure, Result, error, lock};
 
-use super::{
-    PoolEvent, PoolEventKind, PoolStatus,
-    hub::{Event, Request},
+use crate::{
+    messages::{HubEvent, HubRequest},
+    status::{PoolEvent, PoolEventKind, PoolStatus},
+    wire::Blob,
 };
-use crate::{Error, Failure, Result};
 
 const KEPT_EVENTS: usize = 10_000;
 
 thread_local! {
-    /// Whether this thread brings a hub's events, and so must not wait for one.
-    static IS_HEARING: Cell<bool> = const { Cell::new(false) };
+    /// Whether this thread delivers a hub's events, and so must not wait for one.
+    static IS_EVENT_THREAD: Cell<bool> = const { Cell::new(false) };
 }
 
-/// A value that comes once, and those who wait for it.
-pub(super) struct Promise<T> {
+/// A value that is set once, for which threads and futures can wait.
+pub struct Promise<T> {
     value: OnceLock<T>,
     waiters: Mutex<Waiters>,
-    kept: Condvar,
+    is_set: Condvar,
 }
 
 #[derive(Default)]
@@ -44,16 +43,16 @@ struct Waiters {
 
 impl<T> Default for Promise<T> {
     fn default() -> Self {
-        Self { value: OnceLock::new(), waiters: Mutex::default(), kept: Condvar::new() }
+        Self { value: OnceLock::new(), waiters: Mutex::default(), is_set: Condvar::new() }
     }
 }
 
 impl<T> Promise<T> {
-    fn keep(&self, value: T) {
+    fn set(&self, value: T) {
         let _ = self.value.set(value);
         let waiters = std::mem::take(&mut *lock(&self.waiters));
         if waiters.has_thread {
-            self.kept.notify_all();
+            self.is_set.notify_all();
         }
         waiters.wakers.into_iter().for_each(Waker::wake);
     }
@@ -66,7 +65,7 @@ impl<T> Promise<T> {
         if self.get().is_none() {
             let mut waiters = lock(&self.waiters);
             waiters.has_thread = true;
-            let waited = self.kept.wait_timeout_while(waiters, timeout, |_| self.get().is_none());
+            let waited = self.is_set.wait_timeout_while(waiters, timeout, |_| self.get().is_none());
             drop(waited.unwrap_or_else(PoisonError::into_inner));
         }
         self.get()
@@ -89,64 +88,67 @@ impl<T> Promise<T> {
     }
 }
 
-pub(super) type Answer = Arc<Promise<Result<Blob>>>;
+pub type CallPromise = Arc<Promise<Result<Blob>>>;
 
 #[derive(Default)]
-struct Open {
-    calls: HashMap<u64, Answer>,
-    askers: VecDeque<mpsc::Sender<PoolStatus>>,
+struct ClientState {
+    calls: HashMap<u64, CallPromise>,
+    status_requests: VecDeque<mpsc::Sender<PoolStatus>>,
     events: VecDeque<PoolEvent>,
     is_closing: bool,
 }
 
-/// What hears a hub's events.
 #[derive(Default)]
-pub(crate) struct Listener {
-    open: Mutex<Open>,
+struct EventSink {
+    open: Mutex<ClientState>,
     closed: Promise<Result<()>>,
 }
 
-impl Listener {
-    /// The last event must be `Closed`, also if the hub is lost: it ends every wait.
-    pub fn hear(&self, events: Vec<Event>) {
+impl EventSink {
+    /// The last event must be `Closed`, also if the hub is lost, since that ends every wait.
+    fn accept(&self, events: Vec<HubEvent>) {
         let (mut answers, mut end) = (Vec::with_capacity(events.len()), None);
-        let mut notices = Vec::new();
+        let mut warnings = Vec::new();
         let mut open = lock(&self.open);
         for event in events {
             match event {
-                Event::Finished(call, outcome) => {
+                HubEvent::Finished(call, outcome) => {
                     let outcome = outcome.map_err(|fault| error::failed(fault.0, fault.1));
                     answers.extend(open.calls.remove(&call).map(|answer| (answer, outcome)));
                 }
-                Event::Status(status) => drop(open.askers.pop_front().map(|to| to.send(*status))),
-                Event::Happened(event) => {
-                    notices.extend(notice(&event));
+                HubEvent::Status(status) => {
+                    drop(open.status_requests.pop_front().map(|to| to.send(*status)))
+                }
+                HubEvent::Happened(event) => {
+                    warnings.extend(warning(&event));
                     if open.events.len() == KEPT_EVENTS {
                         open.events.pop_front();
                     }
                     open.events.push_back(*event);
                 }
-                Event::Closed(closing) => {
+                HubEvent::Closed(closing) => {
                     open.is_closing = true;
-                    open.askers.clear();
+                    open.status_requests.clear();
                     let unfinished = open.calls.drain();
-                    answers.extend(unfinished.map(|(call, to)| (to, Err(cut_off(call, &closing)))));
+                    answers.extend(
+                        unfinished.map(|(call, to)| (to, Err(unfinished_error(call, &closing)))),
+                    );
                     end = Some(closing);
                 }
             }
         }
         // A waker or a logger is the user's code, and may call the pool or drop it.
         drop(open);
-        IS_HEARING.set(true);
-        notices.iter().for_each(|notice| sendoff_store::warn!("{notice}"));
-        answers.into_iter().for_each(|(answer, outcome)| answer.keep(outcome));
+        IS_EVENT_THREAD.set(true);
+        warnings.iter().for_each(|warning| sendoff_store::warn!("{warning}"));
+        answers.into_iter().for_each(|(answer, outcome)| answer.set(outcome));
         if let Some(closing) = end {
-            self.closed.keep(closing.map_err(|why| error::new(crate::ErrorKind::Unreachable, why)));
+            self.closed.set(closing.map_err(|why| error::new(ErrorKind::Unreachable, why)));
         }
     }
 }
 
-fn notice(event: &PoolEvent) -> Option<String> {
+fn warning(event: &PoolEvent) -> Option<String> {
     use PoolEventKind::{Expire, Fail, Lose, Refuse};
     let (profile, why) = (&event.profile, event.reason.as_ref()?);
     match event.event {
@@ -156,7 +158,7 @@ fn notice(event: &PoolEvent) -> Option<String> {
     }
 }
 
-fn cut_off(call: u64, closing: &Result<(), String>) -> Error {
+fn unfinished_error(call: u64, closing: &Result<(), String>) -> Error {
     match closing {
         Ok(()) => error::failed(
             Failure::Cancelled,
@@ -173,18 +175,24 @@ fn closed() -> Error {
     error::invalid("the pool is closed; make a new one")
 }
 
-pub(super) struct Client {
-    send: Box<dyn Fn(Request) + Send + Sync>,
-    listener: Arc<Listener>,
+pub struct HubClient {
+    send: Box<dyn Fn(HubRequest) + Send + Sync>,
+    sink: Arc<EventSink>,
     last_number: AtomicU64,
 }
 
-impl Client {
-    pub fn new(send: impl Fn(Request) + Send + Sync + 'static, listener: Arc<Listener>) -> Self {
-        Self { send: Box::new(send), listener, last_number: AtomicU64::new(0) }
+impl HubClient {
+    /// `start` starts a hub that gives its events to the argument, and returns how to send to it.
+    pub fn connect<S: Fn(HubRequest) + Send + Sync + 'static>(
+        start: impl FnOnce(Box<dyn Fn(Vec<HubEvent>) + Send>) -> Result<S>,
+    ) -> Result<Self> {
+        let sink = Arc::new(EventSink::default());
+        let shared = sink.clone();
+        let send = Box::new(start(Box::new(move |events| shared.accept(events)))?);
+        Ok(Self { send, sink, last_number: AtomicU64::new(0) })
     }
 
-    pub fn send(&self, request: Request) {
+    pub fn send(&self, request: HubRequest) {
         (self.send)(request);
     }
 
@@ -193,9 +201,9 @@ impl Client {
         self.last_number.fetch_add(1, Relaxed) + 1
     }
 
-    /// Where the outcome of a call that is about to be sent will be.
-    pub fn expect(&self, call: u64) -> Result<Answer> {
-        let (answer, mut open) = (Answer::default(), lock(&self.listener.open));
+    /// Registers a call that is about to be sent, and returns the promise of its outcome.
+    pub fn expect(&self, call: u64) -> Result<CallPromise> {
+        let (answer, mut open) = (CallPromise::default(), lock(&self.sink.open));
         if open.is_closing {
             return Err(closed());
         }
@@ -204,26 +212,26 @@ impl Client {
     }
 
     pub fn status(&self) -> Result<PoolStatus> {
-        if IS_HEARING.get() {
+        if IS_EVENT_THREAD.get() {
             return Err(error::invalid("a pool's status cannot be read from a waker or a logger"));
         }
-        let (asker, answer) = mpsc::channel();
-        match &mut *lock(&self.listener.open) {
-            Open { is_closing: true, .. } => return Err(closed()),
-            open => open.askers.push_back(asker),
+        let (sender, answer) = mpsc::channel();
+        match &mut *lock(&self.sink.open) {
+            ClientState { is_closing: true, .. } => return Err(closed()),
+            open => open.status_requests.push_back(sender),
         }
-        self.send(Request::Status);
+        self.send(HubRequest::Status);
         answer.recv().map_err(|_| closed())
     }
 
     pub fn events(&self) -> Vec<PoolEvent> {
-        lock(&self.listener.open).events.iter().cloned().collect()
+        lock(&self.sink.open).events.iter().cloned().collect()
     }
 
     pub fn close(&self) -> Result<()> {
-        if !std::mem::replace(&mut lock(&self.listener.open).is_closing, true) {
-            self.send(Request::Close);
+        if !std::mem::replace(&mut lock(&self.sink.open).is_closing, true) {
+            self.send(HubRequest::Close);
         }
-        if IS_HEARING.get() { Ok(()) } else { self.listener.closed.wait().clone() }
+        if IS_EVENT_THREAD.get() { Ok(()) } else { self.sink.closed.wait().clone() }
     }
 }

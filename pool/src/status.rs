@@ -2,10 +2,10 @@
 
 use std::{fmt, net::SocketAddr, time::SystemTime};
 
+use sendoff_backend::Memory;
 use sendoff_job::rfc3339;
+use sendoff_store::JobId;
 use serde::{Deserialize, Serialize};
-
-use crate::{JobId, Memory};
 
 /// A pool at one moment.
 #[derive(Clone, Debug, Serialize, Deserialize)]

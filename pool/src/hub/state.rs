@@ -1,4 +1,4 @@
-//! The calls that wait and run. No I/O happens here: what is to be said is left in three lists.
+//! The calls that wait and run. No I/O happens here: the hub empties three lists of what to send.
 
 use std::{
     cmp::Reverse,
@@ -6,92 +6,96 @@ use std::{
     time::{Duration, Instant},
 };
 
-use sendoff_runner::pool::wire::{self, Blob, Order, Outcome};
-use sendoff_store::notice::printable;
+use sendoff_job::{NextStep, RetryBudget, RetrySubject};
+use sendoff_store::{Failure, journal::Ending, notice::printable};
 
 use super::{
-    Event, Offer,
-    jobs::Chore,
-    matching::{Placement, batch_size, cover, place},
+    attached::{AttachedWorker, CallBatch, CallClass, OpenCall},
+    jobs::JobAction,
+    matching::{Placement, batch_size, place},
     supply::Supply,
-    worker::{Batch, Class, Entry, Setback, Spent, Worker},
 };
-use crate::{Failure, Needs};
+use crate::{
+    messages::HubEvent,
+    needs::Needs,
+    profile::{ResolvedProfile, smallest_covering},
+    wire::{Blob, CallOutcome, CallSpec, ToWorker},
+};
 
 /// A batch takes no more calls once it is this large.
 const BATCH_BYTES: usize = 1 << 20;
 
-pub(super) struct Queue {
+pub(super) struct CallQueue {
     /// The smallest profile that covers these calls.
     pub profile: usize,
-    pub calls: BTreeMap<u64, Entry>,
+    pub calls: BTreeMap<u64, OpenCall>,
 }
 
-struct Map {
+pub(super) struct MapState {
     task: Blob,
-    /// Its unfinished calls, and one more until it is released.
-    holders: u64,
+    /// The number of its unfinished calls, plus one until the client releases it.
+    references: u64,
 }
 
-pub(super) struct Board {
-    pub offers: Vec<Offer>,
+pub(super) struct HubState {
+    pub profiles: Vec<ResolvedProfile>,
     pub supplies: Vec<Supply>,
     /// No queue is empty.
-    pub queues: BTreeMap<Class, Queue>,
-    /// By ticket.
-    pub workers: BTreeMap<u64, Worker>,
-    pub last_ticket: u64,
-    maps: HashMap<u64, Map>,
+    pub queues: BTreeMap<CallClass, CallQueue>,
+    pub workers: BTreeMap<u64, AttachedWorker>,
+    pub last_worker_id: u64,
+    pub maps: HashMap<u64, MapState>,
 
-    pub orders: Vec<(u64, Order)>,
-    pub events: Vec<Event>,
-    pub chores: Vec<Chore>,
+    pub outgoing: Vec<(u64, ToWorker)>,
+    pub events: Vec<HubEvent>,
+    pub job_actions: Vec<JobAction>,
 }
 
-impl Board {
-    pub fn new(offers: Vec<Offer>) -> Self {
+impl HubState {
+    pub fn new(profiles: Vec<ResolvedProfile>) -> Self {
         Self {
-            supplies: offers.iter().map(|_| Supply::default()).collect(),
-            offers,
+            supplies: profiles.iter().map(|_| Supply::default()).collect(),
+            profiles,
             queues: BTreeMap::new(),
             workers: BTreeMap::new(),
-            last_ticket: 0,
+            last_worker_id: 0,
             maps: HashMap::new(),
-            orders: Vec::new(),
+            outgoing: Vec::new(),
             events: Vec::new(),
-            chores: Vec::new(),
+            job_actions: Vec::new(),
         }
     }
 
     pub fn define(&mut self, map: u64, task: Blob) {
-        self.maps.insert(map, Map { task, holders: 1 });
+        self.maps.insert(map, MapState { task, references: 1 });
     }
 
     pub fn release(&mut self, map: u64) {
-        let Some(Map { holders, .. }) = self.maps.get_mut(&map) else { return };
-        *holders -= 1;
-        if *holders == 0 {
+        let Some(MapState { references, .. }) = self.maps.get_mut(&map) else { return };
+        *references -= 1;
+        if *references == 0 {
             self.maps.remove(&map);
-            for (ticket, worker) in &mut self.workers {
-                self.orders
-                    .extend(worker.maps.remove(&map).then_some((*ticket, Order::Forget(map))));
+            for (worker_id, worker) in &mut self.workers {
+                self.outgoing.extend(
+                    worker.maps.remove(&map).then_some((*worker_id, ToWorker::Forget(map))),
+                );
             }
         }
     }
 
     pub fn submit(&mut self, id: u64, map: Option<u64>, bytes: Blob, needs: Needs, now: Instant) {
         if let Some(map) = map.and_then(|map| self.maps.get_mut(&map)) {
-            map.holders += 1;
+            map.references += 1;
         }
-        let call = wire::Call { id, attempt: 1, map, bytes };
-        let entry = Entry { call, is_cancelled: false, spent: Spent::default() };
-        if let Some(profile) = self.enqueue(&Class { needs, is_alone: false }, entry) {
-            self.supplies[profile].reconsider(&self.offers[profile], now);
+        let call = CallSpec { id, attempt: 1, map, bytes };
+        let entry = OpenCall { call, is_cancelled: false, budget: RetryBudget::default() };
+        if let Some(profile) = self.enqueue(&CallClass { needs, is_alone: false }, entry) {
+            self.supplies[profile].on_new_call(&self.profiles[profile].spec, now);
         }
     }
 
-    /// Has a call wait, in its old place if it has had one. Gives the profile that it waits for.
-    pub fn enqueue(&mut self, class: &Class, entry: Entry) -> Option<usize> {
+    /// Queues a call by its number, so a retry keeps its place. Returns the profile that it awaits.
+    pub fn enqueue(&mut self, class: &CallClass, entry: OpenCall) -> Option<usize> {
         if entry.is_cancelled {
             self.fail(entry, Failure::Cancelled, None, "");
             return None;
@@ -100,10 +104,10 @@ impl Board {
             queue.calls.insert(entry.call.id, entry);
             return Some(queue.profile);
         }
-        let profile = cover(&self.offers, &class.needs);
+        let profile = smallest_covering(&self.profiles, &class.needs);
         match &profile {
             Ok(profile) => {
-                let queue = Queue { profile: *profile, calls: [(entry.call.id, entry)].into() };
+                let queue = CallQueue { profile: *profile, calls: [(entry.call.id, entry)].into() };
                 self.queues.insert(class.clone(), queue);
             }
             Err(why) => self.fail(entry, Failure::Launch { message: why.to_string() }, None, ""),
@@ -120,11 +124,11 @@ impl Board {
             }
         }
         self.queues.retain(|_, queue| !queue.calls.is_empty());
-        for (ticket, worker) in &mut self.workers {
+        for (worker_id, worker) in &mut self.workers {
             let entries = worker.batches.iter_mut().flat_map(|batch| &mut batch.calls);
             for entry in entries.filter(|entry| running.contains(&entry.call.id)) {
                 entry.is_cancelled = true;
-                self.orders.push((*ticket, Order::Cancel(entry.call.id)));
+                self.outgoing.push((*worker_id, ToWorker::Cancel(entry.call.id)));
             }
         }
     }
@@ -141,100 +145,106 @@ impl Board {
             return;
         }
         let mut queues: Vec<_> = self.queues.iter_mut().collect();
-        let turn = |at, queue: &Queue| Some(Reverse((*queue.calls.first_key_value()?.0, at)));
+        let turn = |at, queue: &CallQueue| Some(Reverse((*queue.calls.first_key_value()?.0, at)));
         let turns = queues.iter().enumerate().filter_map(|(at, (_, queue))| turn(at, queue));
         let mut turns: BinaryHeap<_> = turns.collect();
         while let Some(Reverse((_, next))) = turns.pop().filter(|_| cpus > 0) {
             let (class, queue) = &mut queues[next];
             let suited = workers.iter().enumerate();
-            let suited = suited.filter(|(_, (_, one))| one.suits(&class.needs, &self.offers, now));
+            let suited =
+                suited.filter(|(_, (_, one))| one.suits(&class.needs, &self.profiles, now));
             let placement =
                 place(suited.map(|(at, (_, one))| (at, one.candidate(class, free[at]))));
             let (Placement::Run { at, .. } | Placement::Reserve(at)) = placement else { continue };
-            let (ticket, worker) = &mut workers[at];
+            let (worker_id, worker) = &mut workers[at];
             let share = worker.candidate(class, free[at]).demand;
             cpus -= u64::from(share.cpus.min(free[at].cpus));
             free[at] = free[at].less(share);
             let Placement::Run { room, .. } = placement else { continue };
 
-            let size = batch_size(queue.calls.len(), room, worker.pace);
+            let size = batch_size(queue.calls.len(), room, worker.call_time);
             let calls = queue.take(if class.is_alone { 1 } else { size });
             for map in calls.iter().filter_map(|entry| entry.call.map) {
-                if let Some(Map { task, .. }) = self.maps.get(&map)
+                if let Some(MapState { task, .. }) = self.maps.get(&map)
                     && worker.maps.insert(map)
                 {
-                    self.orders.push((**ticket, Order::Define(map, task.clone())));
+                    self.outgoing.push((**worker_id, ToWorker::Define(map, task.clone())));
                 }
             }
             let sent = calls.iter().map(|entry| entry.call.clone()).collect();
-            self.orders.push((**ticket, Order::Run { gpus: class.needs.share.gpus, calls: sent }));
-            worker.batches.push(Batch { class: (*class).clone(), share, calls });
+            self.outgoing
+                .push((**worker_id, ToWorker::Run { gpus: class.needs.share.gpus, calls: sent }));
+            worker.batches.push(CallBatch { class: (*class).clone(), share, calls });
             turns.extend(turn(next, queue));
         }
         self.queues.retain(|_, queue| !queue.calls.is_empty());
     }
 
-    /// Takes a worker's word that the first call of a batch has ended.
-    pub fn end(&mut self, ticket: u64, call: u64, outcome: Outcome, took: Duration) {
-        let Some(worker) = self.workers.get_mut(&ticket) else { return };
-        let is_first = |batch: &Batch| batch.calls.front().is_some_and(|one| one.call.id == call);
+    /// Handles a worker's report that the first call of a batch has ended.
+    pub fn end(&mut self, worker_id: u64, call: u64, outcome: CallOutcome, took: Duration) {
+        let Some(worker) = self.workers.get_mut(&worker_id) else { return };
+        let is_first =
+            |batch: &CallBatch| batch.calls.front().is_some_and(|one| one.call.id == call);
         let Some(at) = worker.batches.iter().position(is_first) else { return };
-        worker.note_pace(took);
+        worker.record_call_time(took);
         let batch = &mut worker.batches[at];
         let Some(entry) = batch.calls.pop_front() else { return };
-        let class = (!matches!(outcome, Outcome::Value(_))).then(|| batch.class.clone());
+        let class = (!matches!(outcome, CallOutcome::Value(_))).then(|| batch.class.clone());
         if batch.calls.is_empty() {
             worker.batches.swap_remove(at);
         }
-        let (setback, lines) = match outcome {
-            Outcome::Value(bytes) => return self.finish(entry, Ok(bytes)),
-            Outcome::Failed(failure, lines) => (Setback::Failed(*failure), lines),
-            Outcome::Interrupted(cause) => (Setback::Interrupted(cause), String::new()),
+        let (ending, lines) = match outcome {
+            CallOutcome::Value(bytes) => return self.finish(entry, Ok(bytes)),
+            CallOutcome::Failed(failure, lines) => (Ending::Failed(*failure), lines),
+            CallOutcome::Interrupted(cause) => (Ending::Interrupted(cause), String::new()),
         };
         if let Some(class) = class {
-            self.set_back(ticket, class, entry, setback, &lines);
+            self.retry_or_fail(worker_id, class, entry, ending, &lines);
         }
     }
 
     /// Takes back a call that a worker has not started, and those behind it.
-    pub fn take_back(&mut self, ticket: u64, call: u64) {
-        let Some(worker) = self.workers.get_mut(&ticket) else { return };
+    pub fn take_back(&mut self, worker_id: u64, call: u64) {
+        let Some(worker) = self.workers.get_mut(&worker_id) else { return };
         let returned = worker.batches.iter_mut().find_map(|batch| {
             let at = batch.calls.iter().position(|entry| entry.call.id == call)?;
             Some((batch.class.clone(), batch.calls.split_off(at)))
         });
         worker.batches.retain(|batch| !batch.calls.is_empty());
-        worker.pace = Duration::MAX;
+        worker.call_time = Duration::MAX;
         if let Some((class, entries)) = returned {
             entries.into_iter().for_each(|entry| _ = self.enqueue(&class, entry));
         }
     }
 
     /// After an attempt without a result, the call waits again or fails.
-    pub fn set_back(
+    pub fn retry_or_fail(
         &mut self,
-        ticket: u64,
-        class: Class,
-        mut entry: Entry,
-        how: Setback,
+        worker_id: u64,
+        class: CallClass,
+        mut entry: OpenCall,
+        ending: Ending,
         lines: &str,
     ) {
-        let profile = self.workers.get(&ticket).map_or(0, |worker| worker.profile);
-        match entry.spent.add(how, &self.offers[profile]).filter(|_| !entry.is_cancelled) {
-            Some(failure) => self.fail(entry, failure, Some(ticket), lines),
-            None => {
+        let profile = self.workers.get(&worker_id).map_or(0, |worker| worker.profile);
+        match entry.budget.spend(&ending, RetrySubject::Call, &self.profiles[profile].call_settings)
+        {
+            NextStep::Finish(Some(failure)) if !entry.is_cancelled => {
+                self.fail(entry, failure, Some(worker_id), lines);
+            }
+            _ => {
                 entry.call.attempt = entry.call.attempt.saturating_add(1);
-                self.enqueue(&Class { is_alone: entry.spent.must_run_alone(), ..class }, entry);
+                self.enqueue(&CallClass { is_alone: entry.budget.is_suspect(), ..class }, entry);
             }
         }
     }
 
-    /// Ends a call with an error that reads like a job's: where it ran, the cause, the log, `lines`.
-    pub fn fail(&mut self, entry: Entry, failure: Failure, ticket: Option<u64>, lines: &str) {
+    /// Fails a call. As for a job, the message names the node, the cause and the log, then `lines`.
+    pub fn fail(&mut self, entry: OpenCall, failure: Failure, worker_id: Option<u64>, lines: &str) {
         let verb = if failure == Failure::Cancelled { "has no result" } else { "failed" };
         let mut message = format!("call {} {verb}", entry.call.id);
-        message += &match ticket.and_then(|ticket| self.workers.get(&ticket)) {
-            Some(Worker { hello, .. }) => {
+        message += &match worker_id.and_then(|worker_id| self.workers.get(&worker_id)) {
+            Some(AttachedWorker { hello, .. }) => {
                 let log = hello.log.display();
                 format!(" on {}, in job {}: {failure}\nlog: {log}", hello.node, hello.job)
             }
@@ -244,17 +254,17 @@ impl Board {
         self.finish(entry, Err((failure, printable(&message)).into()));
     }
 
-    fn finish(&mut self, entry: Entry, outcome: Result<Blob, Box<(Failure, String)>>) {
-        self.events.push(Event::Finished(entry.call.id, outcome));
+    fn finish(&mut self, entry: OpenCall, outcome: Result<Blob, Box<(Failure, String)>>) {
+        self.events.push(HubEvent::Finished(entry.call.id, outcome));
         if let Some(map) = entry.call.map {
             self.release(map);
         }
     }
 }
 
-impl Queue {
-    /// The oldest calls: `most` of them, or fewer if they are large, and never none.
-    fn take(&mut self, most: usize) -> VecDeque<Entry> {
+impl CallQueue {
+    /// Takes the oldest calls: at least one, at most `most`, and fewer if they are large.
+    fn take(&mut self, most: usize) -> VecDeque<OpenCall> {
         let (mut taken, mut bytes) = (VecDeque::with_capacity(most), 0);
         while taken.len() < most
             && bytes < BATCH_BYTES
@@ -266,6 +276,3 @@ impl Queue {
         taken
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -2,7 +2,7 @@
 
 use sendoff_backend::{BackendKind, Span, options_of};
 
-use super::{PoolConfig, WorkerProfile};
+use super::config::{PoolConfig, WorkerProfile};
 use crate::{
     Options, Result,
     config::{Config, Entry, Places},
@@ -41,7 +41,7 @@ impl PoolConfig {
                     "advertise" => pool.advertise = Some(entry.read()?),
                     "profile" => {
                         for table in entry.entries()? {
-                            let earlier = pool.profiles.iter().find(|one| one.name == table.key);
+                            let earlier = pool.profiles.iter().find(|one| one.0.name == table.key);
                             let earlier =
                                 earlier.cloned().unwrap_or(WorkerProfile::new(&table.key));
                             pool = pool.profile(overlay(earlier, &table)?);
@@ -59,21 +59,21 @@ fn overlay(mut profile: WorkerProfile, table: &Entry) -> Result<WorkerProfile> {
     let entries = table.entries()?;
     for entry in &entries {
         match entry.key.as_str() {
-            "labels" => profile.labels = entry.read()?,
-            "max_workers" => profile.max_workers = entry.read()?,
-            "max_idle" => profile.max_idle = entry.read::<Span>()?.0,
-            "provision_timeout" => profile.provision_timeout = Some(entry.read::<Span>()?.0),
-            "max_tries" => profile.max_tries = entry.read()?,
+            "labels" => profile.0.labels = entry.read()?,
+            "max_workers" => profile.0.max_workers = entry.read()?,
+            "max_idle" => profile.0.max_idle = entry.read::<Span>()?.0,
+            "provision_timeout" => profile.0.provision_timeout = Some(entry.read::<Span>()?.0),
+            "max_tries" => profile.0.max_tries = entry.read()?,
             _ => continue,
         }
-        profile.check().map_err(|why| entry.fault(why))?;
+        profile.0.check().map_err(|why| entry.fault(why))?;
     }
     let profile = profile.options(options_of(options_among(&entries, OWN_KEYS)?));
-    // What conflicts whatever the executor has is best reported with its line.
-    let asked = sendoff_backend::Settings::from(profile.options.clone());
+    // Options that conflict under any executor are reported now, while their line is known.
+    let asked = sendoff_backend::Settings::from(profile.0.options.clone());
     let base =
         Options::new().gpus(u32::from(asked.gpu_type.is_some() || asked.memory_per_gpu.is_some()));
-    profile.clone().offer(&base, BackendKind::Local).map_err(|why| table.fault(why))?;
+    profile.0.clone().resolve(&base, BackendKind::Local).map_err(|why| table.fault(why))?;
     Ok(profile)
 }
 
