@@ -21,17 +21,20 @@ impl Background {
     }
 
     pub fn wake(&self) {
-        let mut running = lock(&self.thread);
-        // Nothing could end a wait without it, so at a limit on threads it waits for room.
-        while running.is_none() {
-            match thread::Builder::new().name(self.name.into()).spawn(self.main) {
-                Ok(started) => *running = Some(started.thread().clone()),
-                Err(cause) => {
-                    sendoff_store::warn!("cannot start a thread, and will try again: {cause}");
-                    thread::sleep(Duration::from_secs(1));
-                }
+        lock(&self.thread).get_or_insert_with(|| spawn(self.name, self.main)).unpark();
+    }
+}
+
+/// Starts a thread that waits depend on. At a limit on threads it waits for room, since failing
+/// would leave those waits without an end.
+pub(crate) fn spawn(name: &str, main: impl FnOnce() + Clone + Send + 'static) -> Thread {
+    loop {
+        match thread::Builder::new().name(name.into()).spawn(main.clone()) {
+            Ok(started) => return started.thread().clone(),
+            Err(cause) => {
+                sendoff_store::warn!("cannot start a thread, and will try again: {cause}")
             }
         }
-        running.iter().for_each(Thread::unpark);
+        thread::sleep(Duration::from_secs(1));
     }
 }

@@ -35,7 +35,7 @@ impl Counts {
         self.finished() + self.pending + self.held + self.running + self.suspended
     }
 
-    pub fn add(&mut self, state: State, items: usize) {
+    pub(crate) fn add(&mut self, state: State, items: usize) {
         *match state {
             State::Held => &mut self.held,
             State::Running => &mut self.running,
@@ -48,7 +48,7 @@ impl Counts {
     }
 
     /// The state of the whole.
-    pub fn state(&self) -> State {
+    pub(crate) fn state(&self) -> State {
         let by_precedence = [
             (self.running, State::Running),
             (self.suspended, State::Suspended),

@@ -1,124 +1,123 @@
-//! Jobs that a job names: those it runs after, and the one whose checkpoint it starts from.
+//! Jobs that a job names: the *parents* that it runs after, and the one whose checkpoint it starts from.
 
-use std::{collections::HashSet, ops::Range};
+use std::collections::HashSet;
 
 use sendoff_backend::{Control, SchedulerId, Settings};
-use sendoff_store::{Failure, JobId, Result, error, packed::PackedReader, unit::Unit};
+use sendoff_store::{ErrorKind, Failure, Folder, JobId, Result, error, unit::Unit};
 
-use super::{StoredJob, observe};
+use crate::{JobSpec, StoredJob};
 
 /// What the folder says of the jobs that one must run after.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Parents {
     Done,
     Failed(Failure),
-    /// Some have no outcome. These scheduler jobs, of which there may be none yet, are theirs.
+    /// Some have no outcome. These are their scheduler jobs, of which there may be none yet.
     Unfinished(Vec<SchedulerId>),
 }
 
-impl Parents {
-    pub fn behind(self) -> Vec<SchedulerId> {
-        match self {
-            Self::Unfinished(jobs) => jobs,
-            _ => Vec::new(),
-        }
-    }
-}
-
 /// Each parent, and whether it has to complete.
-fn named(options: &Settings) -> impl Iterator<Item = (JobId, bool)> {
+pub(crate) fn parent_ids(options: &Settings) -> impl Iterator<Item = (JobId, bool)> {
     let strict = options.after.iter().flatten().map(|id| (*id, true));
     strict.chain(options.after_any.iter().flatten().map(|id| (*id, false)))
 }
 
+/// Every whole job that these settings name.
+pub(crate) fn named_jobs(options: &Settings) -> impl Iterator<Item = JobId> {
+    parent_ids(options).map(|(id, _)| id).chain(options.resume_from).map(|id| id.whole())
+}
+
+/// Refuses parents and a `resume_from` that could never be honoured.
+pub(crate) fn check_references(folder: &Folder, spec: &JobSpec, options: &Settings) -> Result<()> {
+    for (id, _) in parent_ids(options) {
+        let parent = StoredJob::open(folder, id)?;
+        if id.whole() == spec.id {
+            return Err(error::invalid(format!("job {id} cannot run after itself")));
+        }
+        let (theirs, ours) = (parent.spec.backend, spec.backend);
+        if theirs != ours && !parent.have_finished(parent.items(id.index()))? {
+            return Err(error::invalid(format!(
+                "a {ours} job cannot be queued behind {id}, a {theirs} job; wait for that one first"
+            )));
+        }
+    }
+    let Some(id) = options.resume_from else { return Ok(()) };
+    let source = StoredJob::open(folder, id)?;
+    if (id.index().is_some() || !source.is_array())
+        && source.have_finished(source.items(id.index()))?
+    {
+        let (unit, generation) = source.latest_checkpoints(id.index().unwrap_or(0))?;
+        if unit.checkpoints(generation).newest()?.is_none() && !unit.work_dir(generation).exists() {
+            return Err(error::invalid(format!(
+                "job {id} ended without a checkpoint, so there is none to resume from"
+            )));
+        }
+    }
+    Ok(())
+}
+
 impl StoredJob {
-    fn items_of(&self, id: JobId) -> Range<u64> {
-        id.index().map_or(0..self.spec.len, |index| index..index + 1)
-    }
-
-    fn has_ended(&self, id: JobId) -> Result<bool> {
-        let items = self.items_of(id);
-        Ok(self.scan_unfinished(std::slice::from_ref(&items))? == [items.end])
-    }
-
-    /// Refuses names that could never be honoured.
-    pub(super) fn check_references(&self, options: &Settings) -> Result<()> {
-        for (id, _) in named(options) {
-            let parent = StoredJob::open(&self.folder, id)?;
-            if id.whole() == self.spec.id {
-                return Err(error::invalid(format!("job {id} cannot run after itself")));
-            }
-            if parent.spec.backend != self.spec.backend && !parent.has_ended(id)? {
-                let (theirs, ours) = (parent.spec.backend, self.spec.backend);
-                return Err(error::invalid(format!(
-                    "a {ours} job cannot be queued behind {id}, a {theirs} job; wait for that one first"
-                )));
-            }
+    /// Keeps a running `gc` from this job and from what it needs under `options`. The folder must
+    /// already show the job as unfinished. An error means that the job itself has been removed.
+    pub(crate) fn keep_from_gc(&self, options: &Settings) -> Result<()> {
+        let own = [self.dir().to_owned(), self.spec.program.path.clone()];
+        let others = named_jobs(options).map(|id| self.folder.job_dir(id));
+        self.folder.spare(&others.chain(own).collect::<Vec<_>>())?;
+        // Writing a record makes the job's folder anew, so that the folder is there says nothing.
+        if self.paths.task().exists() || self.paths.inputs().exists() {
+            return Ok(());
         }
-        if let Some(id) = options.resume_from {
-            let source = StoredJob::open(&self.folder, id)?;
-            if (id.index().is_some() || !source.spec.shape.is_array()) && source.has_ended(id)? {
-                let (unit, generation) = source.latest_checkpoints(id.index().unwrap_or(0))?;
-                if unit.checkpoints(generation).newest()?.is_none()
-                    && !unit.work_dir(generation).exists()
-                {
-                    return Err(error::invalid(format!(
-                        "job {id} ended without a checkpoint, so there is none to resume from"
-                    )));
-                }
-            }
-        }
-        Ok(())
+        let message = format!("job {} has just been removed by gc; submit it again", self.spec.id);
+        Err(error::new(ErrorKind::NotFound, message))
     }
 
-    /// An item's folder, and the number of the checkpoints and the work folder in use.
-    pub fn latest_checkpoints(&self, item: u64) -> Result<(Unit, u32)> {
-        let generation = match self.is_packed() {
-            true => PackedReader::generation(self.packed().runs()?, u32::MAX, item),
-            false => self.read_unit(item)?.submission.generation,
-        };
-        Ok((self.item(item), generation))
+    /// An item's folder, and the generation of the checkpoints that it uses now.
+    pub(crate) fn latest_checkpoints(&self, item: u64) -> Result<(Unit, u32)> {
+        Ok((self.item(item), self.storage.checkpoint_generation(item)?))
     }
 
-    /// What `resume_from` gives this item. From a whole array, that is the item of the same index.
+    /// The checkpoints that `resume_from` gives this item. From a whole array, they are those of
+    /// the item with the same index.
     pub fn resume_source(&self, item: u64) -> Result<Option<(Unit, u32)>> {
         let Some(id) = self.spec.options.resume_from else { return Ok(None) };
         let source = StoredJob::open(&self.folder, id)?;
-        let item = id.index().unwrap_or(if source.spec.shape.is_array() { item } else { 0 });
+        let item = id.index().unwrap_or(if source.is_array() { item } else { 0 });
         (item < source.spec.len).then(|| source.latest_checkpoints(item)).transpose()
     }
 
     /// Fails those of these queued units that need one of `parents`, if it did not complete.
     ///
     /// They would find that out when they start, but another parent may keep them from starting.
-    pub fn fail_if_orphaned(&self, units: &[u64], parents: &HashSet<JobId>) -> Result<()> {
-        let (mut failed, epoch) = (HashSet::new(), self.epoch()?);
+    pub(crate) fn fail_if_parent_failed(
+        &self,
+        units: &[u64],
+        parents: &HashSet<JobId>,
+    ) -> Result<()> {
+        let (mut failed, restart_count) = (HashSet::new(), self.paths.restart_count()?);
         for &id in parents {
             let has_failed = !self.folder.has_job(id)? || {
                 let parent = StoredJob::open(&self.folder, id)?;
-                let tally = parent.tally(parent.items_of(id))?;
+                let tally = parent.storage.tally(parent.items(id.index()))?;
                 tally.failed + tally.cancelled > 0
             };
             failed.extend(has_failed.then_some(id));
         }
-        let mut orphans = Vec::new();
+        let mut ended = Vec::new();
         for &index in units.iter().filter(|_| !failed.is_empty()) {
             let view = self.read_unit(index)?;
-            let has_begun =
-                view.last_attempt()?.is_some_and(|last| last.run == view.submission.run);
             let needed = self.settings(&view)?.after.unwrap_or_default();
             if let Some(parent) = needed.into_iter().find(|id| failed.contains(id))
-                && !has_begun
+                && view.attempt_of_run()?.is_none()
                 && !view.is_finished()
                 && view.stop_marker().is_none()
-                // It may have been restarted meanwhile, after its parent was.
-                && self.epoch()? == epoch
+                // The unit may have been restarted meanwhile, after its parent was.
+                && self.paths.restart_count()? == restart_count
             {
                 self.commit(&view, Some(Failure::Dependency { parent }))?;
-                orphans.push(view);
+                ended.push(view);
             }
         }
-        if let Err(error) = self.tell(&self.queued(&orphans)?, &Control::Cancel) {
+        if let Err(error) = self.tell_scheduler(&ended, &Control::Cancel) {
             sendoff_store::warn!(
                 "job {} has failed, but is still in the queue: {error}",
                 self.spec.id
@@ -127,41 +126,39 @@ impl StoredJob {
         Ok(())
     }
 
-    /// With `tend`, parents whose scheduler jobs have ended are first given an outcome or a successor.
-    pub fn parents(&self, options: &Settings, tend: bool) -> Result<Parents> {
+    /// How the parents stand, by the folder alone. `before` is given each parent's units first.
+    pub(crate) fn read_parents(
+        &self,
+        options: &Settings,
+        before: impl Fn(&StoredJob, std::ops::Range<u64>) -> Result<()>,
+    ) -> Result<Parents> {
         let (mut jobs, mut are_done) = (HashSet::new(), true);
-        for (id, must_complete) in named(options) {
+        for (id, must_complete) in parent_ids(options) {
             let failed = Parents::Failed(Failure::Dependency { parent: id });
-            if !self.folder.has_job(id)? {
-                if must_complete {
-                    return Ok(failed);
-                }
-                continue;
+            match self.folder.has_job(id)? {
+                true => {}
+                false if must_complete => return Ok(failed),
+                false => continue,
             }
             let parent = StoredJob::open(&self.folder, id)?;
-            let items = parent.items_of(id);
-            let units = if parent.is_packed() { 0..parent.unit_count()? } else { items.clone() };
-            if tend {
-                observe(units.clone().map(|index| (&parent, index)), true)?;
-            }
-            let tally = parent.tally(items.clone())?;
+            let items = parent.items(id.index());
+            let units = parent.storage.units_for(items.clone())?;
+            before(&parent, units.clone())?;
+            let tally = parent.storage.tally(items.clone())?;
             if must_complete && tally.failed + tally.cancelled > 0 {
                 return Ok(failed);
             }
-            if tally.total() < items.end - items.start {
-                are_done = false;
-                for index in units.clone().filter(|_| parent.spec.backend == self.spec.backend) {
-                    let view = parent.read_unit(index)?;
-                    if let Some(place) =
-                        parent.scheduler_job(&view)?.filter(|_| !view.is_finished())
-                    {
-                        jobs.insert(
-                            place
-                                .array
-                                .filter(|_| units.end - units.start > 1)
-                                .unwrap_or(place.queued.id),
-                        );
-                    }
+            if tally.total() >= items.end - items.start {
+                continue;
+            }
+            are_done = false;
+            for index in units.clone().filter(|_| parent.spec.backend == self.spec.backend) {
+                let view = parent.read_unit(index)?;
+                if let Some(job) = parent.scheduler_job(&view)?.filter(|_| !view.is_finished()) {
+                    // One id stands for a whole array, which keeps the scheduler's list short.
+                    jobs.insert(
+                        job.array.filter(|_| units.end - units.start > 1).unwrap_or(job.queued.id),
+                    );
                 }
             }
         }

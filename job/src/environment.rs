@@ -17,12 +17,10 @@ use sendoff_store::{
 
 use crate::variables;
 
-pub(super) const FIRST_FILE: &str = "environment";
-
-type Variables = Vec<(OsString, OsString)>;
+pub(crate) type Variables = Vec<(OsString, OsString)>;
 
 /// This process's environment, less what a surrounding job put there.
-pub(super) fn inherited() -> Variables {
+pub(crate) fn inherited() -> Variables {
     let mut variables = without_parent_job(std::env::vars_os());
     if std::env::var_os(variables::JOB_ID).is_some() {
         variables.retain(|(name, _)| !name.to_str().is_some_and(variables::is_set_by_jobs));
@@ -31,13 +29,13 @@ pub(super) fn inherited() -> Variables {
 }
 
 /// Moves `env` out of the settings, which others may read, and onto `base`.
-pub(super) fn extract(base: Variables, settings: &mut Settings) -> Variables {
+pub(crate) fn extract(base: Variables, settings: &mut Settings) -> Variables {
     let added =
         settings.env.take().into_iter().flatten().map(|(name, value)| (name.into(), value.into()));
     base.into_iter().chain(added).collect::<BTreeMap<_, _>>().into_iter().collect()
 }
 
-pub(super) fn write(path: &Path, variables: &Variables) -> Result<()> {
+pub(crate) fn write(path: &Path, variables: &Variables) -> Result<()> {
     let entry = |(name, value): &(OsString, OsString)| {
         [name.as_bytes(), b"=", value.as_bytes(), b"\0"].concat()
     };
@@ -57,7 +55,7 @@ pub fn read(path: &Path) -> Result<Variables> {
 }
 
 /// Makes the settings' paths mean the same in any process.
-pub(super) fn anchor_paths(settings: &mut Settings) -> Result<()> {
+pub(crate) fn anchor_paths(settings: &mut Settings) -> Result<()> {
     for path in settings.cwd.iter_mut().chain(settings.snapshot.iter_mut().flatten()) {
         *path = std::path::absolute(&*path).doing("find", path)?.components().collect();
         if path.to_str().is_none() {
@@ -69,13 +67,8 @@ pub(super) fn anchor_paths(settings: &mut Settings) -> Result<()> {
     Ok(())
 }
 
-/// Where the copy of a path in `snapshot` is.
-pub fn frozen_dir(job_dir: &Path) -> PathBuf {
-    job_dir.join("snapshot")
-}
-
-/// Copies the paths of `snapshot` into the job's folder. `jobs` is never copied into itself.
-pub(super) fn freeze(paths: &[PathBuf], job_dir: &Path, jobs: &Path) -> Result<()> {
+/// Copies the paths of `snapshot` into `frozen`. The folder `jobs` is never copied into itself.
+pub(crate) fn freeze(paths: &[PathBuf], frozen: &Path, jobs: &Path) -> Result<()> {
     let jobs = fs::canonicalize(jobs).doing("read", jobs)?;
     for path in paths {
         let name = path.file_name().ok_or_else(|| {
@@ -84,7 +77,7 @@ pub(super) fn freeze(paths: &[PathBuf], job_dir: &Path, jobs: &Path) -> Result<(
                 path.display()
             ))
         })?;
-        let copy = frozen_dir(job_dir).join(name);
+        let copy = frozen.join(name);
         if copy.exists() {
             return Err(error::invalid(format!(
                 "snapshot: two paths are named {name:?}; give their parent folder"
@@ -99,11 +92,11 @@ pub(super) fn freeze(paths: &[PathBuf], job_dir: &Path, jobs: &Path) -> Result<(
 pub fn copy_tree(from: &Path, to: &Path, skipped: &mut Vec<PathBuf>) -> Result<()> {
     let found = fs::metadata(from).doing("copy", from)?;
     if found.is_file() {
-        let draft = PendingFile::new(to, found.permissions().mode() & RUNNABLE)?;
+        let copy = PendingFile::new(to, found.permissions().mode() & RUNNABLE)?;
         fs::File::open(from)
-            .and_then(|mut file| std::io::copy(&mut file, &mut draft.file()))
+            .and_then(|mut file| std::io::copy(&mut file, &mut copy.file()))
             .doing("copy", from)?;
-        return draft.replace();
+        return copy.replace();
     }
     let real = fs::canonicalize(from).doing("copy", from)?;
     if found.is_dir() && !skipped.contains(&real) {

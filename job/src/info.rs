@@ -6,10 +6,10 @@ use std::{
 };
 
 use sendoff_backend::Options;
-use sendoff_store::{Failure, JobId};
+use sendoff_store::{Failure, JobId, Result, journal::Journal, unit::Attempt};
 use serde::{Deserialize, Serialize};
 
-use crate::{Counts, State, rfc3339};
+use crate::{Counts, State, UnitView, rfc3339};
 
 /// A job, an item or an array at one moment. In JSON, times are RFC 3339 text and spans are seconds.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -96,6 +96,43 @@ pub struct Paths {
     pub script: Option<PathBuf>,
     /// What the scheduler and the supervisor printed.
     pub scheduler_log: Option<PathBuf>,
+}
+
+/// Adds one unit's run, attempts, nodes, times and usage.
+pub(crate) fn add_unit(info: &mut Info, view: &UnitView) -> Result<()> {
+    let add =
+        |sum: Option<Duration>, more: Duration| Some(sum.unwrap_or_default().saturating_add(more));
+    (info.run, info.attempts) =
+        (info.run.max(view.submission.run), info.attempts.saturating_add(view.attempts()));
+    info.ended = info.ended.max(view.outcome()?.map(|outcome| outcome.time.into()));
+    let attempts: Vec<Attempt> = view
+        .all::<Attempt>()?
+        .into_iter()
+        .filter(|attempt| attempt.run == view.submission.run)
+        .collect();
+    for attempt in &attempts {
+        let began = SystemTime::from(attempt.time);
+        info.started = Some(info.started.map_or(began, |started| started.min(began)));
+        for rank in 0..attempt.world_size {
+            let journal = Journal::read(&view.unit.journal(attempt.number, rank))?;
+            let Some((ended, _, usage)) = journal.end() else { continue };
+            if rank == 0 {
+                info.run_time = add(
+                    info.run_time,
+                    SystemTime::from(ended).duration_since(began).unwrap_or_default(),
+                );
+            }
+            if let Some(usage) = usage {
+                info.cpu_time = add(info.cpu_time, usage.cpu_time);
+                info.peak_memory = info.peak_memory.max(Some(usage.peak_memory));
+            }
+        }
+    }
+    if let Some(last) = attempts.into_iter().next_back() {
+        info.ranks = last.world_size;
+        info.nodes.extend(last.hosts);
+    }
+    Ok(())
 }
 
 mod seconds {

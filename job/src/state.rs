@@ -2,11 +2,9 @@
 
 use std::fmt;
 
-use sendoff_backend::{Phase, Status};
-use sendoff_store::{Result, packed::FinalState};
+use sendoff_backend::{Phase, Report, Status};
+use sendoff_store::packed::FinalState;
 use serde::{Deserialize, Serialize};
-
-use super::Observation;
 
 /// Where a job is in its life. The scheduler's own words are in `Job::info`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -55,7 +53,7 @@ impl From<FinalState> for State {
 
 /// The state of a unit without an outcome. `started` has the scheduler's count of restarts when an
 /// attempt began that has not been seen to leave; the scheduler's status may be older than that.
-fn derive(started: Option<u32>, status: Option<&Status>, was_held: bool) -> State {
+pub(crate) fn derive(started: Option<u32>, status: Option<&Status>, was_held: bool) -> State {
     let is_newer = |status: &&Status| {
         started.is_none_or(|started| status.restarts.is_some_and(|now| now > started))
     };
@@ -73,24 +71,13 @@ fn derive(started: Option<u32>, status: Option<&Status>, was_held: bool) -> Stat
     }
 }
 
-impl Observation<'_> {
-    pub fn state(&self) -> Result<State> {
-        if let Some(outcome) = self.view.outcome()? {
-            return Ok(FinalState::of(outcome.failure.as_ref()).into());
-        }
-        let started = match self.view.attempt()? {
-            Some(attempt) => {
-                let journal = self.view.journal(attempt.number)?;
-                (journal.end().is_none() || journal.requeue().is_none()).then_some(attempt.restarts)
-            }
-            None => None,
-        };
-        Ok(derive(started, self.status(), self.job.was_held(&self.view)?))
-    }
+pub(crate) fn status_in(report: &Report) -> Option<&Status> {
+    if let Report::Known(status) = report { Some(status) } else { None }
+}
 
-    pub fn is_running(&self) -> Result<bool> {
-        Ok(matches!(self.state()?, State::Running | State::Suspended))
-    }
+/// True if the scheduler says that the job has ended, or no longer knows it.
+pub(crate) fn has_left_queue(report: &Report) -> bool {
+    matches!(report, Report::Gone | Report::Known(Status { phase: Phase::Ended(_), .. }))
 }
 
 #[cfg(test)]

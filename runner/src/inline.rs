@@ -31,7 +31,7 @@ pub fn run(job: &Arc<StoredJob>, batch: &Batch) -> Result<()> {
             if view.is_finished() || view.submission.batch != batch.name {
                 break;
             }
-            let next = match (view.stop_marker(), job.parents(&batch.options, true)?) {
+            let next = match (view.stop_marker(), job.parents(&batch.options)?) {
                 (Some(marker), _) => NextStep::Finish(Some(marker.into())),
                 (_, Parents::Failed(failure)) => NextStep::Finish(Some(failure)),
                 (_, Parents::Unfinished(_)) => {

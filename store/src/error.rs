@@ -123,6 +123,11 @@ pub fn damaged(path: &Path, detail: impl fmt::Display) -> Error {
     new(ErrorKind::Data, message)
 }
 
+/// A file that other files show to have been written, and that is not there.
+pub fn missing(path: &Path) -> Error {
+    damaged(path, "it is missing")
+}
+
 /// A failed system call: "cannot {action} {path}: {cause}".
 pub fn io(action: &str, path: &Path, cause: impl Into<io::Error>) -> Error {
     use io::ErrorKind::*;

@@ -25,8 +25,8 @@ pub const SECRET: u32 = 0o600;
 /// How long a forked child may take to start its program, which closes what it inherited.
 const FORK_PATIENCE: Duration = Duration::from_secs(10);
 
-/// A draft's name is this, its file's name, a dot and random letters.
-const DRAFT: &str = ".tmp.";
+/// A pending file is named by this, its final name, a dot and random letters.
+const PENDING: &str = ".tmp.";
 
 /// Around the last member of a JSON object, which is the checksum of the text before it.
 const CRC_OPENS: &str = ",\n  \"crc\": \"";
@@ -46,7 +46,7 @@ impl PendingFile {
     /// Starts the file that will be `path`, and makes its folder if need be.
     pub fn new(path: &Path, mode: u32) -> Result<Self> {
         let dir = path.parent().unwrap_or(Path::new("."));
-        let prefix = format!("{DRAFT}{}.", path.file_name().unwrap_or_default().display());
+        let prefix = format!("{PENDING}{}.", path.file_name().unwrap_or_default().display());
         let open = || {
             failpoint::step();
             let mut builder = tempfile::Builder::new();
@@ -193,16 +193,16 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
 
 /// Reads a file that a listing or another record has shown to exist.
 pub fn expect_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    read_json(path)?.ok_or_else(|| error::damaged(path, "it is missing"))
+    read_json(path)?.ok_or_else(|| error::missing(path))
 }
 
-/// Removes the drafts, of files with such names, that killed processes have left in a folder.
+/// Removes the pending files that killed processes have left, where `is_stale` accepts the final name.
 pub fn remove_drafts(dir: &Path, is_stale: impl Fn(&str) -> bool) {
-    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
-        let name = entry.file_name();
-        let parts = name.to_str().and_then(|name| name.strip_prefix(DRAFT)?.rsplit_once('.'));
+    for path in children(dir) {
+        let name = name_of(&path);
+        let parts = name.strip_prefix(PENDING).and_then(|name| name.rsplit_once('.'));
         if parts.is_some_and(|(file, _)| is_stale(file)) {
-            let _ = fs::remove_file(entry.path());
+            let _ = fs::remove_file(path);
         }
     }
 }
@@ -215,6 +215,20 @@ pub fn list(dir: &Path) -> Result<Vec<String>> {
         names.extend(name.ok().filter(|name| !name.starts_with('.')));
     }
     Ok(names)
+}
+
+/// The paths in a folder, hidden ones too. What cannot be listed is left out.
+pub fn children(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+pub fn name_of(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// True for the file of a [`PendingFile`], which its writer may have left behind.
+pub fn is_pending(path: &Path) -> bool {
+    name_of(path).starts_with(PENDING)
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! The top of the folder: where jobs, keys and snapshots are.
 
 use std::{
-    collections::BTreeSet,
+    collections::BTreeMap,
     fs::{self, DirBuilder, File},
     io::{
         ErrorKind::{AlreadyExists, NotFound},
@@ -9,25 +9,20 @@ use std::{
     },
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
-    sync::{Mutex, PoisonError},
-    time::{Duration, Instant},
+    time::SystemTime,
 };
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    JobId, Result,
+    Error, ErrorKind, JobId, Result,
     error::{self, Doing},
     failpoint,
     files::{self, PendingFile, RUNNABLE},
     id,
+    job_dir::DESCRIPTION,
+    late,
 };
-
-/// The file whose presence makes a folder a job. It is written last.
-pub const DESCRIPTION: &str = "job.json";
-
-/// How long a network file system may hide what another host wrote.
-pub const VISIBILITY_GRACE: Duration = Duration::from_secs(30);
 
 /// A folder of jobs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -68,6 +63,14 @@ impl Folder {
     pub fn has_job(&self, id: JobId) -> Result<bool> {
         let path = self.job_dir(id).join(DESCRIPTION);
         path.try_exists().doing("read", &path)
+    }
+
+    pub fn no_such_job(&self, id: JobId) -> Error {
+        let (id, root) = (id.whole(), self.root.display());
+        error::new(
+            ErrorKind::NotFound,
+            format!("there is no job {id} in {root}; is it the right folder?"),
+        )
     }
 
     /// Takes a new id by making its folder.
@@ -121,6 +124,39 @@ impl Folder {
         })
     }
 
+    /// Removes the empty shards, which would slow listings, except this hour's, which are in use.
+    pub fn remove_empty_shards(&self) -> Result<()> {
+        let (jobs, present) = (self.root.join("jobs"), id::generate().to_string());
+        for hour in
+            files::list(&jobs)?.iter().filter(|hour| hour.len() == 4 && hour[..] < present[..4])
+        {
+            files::children(&jobs.join(hour)).for_each(|shard| drop(fs::remove_dir(shard)));
+            let _ = fs::remove_dir(jobs.join(hour));
+        }
+        Ok(())
+    }
+
+    /// The time by the clock that dates the folder's files, or `None` if it cannot be written.
+    pub fn now(&self) -> Option<SystemTime> {
+        let stamp = PendingFile::new(&self.root.join("now"), files::SECRET).ok()?;
+        stamp.file().metadata().ok()?.modified().ok()
+    }
+
+    /// The paths of each key's records, newest first.
+    pub fn key_records(&self) -> Vec<Vec<PathBuf>> {
+        let mut keys = BTreeMap::<String, BTreeMap<u64, PathBuf>>::new();
+        for path in
+            files::children(&self.root.join("keys")).flat_map(|shard| files::children(&shard))
+        {
+            if let [hash, number, "json"] = files::name_of(&path).split('.').collect::<Vec<_>>()[..]
+                && let Ok(number) = number.parse()
+            {
+                keys.entry(hash.to_owned()).or_default().insert(number, path);
+            }
+        }
+        keys.into_values().map(|records| records.into_values().rev().collect()).collect()
+    }
+
     /// The job that has this key.
     pub fn keyed(&self, key: &str) -> Result<Option<JobId>> {
         self.walk_key(key, None)
@@ -166,47 +202,35 @@ impl Folder {
         self.root.join("bin")
     }
 
+    /// The snapshots that have been written whole, each named by the hash of its bytes.
+    pub fn whole_snapshots(&self) -> Result<Vec<PathBuf>> {
+        let is_hash =
+            |name: &&String| name.len() == 32 && name.bytes().all(|b| b.is_ascii_hexdigit());
+        Ok(files::list(&self.snapshots())?
+            .iter()
+            .filter(is_hash)
+            .map(|name| self.snapshots().join(name))
+            .collect())
+    }
+
     /// Keeps a copy of a program under `name`, unless a whole one is there.
     pub fn keep_snapshot(&self, name: &str, mut program: &File) -> Result<PathBuf> {
         let path = self.snapshots().join(name);
         let length = program.metadata().doing("read the program for", &path)?.len();
         if !fs::metadata(&path).is_ok_and(|kept| kept.len() == length) {
-            let draft = PendingFile::new(&path, RUNNABLE)?;
+            let pending = PendingFile::new(&path, RUNNABLE)?;
             failpoint::step();
             program
                 .rewind()
-                .and_then(|()| std::io::copy(&mut program, &mut draft.file()))
+                .and_then(|()| std::io::copy(&mut program, &mut pending.file()))
                 .doing("write", &path)?;
-            draft.install()?;
+            pending.install()?;
         }
         Ok(path)
     }
 
     /// Whether another host's writes may take a while to show here.
     pub fn may_lag(&self) -> bool {
-        may_lag(&self.root)
-    }
-}
-
-fn may_lag(path: &Path) -> bool {
-    use nix::sys::statfs::*;
-    // nix has no name for it on musl.
-    const XFS: FsType = FsType(0x5846_5342);
-    let own_disks = [EXT4_SUPER_MAGIC, XFS, BTRFS_SUPER_MAGIC, TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC];
-    !statfs(path).is_ok_and(|found| own_disks.contains(&found.filesystem_type()))
-}
-
-/// Waits until `is_there`, for something of a job's that another of its files shows to be written.
-///
-/// What is gone for good costs a process one wait for each job, and none on a disk of its own.
-pub fn await_visible(job_dir: &Path, mut is_there: impl FnMut() -> bool) {
-    static IN_VAIN: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
-    let in_vain = || IN_VAIN.lock().unwrap_or_else(PoisonError::into_inner);
-    let began = Instant::now();
-    while may_lag(job_dir) && !in_vain().contains(job_dir) && !is_there() {
-        if began.elapsed() >= VISIBILITY_GRACE {
-            in_vain().insert(job_dir.to_owned());
-        }
-        std::thread::sleep((began.elapsed() / 8).max(Duration::from_millis(10)));
+        late::may_lag(&self.root)
     }
 }

@@ -15,6 +15,7 @@ pub mod id;
 pub mod inputs;
 pub mod job_dir;
 pub mod journal;
+pub mod late;
 pub mod local_queue;
 pub mod notice;
 pub mod packed;

@@ -1,6 +1,6 @@
 //! The name of every path in the local back end's queues. Each host has one, in `local/HOST`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use crate::{Folder, Result, files, process::host};
 
@@ -46,10 +46,8 @@ impl LocalQueueDir {
 
 /// The spec files of all hosts' queued jobs. A folder that cannot be listed is skipped.
 pub fn job_specs(folder: &Folder) -> Vec<PathBuf> {
-    let children = |dir: &Path| -> Vec<PathBuf> {
-        files::list(dir).unwrap_or_default().iter().map(|name| dir.join(name)).collect()
-    };
-    children(&folder.local_queues()).iter().flat_map(|host| children(&host.join("jobs"))).collect()
+    let hosts = files::children(&folder.local_queues());
+    hosts.flat_map(|host| files::children(&host.join("jobs"))).collect()
 }
 
 fn host_folder() -> String {

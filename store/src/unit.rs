@@ -1,11 +1,14 @@
 //! The folder of a *unit*: what one scheduler job runs. That is a job, an array's item or a worker.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Failure, Result, checkpoints::Checkpoints, files, journal::Ending};
+use crate::{Failure, Result, checkpoints::Checkpoints, files, journal::Ending, process::host};
 
 /// Which submission may start the unit. Each new one, for a restart or in place of a requeue,
 /// takes the next number; number 0 is implied by the job's description.
@@ -21,6 +24,13 @@ pub struct Submission {
     pub time: Timestamp,
     /// The number of the last attempt before it.
     pub after_attempt: u32,
+}
+
+impl Submission {
+    /// Submission number 0, which has no file.
+    pub fn first(batch: &str, position: u64, time: Timestamp) -> Self {
+        Self { run: 1, generation: 1, batch: batch.to_owned(), position, time, after_attempt: 0 }
+    }
 }
 
 /// One start of the unit. Attempts are numbered from 1, through all runs.
@@ -113,6 +123,15 @@ impl From<StopMarker> for Failure {
     }
 }
 
+/// A condition of a unit whose start each host records, since hosts' clocks cannot be compared.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sighting {
+    /// Its scheduler job waits in the queue.
+    Pending,
+    /// Its scheduler job has ended, and no outcome shows.
+    Ended,
+}
+
 /// Standard output or standard error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -195,7 +214,7 @@ impl Unit {
         files::list(&self.dir).map(Listing)
     }
 
-    fn path<T: Numbered>(&self, number: u32) -> PathBuf {
+    pub fn path<T: Numbered>(&self, number: u32) -> PathBuf {
         self.dir.join(format!("{}.{number}.json", T::NAME))
     }
 
@@ -222,6 +241,25 @@ impl Unit {
 
     pub fn mark_resumable(&self) -> Result<()> {
         files::touch(&self.dir.join(RESUMABLE))
+    }
+
+    fn sighting(&self, sighting: Sighting, submission: u32) -> PathBuf {
+        let what = if sighting == Sighting::Pending { "pending" } else { "ended" };
+        self.dir.join(format!("seen-{what}.{submission}.{}.json", host()))
+    }
+
+    pub fn mark_seen(&self, sighting: Sighting, submission: u32) -> Result<()> {
+        files::claim_json(&self.sighting(sighting, submission), &Timestamp::now()).map(drop)
+    }
+
+    /// The time since this host first called [`mark_seen`](Self::mark_seen), if it has.
+    pub fn since_first_seen(
+        &self,
+        sighting: Sighting,
+        submission: u32,
+    ) -> Result<Option<Duration>> {
+        let first: Option<Timestamp> = files::read_json(&self.sighting(sighting, submission))?;
+        Ok(first.map(|first| SystemTime::from(first).elapsed().unwrap_or_default()))
     }
 
     pub fn result(&self, attempt: u32, rank: u32) -> PathBuf {

@@ -1,7 +1,7 @@
 //! Jobs whose types are not known, and finding them by what people call them.
 
 use sendoff_job::StoredJob;
-use sendoff_store::{Folder, error, folder::DESCRIPTION};
+use sendoff_store::{Folder, error, job_dir::DESCRIPTION};
 
 use crate::{
     Array, ErrorKind, Event, Info, Job, JobId, Result, State, Value, controls::controls, link::Link,

@@ -1,9 +1,9 @@
 //! A user's program, and a different build from the tests that start it: `submitter ACTION FOLDER [ID]`.
 
-use std::{env, path::Path};
+use std::{env, path::Path, time::Duration};
 
 use anyhow::{Context, Result, bail};
-use sendoff::{Executor, Value, task};
+use sendoff::{Executor, Options, Value, task};
 use sendoff_integration::until;
 
 fn main() -> Result<()> {
@@ -33,6 +33,15 @@ fn main() -> Result<()> {
             let job = executor.submit(add)?;
             println!("{}", job.id());
             println!("{}", job.result()?);
+        }
+        "wait-beside-local" => {
+            let job = executor.submit(add)?;
+            std::thread::spawn(move || job.wait());
+            until("a query hangs", || Path::new(folder).join("../hangs").exists());
+            // Only a watcher ends this job.
+            let options = Options::new().hold(true).max_pending(Duration::from_secs(1));
+            let local = Executor::local(folder)?.with(options).command(["true"])?;
+            println!("{}", local.wait()?);
         }
         "map" => {
             let items = 0..rest.first().context("give a count")?.parse::<u64>()?;

@@ -9,7 +9,7 @@ use sendoff_integration::{
     story::{bash, reach, story, stuck_once},
     until, until_some,
 };
-use sendoff_job::{StoredJob, apply, locate, observe};
+use sendoff_job::{StoredJob, TrackedUnit, apply};
 use sendoff_store::Folder;
 
 on_every_back_end!(
@@ -130,13 +130,14 @@ fn a_watcher_that_sleeps_through_an_attempt_invents_no_hold(bed: &Bed) -> Result
     let gate = bed.with(Options::new().hold(true)).command(bash("true"))?;
     let job = bed.with(Options::new().after(&gate).hold_on_exit([7])).command(bash("exit 7"))?;
     let stored = StoredJob::open(&Folder::new(bed.folder())?, job.id())?;
-    let mut asleep = locate([(&stored, 0)])?;
+    let mut asleep = TrackedUnit::new(0);
+    asleep.read(&stored)?;
     gate.release()?;
-    asleep[0].report = until_some("the scheduler holds it", || {
-        let seen = observe([(&stored, 0)], true).ok()?.remove(0);
+    asleep.report = until_some("the scheduler holds it", || {
+        let seen = stored.observe([0], true).ok()?.remove(0);
         (seen.status()?.phase == sendoff_backend::Phase::Held).then_some(seen.report)
     });
-    apply(&mut asleep)?;
+    apply(vec![(&stored, &mut asleep)]);
     assert_eq!(story(&job.events()?), "queue start finish:failed requeue:held");
     Ok(())
 }

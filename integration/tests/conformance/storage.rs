@@ -10,6 +10,7 @@ mod admin {
     };
 
     use anyhow::Result;
+    use futures_lite::future;
     use sendoff::{ErrorKind, Executor, Failure, Job, Options, State, task};
     use sendoff_integration::{
         Bed, PATIENCE,
@@ -269,7 +270,8 @@ mod admin {
         fn show_during<T: Send>(self, read: impl FnOnce() -> T + Send) -> Result<T> {
             let sleeps = |task: fs::DirEntry| {
                 let about = |name| fs::read_to_string(task.path().join(name)).unwrap_or_default();
-                about("wchan").contains("nanosleep") && about("comm").starts_with("late-reader")
+                ["nanosleep", "futex"].iter().any(|call| about("wchan").contains(call))
+                    && about("comm").starts_with("late-reader")
             };
             std::thread::scope(|scope| {
                 let reader = std::thread::Builder::new()
@@ -312,6 +314,39 @@ mod admin {
             let hidden = Hidden::new(&log.with_file_name("../passes/1/claims"), &["0.1"])?;
             assert_eq!(hidden.show_during(|| item.state())??, State::Completed);
             assert_eq!(item.result()?, 3);
+            Ok(())
+        })
+    }
+
+    #[test]
+    #[ignore = "needs root, to mount: run integration/run"]
+    fn a_poll_does_not_wait_for_a_late_result() -> Result<()> {
+        on_a_lagging_disk(|disk| {
+            let packed = disk.executor.with(Options::new().workers(1));
+            let (job, array) =
+                (disk.executor.submit(echo(7))?, packed.map([7], task!(|_, n: u32| Ok(n)))?);
+            job.wait().and(array.wait())?;
+            disk.await_quiet();
+            let run =
+                array.get(0).unwrap().paths()?.scheduler_log.unwrap().with_file_name("../passes/1");
+            // What tells a late record from a lost one must not be the wording of this file.
+            let closed = fs::read_to_string(run.join("closed.json"))?;
+            let mut closed: serde_json::Value = serde_json::from_str(&closed)?;
+            closed["failure"]["message"] = "in other words".into();
+            closed.as_object_mut().unwrap().remove("crc");
+            fs::write(run.join("closed.json"), closed.to_string())?;
+
+            let late = [
+                (job.id(), job.paths()?.dir, "result.1.0"),
+                (array.id().item(0), run.join("claims"), "0.1"),
+            ];
+            for (id, dir, name) in late {
+                let (job, hidden) = (disk.executor.attach::<u32>(id)?, Hidden::new(&dir, &[name])?);
+                let mut result = std::pin::pin!((&job).into_future());
+                assert!(future::block_on(future::poll_once(&mut result)).is_none(), "{name}");
+                hidden.show()?;
+                assert_eq!(future::block_on(result)?, 7);
+            }
             Ok(())
         })
     }

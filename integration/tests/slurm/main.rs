@@ -23,6 +23,7 @@ mod pool;
 mod preemption;
 mod site_limits;
 mod submission;
+mod submitter_faults;
 
 const SUBMITTER: &str = env!("CARGO_BIN_EXE_submitter");
 

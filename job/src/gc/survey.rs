@@ -1,7 +1,7 @@
 //! Deciding what is garbage. Whatever is in doubt stays.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{HashMap, HashSet},
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -13,13 +13,16 @@ use sendoff_backend::{BackendKind, Phase, Queued, Report, Status};
 use sendoff_store::{
     ErrorKind, Folder, JobId, Result,
     error::Doing,
-    files,
-    folder::{DESCRIPTION, KeyRecord},
+    files::{self, children, name_of},
+    folder::KeyRecord,
+    job_dir::JobDir,
+    local_queue,
 };
 
-use super::{ABANDONED_AFTER, children, measure, name_of, named};
-use crate::StoredJob;
+use crate::{StoredJob, dependencies::named_jobs, state::has_left_queue};
 
+/// What is half written may be left alone for this long by a process that still means to finish it.
+pub(super) const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
 /// For so long after its outcome a job may still run its teardown, or be started once more.
 const AFTERMATH: Duration = Duration::from_secs(24 * 3600);
 /// How long to wait for jobs that have their outcome to leave the queue.
@@ -29,7 +32,7 @@ const WINDING_DOWN: Duration = Duration::from_secs(10);
 type Needs = Vec<String>;
 
 #[derive(Default)]
-pub(super) struct Plan {
+pub(super) struct GcPlan {
     /// Newest first.
     pub jobs: Vec<(JobId, Needs)>,
     pub abandoned: Vec<JobId>,
@@ -64,20 +67,19 @@ impl<'a> Survey<'a> {
         })
     }
 
-    pub fn plan(&mut self) -> Result<Plan> {
-        // Who cannot write the folder can only make a dry run, for which this host's clock will do.
-        let stamp = files::PendingFile::new(&self.folder.root().join("now"), files::SECRET).ok();
-        let now = stamp.and_then(|stamp| stamp.file().metadata().ok()?.modified().ok());
-        self.now = now.unwrap_or(self.now);
+    pub fn plan(&mut self) -> Result<GcPlan> {
+        // A user who cannot write the folder can only make a dry run, for which this host's clock will do.
+        self.now = self.folder.now().unwrap_or(self.now);
 
-        let (mut plan, mut needed) = (Plan::default(), HashSet::new());
+        let (mut plan, mut needed) = (GcPlan::default(), HashSet::new());
         let (mut finished, mut recent) = (Vec::new(), HashMap::<BackendKind, Vec<_>>::new());
         for ids in self.folder.ids("") {
             for id in ids? {
-                let dir = self.folder.job_dir(id);
-                // Listed, since an NFS client may remember that the description was missing.
-                if !files::list(&dir)?.iter().any(|name| name == DESCRIPTION) {
-                    if self.is_due(&dir) && self.idle(measure(&dir).1) >= ABANDONED_AFTER {
+                let dir = JobDir::at(&self.folder.job_dir(id));
+                if !dir.is_described()? {
+                    if self.is_due(dir.path())
+                        && self.idle(measure(dir.path()).1) >= ABANDONED_AFTER
+                    {
                         plan.abandoned.push(id);
                     }
                     continue;
@@ -94,9 +96,9 @@ impl<'a> Survey<'a> {
                     Err(error) if error.kind() == ErrorKind::NotFound => plan.kept -= 1,
                     Err(error) => {
                         sendoff_store::warn!("keeping job {id}: {error}");
-                        let batches =
-                            children(&dir.join("batches")).map(|dir| dir.join("batch.json"));
-                        for path in batches.chain([dir.join(DESCRIPTION)]) {
+                        let batches = dir.later_batches()?;
+                        let batches = batches.iter().map(|name| dir.batch_description(name));
+                        for path in batches.chain([dir.description()]) {
                             needed.extend(words_in(&path)?);
                         }
                     }
@@ -116,28 +118,27 @@ impl<'a> Survey<'a> {
         plan.kept -= finished.len() as u64;
         plan.keys = self.stale_keys(&finished.iter().map(|(id, _)| *id).collect())?;
         plan.snapshots = self.unused_snapshots(needed)?;
-        Ok(Plan { jobs: finished, ..plan })
+        Ok(GcPlan { jobs: finished, ..plan })
     }
 
     /// `None` unless the job finished long enough ago; then its scheduler jobs that may linger.
     pub fn last_jobs(&self, job: &StoredJob) -> Result<Option<Vec<Queued>>> {
-        let all = 0..job.spec.len;
-        if !self.is_due(job.dir()) || job.scan_unfinished(&[all])? != [job.spec.len] {
+        if !self.is_due(job.dir()) || !job.have_finished(job.items(None))? {
             return Ok(None);
         }
         let mut lingering = Vec::new();
-        for index in 0..job.unit_count()? {
+        for index in 0..job.storage.unit_count()? {
             let view = job.read_unit(index)?;
             // Committing an outcome dates the unit's folder.
             let changed = fs::metadata(view.unit.dir()).and_then(|found| found.modified());
             let idle = self.idle(changed.unwrap_or(SystemTime::UNIX_EPOCH));
-            if idle < self.age || !view.is_finished() && !job.is_packed() {
+            if idle < self.age || !view.is_finished() && job.storage.item_of(index).is_some() {
                 return Ok(None);
             }
             // A packed map's items can all be done before a worker has its own outcome.
             if (idle < AFTERMATH || !view.is_finished()) && job.spec.backend != BackendKind::Inline
             {
-                lingering.extend(job.scheduler_job(&view)?.map(|place| place.queued));
+                lingering.extend(job.queued(&view)?);
             }
         }
         Ok(Some(lingering))
@@ -156,13 +157,7 @@ impl<'a> Survey<'a> {
                 .iter()
                 .any(|report| matches!(report, Report::Known(Status { phase: Phase::Active, .. })));
             let mut reports = reports.into_iter();
-            jobs.retain(|_| {
-                let report = reports.next();
-                !matches!(
-                    report,
-                    Some(Report::Gone | Report::Known(Status { phase: Phase::Ended(_), .. }))
-                )
-            });
+            jobs.retain(|_| !reports.next().is_some_and(|report| has_left_queue(&report)));
             if !is_ending || Instant::now() + pause > self.patience_ends {
                 break;
             }
@@ -173,18 +168,10 @@ impl<'a> Survey<'a> {
     }
 
     fn stale_keys(&self, leaving: &HashSet<JobId>) -> Result<Vec<Vec<(PathBuf, KeyRecord)>>> {
-        let mut chains = BTreeMap::<String, BTreeMap<u64, PathBuf>>::new();
-        for path in children(&self.folder.root().join("keys")).flat_map(|shard| children(&shard)) {
-            if let [hash, number, "json"] = name_of(&path).split('.').collect::<Vec<_>>()[..]
-                && let Ok(number) = number.parse()
-            {
-                chains.entry(hash.to_owned()).or_default().insert(number, path);
-            }
-        }
         let mut stale = Vec::new();
-        for chain in chains.into_values() {
+        for records in self.folder.key_records() {
             let mut tail = Vec::new();
-            for path in chain.into_values().rev() {
+            for path in records {
                 let Ok(Some(record)) = files::read_json::<KeyRecord>(&path) else { break };
                 let is_gone = leaving.contains(&record.job)
                     || self.is_due(&path) && !self.folder.has_job(record.job)?;
@@ -199,35 +186,45 @@ impl<'a> Survey<'a> {
     }
 
     fn unused_snapshots(&self, mut needed: HashSet<String>) -> Result<Vec<PathBuf>> {
-        let dir = self.folder.snapshots();
         // Other folders may share it, and their jobs cannot be seen from here.
-        if dir.is_symlink() {
+        if self.folder.snapshots().is_symlink() {
             return Ok(Vec::new());
         }
-        for host in children(&self.folder.root().join("local")) {
-            for queued in children(&host.join("jobs")) {
-                needed.extend(words_in(&queued)?);
-            }
+        for spec in local_queue::job_specs(self.folder) {
+            needed.extend(words_in(&spec)?);
         }
-        // A shepherd, an alarm or an agent outlives the job whose snapshot it runs.
+        // A job monitor, an alarm or an agent outlives the job whose snapshot it runs.
         let identity =
             |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
         let running: HashSet<_> = children(Path::new("/proc"))
             .filter_map(|process| identity(&process.join("exe")))
             .collect();
-        let is_hash = |name: &str| name.len() == 32 && name.bytes().all(|b| b.is_ascii_hexdigit());
-        let names = files::list(&dir)?.into_iter();
-        Ok(names
-            .filter(|name| is_hash(name) && !needed.contains(name))
-            .map(|name| dir.join(name))
-            .filter(|path| {
-                self.is_due(path) && identity(path).is_some_and(|it| !running.contains(&it))
-            })
-            .collect())
+        let mut unused = self.folder.whole_snapshots()?;
+        unused.retain(|path| {
+            !needed.contains(&name_of(path))
+                && self.is_due(path)
+                && identity(path).is_some_and(|file| !running.contains(&file))
+        });
+        Ok(unused)
     }
 }
 
-/// Among them is every id and snapshot that the file names, whatever its format.
+/// The bytes in a tree, and when any of it last changed. Links are not followed.
+pub(super) fn measure(path: &Path) -> (u64, SystemTime) {
+    let (mut bytes, mut changed, mut unvisited) =
+        (0, SystemTime::UNIX_EPOCH, vec![path.to_owned()]);
+    while let Some(path) = unvisited.pop() {
+        let Ok(found) = fs::symlink_metadata(&path) else { continue };
+        changed = found.modified().map_or(changed, |time| time.max(changed));
+        match found.is_dir() {
+            true => unvisited.extend(children(&path)),
+            false => bytes += found.size(),
+        }
+    }
+    (bytes, changed)
+}
+
+/// All words of a file. They include every id and snapshot that it names, whatever its format.
 fn words_in(path: &Path) -> Result<Vec<String>> {
     let bytes = match fs::read(path) {
         Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Vec::new(),
@@ -240,12 +237,9 @@ fn words_in(path: &Path) -> Result<Vec<String>> {
 impl StoredJob {
     /// What it needs to run, now or after a restart.
     fn needs(&self) -> Result<Needs> {
-        let mut ids: Vec<JobId> = named(&self.spec.options).collect();
-        for name in files::list(&self.dir.join("batches"))? {
-            // One that is still being written has not begun to hold on to anything.
-            if files::list(&self.batch_path(&name, ""))?.iter().any(|file| file == "batch.json") {
-                ids.extend(named(&self.batch(&name)?.options));
-            }
+        let mut ids: Vec<JobId> = named_jobs(&self.spec.options).collect();
+        for name in self.paths.later_batches()? {
+            ids.extend(named_jobs(&self.batch(&name)?.options));
         }
         Ok(ids.iter().map(JobId::to_string).chain([name_of(&self.spec.program.path)]).collect())
     }

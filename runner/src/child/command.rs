@@ -270,11 +270,8 @@ fn frozen(word: OsString, context: &Context) -> OsString {
     let named: PathBuf = cwd.join(&word).components().collect();
     let copy_of = |original: &PathBuf| {
         let inside = named.strip_prefix(original).ok().filter(|_| !word.is_empty())?;
-        let copy: PathBuf = environment::frozen_dir(job.dir())
-            .join(original.file_name()?)
-            .join(inside)
-            .components()
-            .collect();
+        let copy: PathBuf =
+            job.paths.frozen().join(original.file_name()?).join(inside).components().collect();
         copy.exists().then(|| copy.into_os_string())
     };
     originals.iter().find_map(copy_of).unwrap_or(word)

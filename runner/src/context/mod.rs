@@ -157,7 +157,7 @@ impl Context {
     ///
     /// # Errors
     ///
-    /// If the job is being stopped, or the save fails. PackedRun the error up with `?`.
+    /// If the job is being stopped, or the save fails. Pass the error up with `?`.
     #[inline]
     pub fn checkpoint<T: Serialize + ?Sized>(&self, state: &T) -> Result<()> {
         if self.attention.load(Ordering::Relaxed) { self.attend(state) } else { Ok(()) }

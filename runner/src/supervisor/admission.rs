@@ -126,7 +126,7 @@ impl Candidate<'_> {
         }
         let settings = self.job.settings(view)?;
         let has_begun = last_of_run.is_some();
-        match if has_begun { Parents::Done } else { self.job.parents(&settings, true)? } {
+        match if has_begun { Parents::Done } else { self.job.parents(&settings)? } {
             Parents::Done => {}
             Parents::Failed(failure) => return finish(Some(failure)),
             Parents::Unfinished(jobs) if jobs.is_empty() && began.elapsed() < PARENT_PATIENCE => {

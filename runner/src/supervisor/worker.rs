@@ -8,7 +8,6 @@ use nix::{
     unistd::Pid,
 };
 use sendoff_backend::tree;
-use sendoff_job::observe;
 use sendoff_store::{
     Cause, Failure, Result,
     journal::{Ending, Entry},
@@ -173,10 +172,7 @@ impl Worker<'_, '_> {
         for last_resort in 0..3 {
             if last_resort == 2 && !self.claims.busy_workers.is_empty() {
                 let job = self.supervisor.job;
-                complain(
-                    observe(self.claims.busy_workers.iter().map(|worker| (job, *worker)), true)
-                        .map(drop),
-                );
+                complain(job.observe(self.claims.busy_workers.iter().copied(), true).map(drop));
             }
             if last_resort > 0 {
                 self.claims.sweep()?;

@@ -73,8 +73,8 @@ pub struct RangeView {
 
 impl RangeView {
     /// A view that has read nothing yet.
-    pub fn new(dir: &PackedRunDir, pass: &PackedRun, range: usize) -> Self {
-        let items = vec![None; pass.range(range).count()];
+    pub fn new(dir: &PackedRunDir, run: &PackedRun, range: usize) -> Self {
+        let items = vec![None; run.range(range).count()];
         let (takes, failed_attempts, tally) = Default::default();
         Self { dir: dir.clone(), range, takes, items, failed_attempts, tally, reader: None }
     }
@@ -238,7 +238,7 @@ mod tests {
         let temp = tempfile::tempdir().unwrap();
         let (dir, time) = (PackedRunDir::of(temp.path(), 1), jiff::Timestamp::UNIX_EPOCH);
         let (items, fresh) = ((0..3).into(), Default::default());
-        let pass = PackedRun {
+        let run = PackedRun {
             number: 1,
             items,
             fresh,
@@ -251,7 +251,7 @@ mod tests {
         let take = |number| {
             assert!(claim.take(&dir.claim_path(0, number)).unwrap());
             assert!(!claim.take(&dir.claim_path(0, number)).unwrap());
-            let mut view = RangeView::new(&dir, &pass, 0);
+            let mut view = RangeView::new(&dir, &run, 0);
             view.refresh(number).unwrap();
             view
         };

@@ -11,11 +11,10 @@ use std::{
 
 use jiff::Timestamp;
 use sendoff_backend::{AllocationState, BackendKind, Program, RankInfo, Settings};
-use sendoff_job::{JobSpec, Shape, State, StoredJob, UnitView, observe};
+use sendoff_job::{JobSpec, Shape, State, StoredJob, UnitView};
 use sendoff_store::{
-    Cause, Codec, ErrorKind, Failure, Folder, files,
-    folder::DESCRIPTION,
-    format,
+    Cause, Codec, ErrorKind, Failure, Folder, files, format,
+    job_dir::DESCRIPTION,
     journal::{Ending, JournalWriter},
     process::Process,
     sealed::Label,
@@ -39,7 +38,7 @@ use crate::{
 };
 
 struct Run {
-    job: StoredJob,
+    job: Arc<StoredJob>,
     model: Model,
     random: Rng,
     /// Through sendoff, and not by a bare `scancel`.
@@ -48,7 +47,7 @@ struct Run {
     has_result: bool,
 }
 
-fn stored_job(folder: &Folder, options: Settings, model: &Model) -> StoredJob {
+fn stored_job(folder: &Folder, options: Settings, model: &Model) -> Arc<StoredJob> {
     let (id, nothing) = (folder.reserve().unwrap(), Label::of::<()>(Codec::MessagePack));
     let spec = JobSpec {
         format: format::VERSION,
@@ -61,15 +60,17 @@ fn stored_job(folder: &Folder, options: Settings, model: &Model) -> StoredJob {
         input: nothing.clone(),
         result: nothing,
         options,
+        known_options: None,
         program: Program { path: "program".into(), args: Vec::new(), env: Vec::new() },
         submitted: Timestamp::now(),
-        submitter: Process::current(),
+        // The submitter has died, so a watcher sends the job.
+        submitter: Process::of(u32::MAX),
         owner: 0,
     };
     files::claim_json(&folder.job_dir(id).join(DESCRIPTION), &spec).unwrap();
     let mut job = StoredJob::open(folder, id).unwrap();
     job.backend = Arc::new(model.clone());
-    job
+    job.into()
 }
 
 impl Run {
@@ -87,7 +88,7 @@ impl Run {
     }
 
     fn watch(&self) -> State {
-        observe([(&self.job, 0)], true).unwrap()[0].state().unwrap()
+        self.job.observe([0], true).unwrap()[0].state().unwrap()
     }
 
     fn watch_in_vain(&self) {
@@ -106,7 +107,7 @@ impl Run {
 
     fn cancel(&mut self) {
         self.tell("job.cancel()");
-        let cancelled = self.job.cancel(None);
+        let cancelled = self.job.control(None, sendoff_backend::Control::Cancel);
         assert!(cancelled.err().is_none_or(|error| error.kind() == ErrorKind::Unreachable));
         self.is_cancelled = true;
     }
@@ -161,9 +162,7 @@ impl Run {
         signals: Signals,
     ) -> i32 {
         let (view, settings) = (self.view(), self.job.spec.options.clone());
-        // The supervisor has the job open by itself, as in its own process.
-        let mut job = StoredJob::open(&self.job.folder, self.job.spec.id).unwrap();
-        job.backend = self.job.backend.clone();
+        let job = self.job.clone();
         let (result, rank) = (view.unit.result(attempt.number, 0), 0);
         let mut supervisor = Supervisor {
             job: &job,

@@ -1,30 +1,16 @@
 //! A job's logs, and where its files are.
 
-use std::{fs::File, ops::Range, os::unix::fs::FileExt, path::PathBuf};
+use std::{fs::File, os::unix::fs::FileExt, path::PathBuf};
 
 use sendoff_store::{Result, error::Doing, files, unit::Stream};
 use serde_bytes::ByteBuf;
 
-use super::StoredJob;
-use crate::Paths;
+use crate::{Paths, StoredJob};
 
 const CHUNK_BYTES: u64 = 1 << 20;
 
 impl StoredJob {
-    /// The parts of files that make up an item's log, in order.
-    pub(super) fn log_parts(
-        &self,
-        item: u64,
-        stream: Stream,
-        rank: u32,
-    ) -> Result<Vec<(PathBuf, Range<u64>)>> {
-        match (self.is_packed(), rank) {
-            (true, 0) => self.packed().printed(item, stream),
-            (true, _) => Ok(Vec::new()),
-            (false, _) => Ok(vec![(self.item(item).log(stream, rank), 0..u64::MAX)]),
-        }
-    }
-
+    /// Up to a megabyte of an item's log, from `offset` on.
     pub fn read_log(
         &self,
         item: u64,
@@ -32,7 +18,7 @@ impl StoredJob {
         rank: u32,
         mut offset: u64,
     ) -> Result<ByteBuf> {
-        for (path, part) in self.log_parts(item, stream, rank)? {
+        for (path, part) in self.storage.log_parts(item, stream, rank)? {
             let Some(file) = files::if_present(File::open(&path), &path)? else { continue };
             let length = part
                 .end
@@ -54,11 +40,13 @@ impl StoredJob {
         let (own, generation) = self.latest_checkpoints(item)?;
         let log = |stream| -> Result<PathBuf> {
             Ok(self
+                .storage
                 .log_parts(item, stream, 0)?
                 .pop()
                 .map_or_else(|| own.log(stream, 0), |(path, _)| path))
         };
-        let place = self
+        let job = self
+            .storage
             .unit_of(item)?
             .map(|unit| self.scheduler_job(&self.read_unit(unit)?))
             .transpose()?
@@ -69,8 +57,8 @@ impl StoredJob {
             stderr: log(Stream::Stderr)?,
             work: own.work_dir(generation),
             checkpoints: own.checkpoints(generation).dir().to_owned(),
-            script: place.as_ref().map(|place| place.queued.script.to_path_buf()),
-            scheduler_log: place.map(|place| self.scheduler_log(&place.queued.id.id)),
+            script: job.as_ref().map(|job| job.queued.script.to_path_buf()),
+            scheduler_log: job.map(|job| self.scheduler_log(&job.queued.id.id)),
         })
     }
 }

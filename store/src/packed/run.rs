@@ -1,4 +1,4 @@
-//! A *pass*: one set of workers over one set of items. Restarting items makes a new pass.
+//! A *packed run*: one set of workers over one set of items. Restarting items makes a new one.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -70,13 +70,17 @@ impl PackedRunDir {
         Self { dir: job_dir.join(format!("passes/{number}")) }
     }
 
+    pub fn path(&self) -> &Path {
+        &self.dir
+    }
+
     pub fn read(&self) -> Result<Option<PackedRun>> {
         let path = self.dir.join("pass.json");
         match files::read_json::<PackedRun>(&path)? {
-            Some(pass) if !pass.is_sound() => {
+            Some(run) if !run.is_sound() => {
                 Err(crate::error::damaged(&path, "its ranges do not fit"))
             }
-            pass => Ok(pass),
+            run => Ok(run),
         }
     }
 
@@ -84,8 +88,8 @@ impl PackedRunDir {
         !self.dir.exists()
     }
 
-    pub fn claim(&self, pass: &PackedRun) -> Result<bool> {
-        files::claim_json(&self.dir.join("pass.json"), pass)
+    pub fn claim(&self, run: &PackedRun) -> Result<bool> {
+        files::claim_json(&self.dir.join("pass.json"), run)
     }
 
     /// The `take`-th claim on a range, counted from 1.
@@ -127,7 +131,7 @@ impl PackedRunDir {
         self.numbers_in("banned")
     }
 
-    /// Records that a banned item had not started. It is cancelled, whatever a worker writes.
+    /// Records that a cancelled item had not started. It is cancelled, whatever a worker writes.
     pub fn withdraw(&self, item: u64) -> Result<()> {
         files::touch(&self.dir.join(format!("withdrawn/{item}")))
     }

@@ -11,9 +11,9 @@ use sendoff_store::{
     unit::{Attempt, Hold},
 };
 
-use super::{StoredJob, UnitView};
+use crate::{StoredJob, UnitView};
 
-/// Twice what Slurm's authentication lets the clocks of a cluster differ by.
+/// Twice what a cluster's authentication commonly lets its clocks differ by.
 const CLOCK_SLACK: SignedDuration = SignedDuration::from_mins(10);
 
 /// The changes of state among `all`, from the state `held`.
@@ -37,16 +37,16 @@ fn next_missing(held: bool, recorded: &[Hold], mut news: Vec<HoldNews>) -> Optio
 
 impl StoredJob {
     /// Records those of `news` that the unit's history lacks. `id` is the scheduler job that they are of.
-    pub fn add_holds(&self, index: u64, id: &str, news: &[HoldNews]) -> Result<()> {
+    pub(super) fn add_holds(&self, index: u64, id: &str, news: &[HoldNews]) -> Result<()> {
         let waits: std::collections::BTreeSet<u32> =
             news.iter().map(|news| news.restarts).collect();
         for restarts in waits {
             // Each turn adds a record, or finds that another process has.
             for _ in 0..2 * news.len() {
                 let view = self.read_unit(index)?;
-                let is_same = self.scheduler_job(&view)?.filter(|place| place.queued.id.id == id);
-                let Some(place) = is_same else { return Ok(()) };
-                let is_element = place.array.is_some();
+                let is_same = self.scheduler_job(&view)?.filter(|job| job.queued.id.id == id);
+                let Some(job) = is_same else { return Ok(()) };
+                let is_element = job.array.is_some();
                 match self.missing_hold(&view, restarts, is_element, news)? {
                     Some(hold) => view.record_hold(&hold)?,
                     None => break,
@@ -64,8 +64,7 @@ impl StoredJob {
         is_element: bool,
         news: &[HoldNews],
     ) -> Result<Option<Hold>> {
-        let mut attempts: Vec<Attempt> =
-            (1..=view.attempts()).map(|number| view.unit.read(number)).collect::<Result<_>>()?;
+        let mut attempts: Vec<Attempt> = view.all()?;
         attempts.retain(|attempt| attempt.submission == view.submission_number);
         let before = attempts.iter().rfind(|attempt| attempt.restarts < restarts);
         let has_started = attempts.iter().any(|attempt| attempt.restarts >= restarts);
@@ -84,9 +83,7 @@ impl StoredJob {
                 self.batch(&view.submission.batch)?.options.is_held(),
             ),
         };
-        let mut recorded: Vec<Hold> = (1..=view.listing.last::<Hold>())
-            .map(|number| view.unit.read(number))
-            .collect::<Result<_>>()?;
+        let mut recorded: Vec<Hold> = view.all()?;
         recorded.retain(|hold| {
             (hold.submission, hold.after_attempt) == (view.submission_number, after_attempt)
         });

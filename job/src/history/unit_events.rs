@@ -1,4 +1,4 @@
-//! One unit's events. They are in order by their place in its generation, not by any clock.
+//! One unit's events. They are ordered by the numbers of its records, and not by any clock.
 
 use std::collections::VecDeque;
 
@@ -8,7 +8,7 @@ use sendoff_store::{
     Cause, Result,
     journal::{Ending, Entry},
     packed::FinalState,
-    unit::{Attempt, Hold, Numbered, Outcome, Replay},
+    unit::{Attempt, Hold, Outcome, Replay},
 };
 
 use crate::{
@@ -24,37 +24,33 @@ pub(super) fn waiting(is_held: bool) -> State {
     if is_held { State::Held } else { State::Pending }
 }
 
-pub(super) struct Told {
+pub(super) struct UnitEvent {
     pub event: Event,
-    /// It was done to this item, and not to its array.
+    /// True if it was done to this item, and not to its array.
     pub is_alone: bool,
 }
 
-pub(super) struct Story<'a> {
+pub(super) struct UnitHistory<'a> {
     view: &'a UnitView,
-    told: VecDeque<Told>,
+    events: VecDeque<UnitEvent>,
     /// The next event has the same job, run and attempt.
     last: Event,
-    /// How many of the scheduler's requeues have been told, under this submission.
+    /// How many of the scheduler's requeues have an event, under this submission.
     restarts: u32,
 }
 
-fn all<T: Numbered>(view: &UnitView) -> Result<Vec<T>> {
-    (1..=view.listing.last::<T>()).map(|number| view.unit.read(number)).collect()
-}
-
-impl<'a> Story<'a> {
-    /// What came after `queue`.
-    pub fn tell(job: &StoredJob, view: &'a UnitView, queue: Event) -> Result<VecDeque<Told>> {
-        let submissions = [vec![job.first_submission(view.index)?], all(view)?].concat();
-        let (holds, attempts) = (all::<Hold>(view)?, all::<Attempt>(view)?);
-        let replays = all::<Replay>(view)?;
-        let mut story = Self { view, told: VecDeque::new(), last: queue, restarts: 0 };
+impl<'a> UnitHistory<'a> {
+    /// The unit's events after the first, `queue`.
+    pub fn read(job: &StoredJob, view: &'a UnitView, queue: Event) -> Result<VecDeque<UnitEvent>> {
+        let submissions = [vec![job.storage.first_submission(view.index)?], view.all()?].concat();
+        let (holds, attempts) = (view.all::<Hold>()?, view.all::<Attempt>()?);
+        let replays = view.all::<Replay>()?;
+        let mut history = Self { view, events: VecDeque::new(), last: queue, restarts: 0 };
         for (number, submission) in (0..).zip(&submissions) {
             let is_held = |name| job.batch(name).map(|batch| batch.options.is_held());
-            story.restarts = 0;
-            if std::mem::replace(&mut story.last.run, submission.run) != submission.run {
-                story.add(
+            history.restarts = 0;
+            if std::mem::replace(&mut history.last.run, submission.run) != submission.run {
+                history.add(
                     Requeue,
                     submission.time,
                     waiting(is_held(&submission.batch)?),
@@ -66,7 +62,7 @@ impl<'a> Story<'a> {
                     .iter()
                     .filter(move |hold| (hold.submission, hold.after_attempt) == (number, attempt))
             };
-            holds_after(story.last.attempt).for_each(|hold| story.hold(hold));
+            holds_after(history.last.attempt).for_each(|hold| history.hold(hold));
 
             let next =
                 submissions.get(number as usize + 1).filter(|next| next.run == submission.run);
@@ -76,32 +72,39 @@ impl<'a> Story<'a> {
             let mut cause = None;
             while let Some(attempt) = own.next() {
                 let waited = holds_after(attempt.number).next().map(|hold| hold.time);
-                let sequel = waited.or(own.peek().map(|next| next.time)).map(|time| (time, false));
-                cause = story.attempt(attempt, sequel.or(resubmitted))?;
-                holds_after(attempt.number).for_each(|hold| story.hold(hold));
+                let next_start =
+                    waited.or(own.peek().map(|next| next.time)).map(|time| (time, false));
+                cause = history.attempt(attempt, next_start.or(resubmitted))?;
+                holds_after(attempt.number).for_each(|hold| history.hold(hold));
             }
             if next.is_none() && view.listing.has::<Outcome>(submission.run) {
-                story.outcome(&view.unit.read(submission.run)?, cause);
+                history.outcome(&view.unit.read(submission.run)?, cause);
                 for replay in replays.iter().filter(|replay| replay.run == submission.run) {
                     for event in [Requeue, Start, Finish] {
-                        story.add(event, replay.time, story.last.state, REPLAY);
+                        history.add(event, replay.time, history.last.state, REPLAY);
                     }
                 }
             }
         }
-        Ok(story.told)
+        Ok(history.events)
     }
 
-    /// An empty `reason` is none.
-    fn add(&mut self, event: EventKind, time: Timestamp, state: State, reason: &str) -> &mut Told {
+    /// Appends an event. An empty `reason` stands for none.
+    fn add(
+        &mut self,
+        event: EventKind,
+        time: Timestamp,
+        state: State,
+        reason: &str,
+    ) -> &mut UnitEvent {
         let reason = (!reason.is_empty()).then(|| reason.to_owned());
         self.last = Event { event, time: time.into(), state, reason, ..self.last.clone() };
-        self.told.push_back(Told { event: self.last.clone(), is_alone: false });
-        let at = self.told.len() - 1;
-        &mut self.told[at]
+        self.events.push_back(UnitEvent { event: self.last.clone(), is_alone: false });
+        let at = self.events.len() - 1;
+        &mut self.events[at]
     }
 
-    /// Tells requeues that no attempt saw, as after a node's prolog has failed.
+    /// Adds requeues that no attempt saw, as after a node's prolog has failed.
     fn catch_up(&mut self, restarts: u32, time: Timestamp, state: State, reason: &str) {
         if restarts > self.restarts {
             self.imply_release(time);
@@ -138,11 +141,11 @@ impl<'a> Story<'a> {
         let state = FinalState::of(outcome.failure.as_ref()).into();
         let reason = outcome.failure.as_ref().map(ToString::to_string).unwrap_or_default();
         let is_alone = self.view.listing.was_cancelled_alone(self.last.run);
-        let told = self.add(Finish, outcome.time, state, &reason);
-        (told.event.cause, told.is_alone) = (cause, is_alone);
+        let added = self.add(Finish, outcome.time, state, &reason);
+        (added.event.cause, added.is_alone) = (cause, is_alone);
     }
 
-    /// Whether it is of a worker that started just as its map was done, which nobody cancelled.
+    /// True for a worker that started just as its map was done. It was stopped, but nobody cancelled it.
     fn was_dismissed(&self, attempt: &Attempt) -> Result<bool> {
         if !self.view.listing.has::<Outcome>(attempt.run) {
             return Ok(false);
@@ -151,13 +154,13 @@ impl<'a> Story<'a> {
         Ok(outcome.failure.is_none() && outcome.attempt < Some(attempt.number))
     }
 
-    /// Tells an attempt, and gives what interrupted it if it was not requeued.
+    /// Adds an attempt's events, and gives what interrupted it if it was not requeued.
     ///
-    /// `sequel` is when the run was next known to wait or to start, and whether it was held.
+    /// `next_start` is when the run was next known to wait or to start, and whether it was held.
     fn attempt(
         &mut self,
         attempt: &Attempt,
-        sequel: Option<(Timestamp, bool)>,
+        next_start: Option<(Timestamp, bool)>,
     ) -> Result<Option<Cause>> {
         self.catch_up(attempt.restarts, attempt.time, State::Pending, UNSEEN_REQUEUE);
         self.imply_release(attempt.time);
@@ -169,15 +172,15 @@ impl<'a> Story<'a> {
                 Entry::Checkpoint => _ = self.add(Checkpoint, line.time, State::Running, ""),
                 Entry::Interrupt { cause: Cause::Cancelled } if self.was_dismissed(attempt)? => {}
                 Entry::Interrupt { cause } => {
-                    let told = self.add(Interrupt, line.time, State::Running, &cause.to_string());
-                    told.event.cause = Some(cause);
+                    let added = self.add(Interrupt, line.time, State::Running, &cause.to_string());
+                    added.event.cause = Some(cause);
                 }
                 _ => {}
             }
         }
         // A supervisor may requeue first, and its task save afterwards.
-        let is_over = journal.end().is_some() || sequel.is_some();
-        let Some((requeued, is_held)) = journal.requeue().filter(|_| is_over).or(sequel) else {
+        let is_over = journal.end().is_some() || next_start.is_some();
+        let Some((requeued, is_held)) = journal.requeue().filter(|_| is_over).or(next_start) else {
             return Ok(journal.last_cause());
         };
         let ending = self.view.ending(attempt.number)?;

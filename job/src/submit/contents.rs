@@ -6,14 +6,14 @@ use std::path::Path;
 
 use sendoff_backend::Settings;
 use sendoff_store::{
-    Result,
+    Error, Result, error,
     inputs::InputWriter,
+    job_dir::JobDir,
     sealed::{self, Label},
 };
 use serde::{Deserialize, Serialize};
 
-use super::{INPUTS, Shape, TASK, dispatch::too_many_jobs, environment};
-use crate::command::CommandLine;
+use crate::{Shape, command::CommandLine, environment};
 
 /// Appends the next input to the buffer, or says that there is none.
 pub type InputSource<'a> = &'a mut dyn FnMut(&mut Vec<u8>) -> Result<bool>;
@@ -34,9 +34,16 @@ pub enum Work<'a> {
 /// What a job's description says of those files.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Contents {
-    pub(super) shape: Shape,
-    pub(super) len: u64,
-    pub(super) command: Option<Vec<String>>,
+    pub(crate) shape: Shape,
+    pub(crate) len: u64,
+    pub(crate) command: Option<Vec<String>>,
+}
+
+pub(crate) fn too_many_jobs(allowed: u64) -> Error {
+    error::invalid(format!(
+        "this would queue more than {allowed} scheduler jobs; pack the items into fewer `workers`, \
+         or raise `max_jobs`"
+    ))
 }
 
 impl Work<'_> {
@@ -48,24 +55,27 @@ impl Work<'_> {
         options: &Settings,
         input: &Label,
     ) -> Result<Contents> {
-        let (task, codec, mut command) = (dir.join(TASK), input.codec, None);
-        let (shape, feed) = match self {
+        let dir = JobDir::at(dir);
+        let (task, codec, mut command) = (dir.task(), input.codec, None);
+        let (shape, inputs) = match self {
             Self::Uploaded(_, contents) => return Ok(contents),
             Self::Closure(closure) => closure(&task, codec).map(|()| (Shape::Closure, None))?,
-            Self::Map(closure, feed) => closure(&task, codec).map(|()| (Shape::Map, Some(feed)))?,
+            Self::Map(closure, inputs) => {
+                closure(&task, codec).map(|()| (Shape::Map, Some(inputs)))?
+            }
             Self::Command(line) => {
                 command = Some(line.words());
                 sealed::write(&task, codec, &line).map(|()| (Shape::Command, None))?
             }
-            Self::Closures(feed) => (Shape::Closures, Some(feed)),
-            Self::Commands(feed) => (Shape::Commands, Some(feed)),
+            Self::Closures(inputs) => (Shape::Closures, Some(inputs)),
+            Self::Commands(inputs) => (Shape::Commands, Some(inputs)),
         };
         let mut contents = Contents { shape, len: 1, command };
-        if let Some(feed) = feed {
-            contents.write_inputs(&dir.join(INPUTS), feed, options, input)?;
+        if let Some(inputs) = inputs {
+            contents.write_inputs(&dir.inputs(), inputs, options, input)?;
         }
         if let Some(paths) = &options.snapshot {
-            environment::freeze(paths, dir, root)?;
+            environment::freeze(paths, &dir.frozen(), root)?;
         }
         Ok(contents)
     }
@@ -75,14 +85,14 @@ impl Contents {
     fn write_inputs(
         &mut self,
         path: &Path,
-        feed: InputSource,
+        inputs: InputSource,
         options: &Settings,
         label: &Label,
     ) -> Result<()> {
         let (allowed, jobs_at_most) =
             (options.jobs_allowed(), options.workers.map_or(u64::MAX, u64::from));
         let (mut writer, mut input, mut count) = (InputWriter::create(path)?, Vec::new(), 0);
-        while feed(&mut input)? {
+        while inputs(&mut input)? {
             if count == 0 && self.shape == Shape::Commands {
                 self.command =
                     Some(label.decode::<CommandLine>(&input[..], &"the command")?.words());

@@ -3,17 +3,12 @@
 use std::ops::Range;
 
 use sendoff_store::{
-    Error, Failure, Result, error,
-    inputs::Inputs,
-    notice::printable,
-    tail,
-    unit::{Attempt, Stream},
+    Error, Failure, Result, error, inputs::Inputs, lock, notice::printable, tail, unit::Stream,
 };
 use serde_json::Value;
 
-use super::StoredJob;
 use crate::{
-    Encoded, ItemOutcome, Shape,
+    Encoded, Shape, StoredJob,
     command::CommandLine,
     value::{self, Of},
 };
@@ -25,39 +20,53 @@ const BYTES_PER_PAGE: usize = 4 << 20;
 impl StoredJob {
     /// Spans that cover all items, within which items tend to finish in order.
     pub fn strides(&self) -> Result<Vec<Range<u64>>> {
-        match self.is_packed() {
-            true => self.packed().strides(),
-            false => Ok(self.items(None).map(|item| item..item + 1).collect()),
+        self.storage.strides()
+    }
+
+    /// For each span, its first item that a waiter must still wait for, or its end.
+    ///
+    /// It reads only the folder, and never sleeps. An item that cannot get an outcome is passed
+    /// over, since [`results`](Self::results) gives its error.
+    pub fn first_unfinished(&self, spans: &[Range<u64>]) -> Result<Vec<u64>> {
+        let mut firsts = self.storage.first_unfinished(spans)?;
+        for (span, first) in spans.iter().zip(&mut firsts) {
+            while *first < span.end && self.item_error(*first).is_some() {
+                *first = self
+                    .storage
+                    .first_unfinished(std::slice::from_ref(&(*first + 1..span.end)))?[0];
+            }
+            if *first > span.start && self.storage.files().late.are_possible() {
+                *first = self.storage.first_late(span.start..*first)?;
+            }
         }
+        let is_stuck = spans.iter().zip(&firsts).all(|(span, first)| span.start == *first);
+        lock(&self.polling).job_error.clone().filter(|_| is_stuck).map_or(Ok(firsts), Err)
+    }
+
+    fn item_error(&self, item: u64) -> Option<Error> {
+        lock(&self.polling).item_errors.get(&item).cloned()
     }
 
     /// The results of some of the first items, up to one that has no outcome, as `rank` has them.
     pub fn results(&self, items: Range<u64>, rank: u32) -> Vec<Result<Encoded>> {
-        let explained = |(item, outcome): (u64, ItemOutcome)| {
-            outcome?.map_err(|failure| self.explain(item, failure))
-        };
-        items.clone().zip(self.outcomes(items, rank)).map(explained).collect()
+        let outcomes = self.storage.outcomes(items.clone(), rank);
+        if outcomes.is_empty() {
+            return items.take(1).filter_map(|item| self.item_error(item)).map(Err).collect();
+        }
+        let explained = items
+            .zip(outcomes)
+            .map(|(item, outcome)| outcome?.map_err(|failure| self.explain(item, failure)));
+        explained.collect()
     }
 
     /// How many ranks a completed item has results from.
     pub fn ranks(&self, item: u64) -> Result<u32> {
-        if self.is_packed() {
-            return Ok(1);
-        }
-        let view = self.read_unit(item)?;
-        let attempt = view.outcome()?.and_then(|outcome| outcome.attempt);
-        attempt.map_or(Ok(1), |number| Ok(view.unit.read::<Attempt>(number)?.world_size))
+        self.storage.ranks(item)
     }
 
     /// The error for a failed item: the job, the node, the cause, the log and the log's last lines.
     fn explain(&self, item: u64, failure: Failure) -> Error {
-        let (rank, node) = match self.is_packed() {
-            true => (0, self.packed().describe(item).ok().and_then(|item| Some(item.claim?.node))),
-            false => {
-                let outcome = self.read_unit(item).and_then(|view| view.outcome()).ok().flatten();
-                outcome.map_or((0, None), |outcome| (outcome.rank, outcome.node))
-            }
-        };
+        let (rank, node) = self.storage.failed_at(item).unwrap_or_default();
         let mut message = format!("job {}", self.item_id(item));
         message.extend(self.spec.options.name.iter().map(|name| format!(" ({name})")));
         message += if failure == Failure::Cancelled { " has no result" } else { " failed" };
@@ -71,7 +80,8 @@ impl StoredJob {
         } else {
             Stream::Stderr
         };
-        if let Some((log, part)) = self.log_parts(item, stream, rank).unwrap_or_default().pop()
+        if let Some((log, part)) =
+            self.storage.log_parts(item, stream, rank).unwrap_or_default().pop()
             && let Some(lines) = tail::last_lines(&log, part)
         {
             message += &format!("\nlog: {}", log.display());
@@ -84,7 +94,7 @@ impl StoredJob {
         if self.spec.shape != Shape::Commands {
             return Ok(self.spec.command.clone());
         }
-        let mut inputs = Inputs::open(&self.inputs_path())?;
+        let mut inputs = Inputs::open(&self.paths.inputs())?;
         let line: CommandLine =
             self.spec.input.decode(inputs.get(item)?, &Of("command", self.item_id(item)))?;
         Ok(Some(line.words()))
@@ -97,7 +107,7 @@ impl StoredJob {
         if !matches!(spec.shape, Shape::Map | Shape::Commands) {
             return Ok(items.map(|_| Ok(spec.command.clone().into())).collect());
         }
-        let mut inputs = Inputs::open(&self.inputs_path())?;
+        let mut inputs = Inputs::open(&self.paths.inputs())?;
         for item in items {
             let input = inputs.get(item).inspect(|bytes| total += bytes.len());
             page.push(input.and_then(|bytes| self.show_input(item, bytes)).map_err(Into::into));

@@ -1,0 +1,151 @@
+//! Cancelling, holding, releasing, updating, requeueing and signalling.
+
+use std::ops::Range;
+
+use sendoff_backend::{Control, HELD_BY_USER};
+use sendoff_store::{
+    ErrorKind, Result, error,
+    unit::{Hold, RequeueRequest, StopMarker},
+};
+
+use crate::{StoredJob, UnitView, unit::OptionUpdate};
+
+impl StoredJob {
+    /// Applies a control to one item, or to those units of the job that it suits.
+    ///
+    /// A unit whose files are at fault is reported once the others have been controlled.
+    pub fn control(&self, item: Option<u64>, control: Control) -> Result<()> {
+        let done = match control {
+            Control::Cancel => self.cancel(item),
+            _ => self.control_unfinished(item, &control),
+        };
+        self.expect_change();
+        done
+    }
+
+    fn units_to_control(&self, item: Option<u64>, verb: &str) -> Result<Range<u64>> {
+        match item {
+            Some(item) => self.storage.unit_to_control(item, verb).map(|unit| unit..unit + 1),
+            None => Ok(0..self.storage.unit_count()?),
+        }
+    }
+
+    fn cancel(&self, item: Option<u64>) -> Result<()> {
+        let unsent = match item.filter(|_| self.is_array()) {
+            Some(item) => {
+                self.stop_units(self.storage.cancel_alone(item)?, StopMarker::Cancelled)?
+            }
+            None => self.stop_units(0..self.storage.unit_count()?, StopMarker::Cancelled)?,
+        };
+        // A job whose receipt was lost is in the queue all the same, and if it is held it stays there.
+        for batch in unsent {
+            if let Err(error) = self.batch(&batch).and_then(|batch| self.recover_receipt(&batch)) {
+                sendoff_store::warn!(
+                    "job {} is cancelled, and may still be in the queue: {error}",
+                    self.spec.id
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn control_unfinished(&self, item: Option<u64>, control: &Control) -> Result<()> {
+        let (verb, needs_running) = match control {
+            Control::Cancel => ("cancel", false),
+            Control::Hold => ("hold", false),
+            Control::Release => ("release", false),
+            Control::Update(_) => ("update", false),
+            Control::Requeue { .. } => ("requeue", true),
+            Control::Signal(_) => ("signal", true),
+        };
+        let (mut suited, mut is_any_unfinished, mut unreadable) = (Vec::new(), false, Ok(()));
+        for seen in self.observe_each(self.units_to_control(item, verb)?, true) {
+            match seen.and_then(|seen| {
+                Ok((seen.view.is_finished() || seen.is_running()? == needs_running, seen.view))
+            }) {
+                Ok((_, view)) if view.is_finished() || view.stop_marker().is_some() => {}
+                Ok((is_suited, view)) => {
+                    is_any_unfinished = true;
+                    suited.extend(is_suited.then_some(view));
+                }
+                Err(error) => unreadable = Err(error),
+            }
+        }
+        let why_not = match control {
+            _ if !is_any_unfinished => "it has ended; restart it to run it again",
+            // What is not running is in the queue already, and only needs the hold.
+            Control::Requeue { hold: true } if suited.is_empty() => {
+                return self.control_unfinished(item, &Control::Hold);
+            }
+            Control::Signal(_) if suited.is_empty() => "it is not running",
+            Control::Hold | Control::Update(_) if suited.is_empty() => {
+                "it is running; requeue it with a hold first"
+            }
+            _ => match self.carry_out(&suited, control, item.is_some())? {
+                true => return unreadable,
+                false => "it is still being submitted; try again when that is done",
+            },
+        };
+        unreadable?;
+        Err(error::new(
+            ErrorKind::Refused,
+            format!("cannot {verb} job {}: {why_not}", self.id(item)),
+        ))
+    }
+
+    /// Tells the scheduler, and records the control. False if it is an update and the scheduler,
+    /// which alone can say whether it takes one, has none of the units yet.
+    fn carry_out(&self, views: &[UnitView], control: &Control, is_alone: bool) -> Result<bool> {
+        let (mut jobs, mut unsent) = (Vec::new(), Vec::new());
+        for view in views {
+            if let Control::Update(options) = control {
+                self.spec.check_options_are_known(options)?;
+                let mut merged = self.settings(view)?;
+                merged.validate_update(options)?;
+                merged.overlay((**options).clone());
+                merged.validate()?;
+            }
+            match self.queued(view)? {
+                Some(queued) => jobs.push(queued),
+                None => unsent.push(view),
+            }
+        }
+        if jobs.is_empty() && matches!(control, Control::Update(_)) {
+            return Ok(false);
+        }
+        match (self.control_jobs(&jobs, control), control) {
+            // Where the scheduler does not requeue, each supervisor finds a request and does it itself.
+            (Err(error), &Control::Requeue { hold }) if error.kind() == ErrorKind::Refused => {
+                let request =
+                    |view: &UnitView| view.unit.claim(view.attempts(), &RequeueRequest { hold });
+                return views.iter().try_fold(true, |_, view| request(view).map(|_| true));
+            }
+            (told, _) => told?,
+        }
+        views.iter().try_for_each(|view| self.record(view, control, is_alone))?;
+        // These may have been submitted meanwhile, before their records were there to be seen.
+        self.tell_scheduler(unsent, control).map(|()| true)
+    }
+
+    fn record(&self, view: &UnitView, control: &Control, is_alone: bool) -> Result<()> {
+        let held = matches!(control, Control::Hold);
+        match control {
+            Control::Hold | Control::Release if self.was_held(view)? != held => {
+                let hold = view.hold_record(held, held.then(|| HELD_BY_USER.into()));
+                view.record_hold(&Hold { is_alone, ..hold })
+            }
+            Control::Update(options) => {
+                let update = OptionUpdate {
+                    submission: view.submission_number,
+                    options: (**options).clone(),
+                };
+                let mut number = view.listing.last::<OptionUpdate>() + 1;
+                while !view.unit.claim(number, &update)? {
+                    number += 1;
+                }
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+}

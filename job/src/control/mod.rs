@@ -1,0 +1,7 @@
+//! What a user asks for: a new job, a control of one that exists, or a restart.
+
+mod controls;
+mod new_job;
+mod restart;
+
+pub use new_job::NewJob;

@@ -1,0 +1,145 @@
+//! Opening a new run of items that have finished.
+
+use std::{collections::HashMap, sync::Arc};
+
+use sendoff_backend::Settings;
+use sendoff_store::{ErrorKind, Result, Selection, error, job_dir, packed::FinalState};
+
+use crate::{
+    Batch, StoredJob,
+    dependencies::check_references,
+    environment,
+    items::Restart,
+    submit::{WhenFull, too_many_jobs},
+};
+
+/// The options that decide what is in a job's folder, which a restart cannot change.
+const FIXED: [&str; 3] = ["codec", "snapshot", "resume_from"];
+
+/// Items that restart with the same settings and environment.
+struct RestartGroup {
+    options: Settings,
+    /// A batch that has the environment.
+    earlier: Arc<Batch>,
+    restart: Restart,
+}
+
+impl StoredJob {
+    /// The items that have failed or were cancelled. One that cannot be read is left out, with a warning.
+    pub fn failed_items(&self) -> Result<Selection> {
+        // This gives an outcome to items that have died unseen. Its errors come up again below.
+        self.observe_each(0..self.storage.unit_count()?, false);
+        let mut failed = Selection::default();
+        self.storage.final_states(self.items(None), &mut |item, state| {
+            match state {
+                Ok(Some(FinalState::Failed | FinalState::Cancelled)) => failed.push(item),
+                Err(error) if error.kind() == ErrorKind::Data => {
+                    sendoff_store::warn!("job {} is not restarted: {error}", self.item_id(item));
+                }
+                other => _ = other?,
+            }
+            Ok(())
+        })?;
+        Ok(failed)
+    }
+
+    /// Opens a new run of finished items, with `changes` on top of their settings.
+    /// Returns a batch for each set of settings among them.
+    pub fn restart(
+        self: &Arc<Self>,
+        items: Selection,
+        changes: Box<Settings>,
+    ) -> Result<Vec<Batch>> {
+        if items.is_empty() {
+            return Ok(Vec::new());
+        }
+        let groups =
+            self.group(&items, &self.check_changes(Settings { login: None, ..*changes })?)?;
+        // Settings that are refused must not cost any item its outcome, so all are checked first.
+        let mut batches =
+            groups.iter().map(|group| self.batch_for(group)).collect::<Result<Vec<_>>>()?;
+        let mut previous = Vec::new();
+        for (group, batch) in groups.into_iter().zip(&mut batches) {
+            if batch.options.max_running.is_some() {
+                batch.behind = previous;
+            }
+            let _sending = self.begin_sending(&batch.name);
+            let is_any_taken =
+                self.storage.restart(group.restart, batch, &|batch| self.write_batch(batch));
+            self.paths.mark_restarted(&batch.name)?;
+            self.keep_from_gc(&batch.options)?;
+            self.track();
+            if is_any_taken? {
+                self.send_or_fail(batch, WhenFull::Wait)?;
+            }
+            previous = self.accepted(batch)?.1;
+        }
+        Ok(batches)
+    }
+
+    /// Refuses what no restart can change, and makes the paths absolute.
+    fn check_changes(&self, mut changes: Settings) -> Result<Settings> {
+        self.spec.check_options_are_known(&changes)?;
+        if let Some(name) = changes.names().into_iter().find(|name| FIXED.contains(name)) {
+            return Err(error::invalid(format!(
+                "a restart cannot change `{name}`; submit a new job, with resume_from"
+            )));
+        }
+        if !self.is_packed() && changes.workers.is_some() {
+            return Err(error::invalid(
+                "a restart cannot pack a job that had no `workers`; map its items again",
+            ));
+        }
+        environment::anchor_paths(&mut changes)?;
+        check_references(&self.folder, &self.spec, &changes).map(|()| changes)
+    }
+
+    /// Sorts finished items by what they would be restarted with.
+    fn group(&self, items: &Selection, changes: &Settings) -> Result<Vec<RestartGroup>> {
+        let (mut groups, mut group_of_unit) = (Vec::<RestartGroup>::new(), HashMap::new());
+        self.storage.visit_finished(items, &mut |item, has_completed, view| {
+            if !group_of_unit.contains_key(&view.index) {
+                let mut options = Settings { hold: None, begin: None, ..self.settings(view)? };
+                options.overlay(changes.clone());
+                let earlier = self.batch(&view.submission.batch)?;
+                let fits = |group: &RestartGroup| {
+                    group.options == options && group.earlier.environment == earlier.environment
+                };
+                let at = groups.iter().position(fits).unwrap_or_else(|| {
+                    groups.push(RestartGroup { options, earlier, restart: Restart::default() });
+                    groups.len() - 1
+                });
+                groups[at].restart.units.push(view.clone());
+                group_of_unit.insert(view.index, at);
+            }
+            let restart = &mut groups[group_of_unit[&view.index]].restart;
+            restart.items.push(item);
+            if has_completed {
+                restart.fresh.push(item);
+            }
+            Ok(())
+        })?;
+        Ok(groups)
+    }
+
+    /// The group's batch, if the scheduler would take it.
+    fn batch_for(&self, group: &RestartGroup) -> Result<Batch> {
+        group.options.validate()?;
+        self.backend.accept(&group.options)?;
+        let units = Batch::units_to_run(&group.restart.items, &group.options);
+        let mut batch = group.earlier.again(units, group.options.clone());
+        if batch.units.len() > batch.options.jobs_allowed() {
+            return Err(too_many_jobs(batch.options.jobs_allowed()));
+        }
+        if batch.options.env.is_some() {
+            let earlier = environment::read(&self.dir().join(&batch.environment))?;
+            batch.environment = job_dir::environment_file(&batch.name);
+            let variables = environment::extract(earlier, &mut batch.options);
+            environment::write(&self.dir().join(&batch.environment), &variables)?;
+        }
+        match self.backend.would_take(&self.launch(&batch, 0..1)?) {
+            Err(error) if error.kind() != ErrorKind::Unreachable => Err(error),
+            _ => Ok(batch),
+        }
+    }
+}

@@ -1,0 +1,359 @@
+//! Items that are packed: the units are workers, which claim ranges of items as they go.
+
+use std::{
+    ops::Range,
+    path::PathBuf,
+    sync::{Mutex, MutexGuard},
+    time::Duration,
+};
+
+use jiff::Timestamp;
+use sendoff_store::{
+    ErrorKind, Failure, Result, Selection, error,
+    job_dir::JobDir,
+    lock,
+    packed::{Claim, FinalState, PackedReader, PackedRun, PackedRunDir, Tally},
+    unit::{Outcome, Stream, Submission, Unit},
+};
+
+use super::storage::{Encoded, ItemOutcome, Items, JobFiles, Restart, UnitStates};
+use crate::{Batch, Counts, Info, State, UnitView};
+
+/// How many results, and how many bytes of them, are read at once.
+const PAGE_ITEMS: usize = 4096;
+const PAGE_BYTES: usize = 4 << 20;
+
+/// The pause between two looks for records that a network file system shows late.
+const LATE_PAUSE: Duration = Duration::from_millis(100);
+
+pub struct PackedItems {
+    files: JobFiles,
+    reader: Mutex<PackedReader>,
+}
+
+impl PackedItems {
+    pub fn new(files: JobFiles) -> Self {
+        Self { reader: Mutex::new(PackedReader::new(files.dir.path())), files }
+    }
+
+    /// The reader, set to read the folder anew.
+    fn reader(&self) -> MutexGuard<'_, PackedReader> {
+        let mut reader = lock(&self.reader);
+        reader.forget();
+        reader
+    }
+
+    /// True while the records of some items may yet appear, though all their workers have completed.
+    fn has_late_records(&self, reader: &mut PackedReader) -> Result<bool> {
+        let late = &self.files.late;
+        if !late.are_possible() {
+            return Ok(false);
+        }
+        let has_completed = |worker| {
+            // A worker has only one run, since a restart makes new workers.
+            let outcome = self.unit(worker).read::<Outcome>(1);
+            outcome.is_ok_and(|outcome| outcome.failure.is_none())
+        };
+        Ok(reader.closed_early()?.iter().any(|run| {
+            run.workers.clone().all(has_completed)
+                && late.may_appear(self.run_dir(run.number).path())
+        }))
+    }
+
+    /// The reader, once no record can still appear. It is not locked while this sleeps.
+    fn patient_reader(&self) -> Result<MutexGuard<'_, PackedReader>> {
+        loop {
+            let mut reader = self.reader();
+            if !self.has_late_records(&mut reader)? {
+                return Ok(reader);
+            }
+            drop(reader);
+            std::thread::sleep(LATE_PAUSE);
+        }
+    }
+
+    fn run_dir(&self, number: u32) -> PackedRunDir {
+        PackedRunDir::of(self.files.dir.path(), number)
+    }
+
+    /// Writes the run in which the batch's workers run these items, unless that number is taken.
+    fn open_run(
+        &self,
+        number: u32,
+        items: Selection,
+        fresh: Selection,
+        batch: &Batch,
+    ) -> Result<bool> {
+        let slots = batch.units.len().saturating_mul(batch.options.slots.unwrap_or(1).into());
+        self.run_dir(number).claim(&PackedRun {
+            number,
+            ends: PackedRun::cut(items.len(), slots),
+            items,
+            fresh,
+            workers: batch.units.spans().next().unwrap_or_default(),
+            batch: batch.name.clone(),
+            time: Timestamp::now(),
+        })
+    }
+
+    /// Once the last worker of a run has ended, gives the items that are left their outcome.
+    fn close_if_over(&self, run: &PackedRun) -> Result<()> {
+        let mut failed: Option<Outcome> = None;
+        for worker in run.workers.clone().rev() {
+            let Some(outcome) = self.read_unit(worker)?.outcome()? else { return Ok(()) };
+            if outcome.failure == Some(Failure::Cancelled)
+                || failed.is_none() && outcome.failure.is_some()
+            {
+                failed = Some(outcome);
+            }
+        }
+        // If every worker completed, an item can only be without a record through damage.
+        let failure = Some(Failure::Lost { message: "its record is damaged; restart it".into() });
+        let otherwise =
+            Outcome { attempt: None, failure, rank: 0, node: None, time: Timestamp::now() };
+        self.run_dir(run.number).close(&failed.unwrap_or(otherwise))
+    }
+}
+
+/// The state of the worker that holds a claim, if that worker has started.
+fn state_of_holder(claim: &Claim, workers: &[State]) -> Option<State> {
+    let state = workers.get(claim.worker as usize).copied();
+    state.filter(|state| matches!(state, State::Running | State::Suspended))
+}
+
+/// The state of the items that no worker is running.
+fn waiting_state(workers: &[State]) -> State {
+    let mut unfinished = workers.iter().filter(|state| !state.is_finished()).peekable();
+    let is_held = unfinished.peek().is_some() && unfinished.all(|state| *state == State::Held);
+    if is_held { State::Held } else { State::Pending }
+}
+
+impl Items for PackedItems {
+    fn files(&self) -> &JobFiles {
+        &self.files
+    }
+
+    fn create(&self, batch: &Batch) -> Result<()> {
+        self.open_run(1, (0..self.files.len).into(), Selection::default(), batch).map(drop)
+    }
+
+    fn unit(&self, index: u64) -> Unit {
+        self.files.dir.worker(index)
+    }
+
+    fn unit_in_shell(&self, variable: &str) -> String {
+        JobDir::worker_in_shell(variable)
+    }
+
+    fn unit_count(&self) -> Result<u64> {
+        Ok(self.reader().runs()?.last().map_or(0, |run| run.workers.end))
+    }
+
+    fn first_submission(&self, unit: u64) -> Result<Submission> {
+        let run = self.reader().run_of_worker(unit)?;
+        Ok(Submission::first(&run.batch, unit - run.workers.start, run.time))
+    }
+
+    fn unit_of(&self, item: u64) -> Result<Option<u64>> {
+        Ok(self.reader().describe(item)?.claim.map(|claim| claim.worker))
+    }
+
+    // A listing of a million items must not read the workers' folders a million times.
+    fn unit_to_ask_about(&self, item: u64) -> Result<Option<u64>> {
+        let has_finished = self.reader().final_state(item)?.is_some();
+        if has_finished { Ok(None) } else { self.unit_of(item) }
+    }
+
+    fn item_of(&self, _unit: u64) -> Option<u64> {
+        None
+    }
+
+    fn units_for(&self, _items: Range<u64>) -> Result<Range<u64>> {
+        Ok(0..self.unit_count()?)
+    }
+
+    fn unit_to_control(&self, _item: u64, verb: &str) -> Result<u64> {
+        Err(error::invalid(format!(
+            "an item of a packed map has no scheduler job of its own to {verb}; {verb} the array, {}",
+            self.files.id
+        )))
+    }
+
+    fn cancel_alone(&self, item: u64) -> Result<Option<u64>> {
+        self.reader().cancel(item).map(|()| None)
+    }
+
+    fn on_units_ended(&self, units: Range<u64>) -> Result<()> {
+        let mut runs = self.reader().runs()?.to_vec();
+        runs.retain(|run| run.workers.start < units.end && units.start < run.workers.end);
+        runs.iter().try_for_each(|run| self.close_if_over(run))
+    }
+
+    fn final_states(
+        &self,
+        mut items: Range<u64>,
+        visit: &mut dyn FnMut(u64, Result<Option<FinalState>>) -> Result<()>,
+    ) -> Result<()> {
+        let mut reader = self.patient_reader()?;
+        items.try_for_each(|item| visit(item, reader.final_state(item)))
+    }
+
+    fn tally(&self, items: Range<u64>) -> Result<Tally> {
+        let (mut reader, mut tally, mut item) =
+            (self.patient_reader()?, Tally::default(), items.start);
+        while item < items.end {
+            if let Some((of_range, end)) =
+                reader.range_tally(item)?.filter(|(_, end)| *end <= items.end)
+            {
+                tally.merge(of_range);
+                item = end;
+            } else {
+                tally.count(reader.final_state(item)?);
+                item += 1;
+            }
+        }
+        Ok(tally)
+    }
+
+    fn first_unfinished(&self, spans: &[Range<u64>]) -> Result<Vec<u64>> {
+        let mut reader = self.reader();
+        let scan = |span: &Range<u64>| {
+            let mut item = span.start;
+            while item < span.end {
+                match reader.range_tally(item)? {
+                    Some((tally, end)) if tally.total() == end - item => item = end.min(span.end),
+                    _ if reader.final_state(item)?.is_some() => item += 1,
+                    _ => break,
+                }
+            }
+            Ok(item)
+        };
+        spans.iter().map(scan).collect()
+    }
+
+    fn first_late(&self, items: Range<u64>) -> Result<u64> {
+        Ok(if self.has_late_records(&mut self.reader())? { items.start } else { items.end })
+    }
+
+    fn strides(&self) -> Result<Vec<Range<u64>>> {
+        let ranges = |run: &PackedRun| (0..run.ends.len()).map(|range| run.range(range)).collect();
+        Ok(self.reader().runs()?.first().map_or_else(Vec::new, |run| ranges(run)))
+    }
+
+    fn outcomes(&self, items: Range<u64>, _rank: u32) -> Vec<ItemOutcome> {
+        let (mut reader, mut outcomes, mut bytes) = (self.reader(), Vec::new(), 0);
+        for item in items.take(PAGE_ITEMS) {
+            let Some(outcome) = reader.outcome(item).transpose() else { break };
+            bytes += outcome.iter().flatten().map(Vec::len).sum::<usize>();
+            outcomes.push(outcome.map(|outcome| outcome.map(Encoded::Bytes)));
+            if bytes >= PAGE_BYTES {
+                break;
+            }
+        }
+        outcomes
+    }
+
+    fn ranks(&self, _item: u64) -> Result<u32> {
+        Ok(1)
+    }
+
+    fn failed_at(&self, item: u64) -> Result<(u32, Option<String>)> {
+        Ok((0, self.reader().describe(item)?.claim.map(|claim| claim.node)))
+    }
+
+    fn log_parts(
+        &self,
+        item: u64,
+        stream: Stream,
+        rank: u32,
+    ) -> Result<Vec<(PathBuf, Range<u64>)>> {
+        if rank == 0 { self.reader().printed(item, stream) } else { Ok(Vec::new()) }
+    }
+
+    fn checkpoint_generation(&self, item: u64) -> Result<u32> {
+        Ok(PackedReader::generation(self.reader().runs()?, u32::MAX, item))
+    }
+
+    fn state(&self, item: u64, unit_states: UnitStates) -> Result<State> {
+        if let Some(state) = self.patient_reader()?.final_state(item)? {
+            return Ok(state.into());
+        }
+        // Asking about the workers may end them, and with them the item.
+        let workers = unit_states(0..self.unit_count()?)?;
+        let mut reader = self.patient_reader()?;
+        let (finished, item) = (reader.final_state(item)?, reader.describe(item)?);
+        let running = item
+            .claim
+            .filter(|_| item.is_current)
+            .and_then(|claim| state_of_holder(&claim, &workers));
+        Ok(finished.map(State::from).or(running).unwrap_or_else(|| waiting_state(&workers)))
+    }
+
+    fn counts(&self, unit_states: UnitStates) -> Result<Counts> {
+        let (mut counts, len) = (Counts::default(), self.files.len);
+        let mut tally = self.tally(0..len)?;
+        if tally.total() < len {
+            let workers = unit_states(0..self.unit_count()?)?;
+            tally = self.tally(0..len)?;
+            let (left, holders) =
+                (len.saturating_sub(tally.total()) as usize, self.reader().holders()?);
+            let started = holders.iter().filter_map(|claim| state_of_holder(claim, &workers));
+            started.take(left).for_each(|state| counts.add(state, 1));
+            counts.add(waiting_state(&workers), left - counts.total());
+        }
+        counts.add(State::Completed, tally.completed as usize);
+        counts.add(State::Failed, tally.failed as usize);
+        counts.add(State::Cancelled, tally.cancelled as usize);
+        Ok(counts)
+    }
+
+    fn add_to_info(&self, info: &mut Info, item: u64, _unit: Option<&UnitView>) -> Result<()> {
+        let item = self.reader().describe(item)?;
+        let has_begun = !matches!(info.state, State::Pending | State::Held | State::Cancelled);
+        info.nodes.extend(item.claim.filter(|_| has_begun).map(|claim| claim.node));
+        (info.run, info.attempts) =
+            (item.run.number, (item.failed_attempts.len() + info.nodes.len()) as u32);
+        Ok(())
+    }
+
+    fn visit_finished(
+        &self,
+        items: &Selection,
+        visit: &mut dyn FnMut(u64, bool, &UnitView) -> Result<()>,
+    ) -> Result<()> {
+        let runs = self.reader().runs()?.to_vec();
+        let first_workers: Vec<UnitView> =
+            runs.iter().map(|run| self.read_unit(run.workers.start)).collect::<Result<_>>()?;
+        let mut reader = self.patient_reader()?;
+        items.iter().try_for_each(|item| {
+            let latest = runs.iter().rposition(|run| run.items.position(item).is_some());
+            let (state, latest) =
+                reader.final_state(item)?.zip(latest).ok_or_else(|| self.files.not_ended(item))?;
+            visit(item, state == FinalState::Completed, &first_workers[latest])
+        })
+    }
+
+    fn restart(
+        &self,
+        restart: Restart,
+        batch: &mut Batch,
+        write_batch: &dyn Fn(&Batch) -> Result<()>,
+    ) -> Result<bool> {
+        let raced = || {
+            error::new(ErrorKind::Refused, "another restart of this array came first; try again")
+        };
+        let mut reader = self.reader();
+        let last = reader.runs()?.last().cloned().ok_or_else(|| self.files.not_ended(0))?;
+        // The items are checked as of that run, so that of two restarts at once only one runs an item.
+        restart
+            .items
+            .iter()
+            .try_for_each(|item| reader.final_state(item)?.map(drop).ok_or_else(raced))?;
+        drop(reader);
+        batch.units = (last.workers.end..last.workers.end + batch.units.len()).into();
+        write_batch(batch)?;
+        self.open_run(last.number + 1, restart.items, restart.fresh, batch)?
+            .then_some(true)
+            .ok_or_else(raced)
+    }
+}

@@ -1,0 +1,121 @@
+//! Reconciling units now, in the calling thread, for a caller that wants their states.
+
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
+
+use sendoff_backend::{Report, Settings, Status};
+use sendoff_store::{Result, lock, packed::FinalState};
+
+use super::round::{TrackedUnit, reconcile, warn_if_unanswered};
+use crate::{Parents, State, StoredJob, UnitView, state};
+
+/// A unit that has just been reconciled, and what its scheduler said.
+pub struct Observation<'a> {
+    job: &'a StoredJob,
+    pub view: UnitView,
+    pub report: Report,
+    /// True if it has a scheduler job of which the scheduler has said nothing.
+    is_unaccounted_for: bool,
+}
+
+impl Observation<'_> {
+    pub fn status(&self) -> Option<&Status> {
+        state::status_in(&self.report)
+    }
+
+    /// The unit's state, from the folder first and the scheduler second.
+    pub fn state(&self) -> Result<State> {
+        if let Some(outcome) = self.view.outcome()? {
+            return Ok(FinalState::of(outcome.failure.as_ref()).into());
+        }
+        let mut started = None;
+        if let Some(attempt) = self.view.attempt()? {
+            let journal = self.view.journal(attempt.number)?;
+            started = (journal.end().is_none() || journal.requeue().is_none())
+                .then_some(attempt.restarts);
+        }
+        Ok(state::derive(started, self.status(), self.job.was_held(&self.view)?))
+    }
+
+    pub fn is_running(&self) -> Result<bool> {
+        Ok(matches!(self.state()?, State::Running | State::Suspended))
+    }
+}
+
+impl StoredJob {
+    /// Reconciles these units, and gives each as it then is, or its own error.
+    pub(crate) fn observe_each(
+        &self,
+        units: impl IntoIterator<Item = u64>,
+        fresh: bool,
+    ) -> Vec<Result<Observation<'_>>> {
+        let mut units: Vec<_> = units.into_iter().map(TrackedUnit::new).collect();
+        warn_if_unanswered(reconcile(units.iter_mut().map(|unit| (self, unit)).collect(), fresh));
+        let observation = |mut unit: TrackedUnit| {
+            unit.error.take().map_or(Ok(()), |(error, _)| Err(error))?;
+            let is_unaccounted_for = unit.is_unaccounted_for();
+            let view = unit.view.map_or_else(|| self.read_unit(unit.index), Ok)?;
+            Ok(Observation { job: self, view, report: unit.report, is_unaccounted_for })
+        };
+        units.into_iter().map(observation).collect()
+    }
+
+    /// Reconciles all of these units, and then fails if any of them had an error.
+    pub fn observe(
+        &self,
+        units: impl IntoIterator<Item = u64>,
+        fresh: bool,
+    ) -> Result<Vec<Observation<'_>>> {
+        self.observe_each(units, fresh).into_iter().collect()
+    }
+
+    /// Like [`observe`](Self::observe), with a fresh query if the scheduler's last listing lacks a unit.
+    pub(crate) fn observe_with_status(
+        &self,
+        units: std::ops::Range<u64>,
+    ) -> Result<Vec<Observation<'_>>> {
+        let is_incomplete = |seen: &[Observation]| seen.iter().any(|unit| unit.is_unaccounted_for);
+        let mut seen = self.observe(units.clone(), false)?;
+        // Asking again at once would cost a query for each job, and give the same answer.
+        let was_just_asked =
+            lock(&self.asked_in_vain).is_some_and(|then| then.elapsed() < self.backend.pace());
+        if is_incomplete(&seen) && !was_just_asked {
+            seen = self.observe(units, true)?;
+            *lock(&self.asked_in_vain) = is_incomplete(&seen).then(Instant::now);
+        }
+        Ok(seen)
+    }
+
+    /// How the parents stand, once those whose scheduler jobs have ended have an outcome or a successor.
+    pub fn parents(&self, options: &Settings) -> Result<Parents> {
+        self.read_parents(options, |parent, units| parent.observe(units, true).map(drop))
+    }
+
+    /// Reconciles whole jobs and single items, with one fresh query of each back end.
+    ///
+    /// The error is a scheduler's. A job whose files are at fault says so when it is next read.
+    pub fn refresh(jobs: &[(Arc<Self>, Option<u64>)]) -> Result<()> {
+        let mut by_back_end = BTreeMap::<usize, Vec<(&Self, TrackedUnit)>>::new();
+        for (job, item) in jobs {
+            let units = match item {
+                Some(item) => job
+                    .storage
+                    .unit_to_ask_about(*item)
+                    .ok()
+                    .flatten()
+                    .map_or(0..0, |unit| unit..unit + 1),
+                None => 0..job.storage.unit_count().unwrap_or(0),
+            };
+            let group = by_back_end.entry(Arc::as_ptr(&job.backend).addr()).or_default();
+            group.extend(units.map(|index| (&**job, TrackedUnit::new(index))));
+        }
+        let refresh = |mut group: Vec<(&Self, TrackedUnit)>| {
+            let answered =
+                reconcile(group.iter_mut().map(|(job, unit)| (*job, unit)).collect(), true);
+            for (job, _) in group.iter().filter(|(_, unit)| unit.is_unaccounted_for()) {
+                *lock(&job.asked_in_vain) = Some(Instant::now());
+            }
+            answered
+        };
+        by_back_end.into_values().map(refresh).fold(Ok(()), Result::and)
+    }
+}

@@ -1,0 +1,6 @@
+//! What a handle reads: states, `Info`, results, inputs and logs.
+
+mod logs;
+mod results;
+mod scheduler_ids;
+mod states;

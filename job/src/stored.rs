@@ -1,0 +1,237 @@
+//! The job type: opening one, what it remembers, and the settings and outcomes of its units.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::Range,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+    time::Instant,
+};
+
+use jiff::Timestamp;
+use sendoff_backend::{Backend, Settings};
+use sendoff_store::{
+    Error, ErrorKind, Failure, Folder, JobId, Result, error, files, format,
+    job_dir::{self, FIRST_BATCH, JobDir},
+    lock,
+    unit::{Hold, Outcome, Unit},
+};
+
+use crate::{
+    State, UnitView,
+    batch::{Batch, Part},
+    items::{self, Items, JobFiles},
+    spec::{JobSpec, read_with_options},
+};
+
+pub struct StoredJob {
+    pub folder: Folder,
+    pub spec: JobSpec,
+    pub backend: Arc<dyn Backend>,
+    pub paths: JobDir,
+    pub(crate) storage: Box<dyn Items>,
+    /// Batches and their receipts never change, so each is read once.
+    batches: Mutex<HashMap<String, Arc<Batch>>>,
+    pub(crate) parts: Mutex<HashMap<String, Vec<Arc<Part>>>>,
+    /// Who is handing each batch to the scheduler, by the batch's name.
+    pub(crate) senders: Mutex<HashMap<String, BatchSender>>,
+    pub(crate) polling: Mutex<Polling>,
+    /// The job's restart count, and the units that had finished as of that count.
+    pub(crate) finished_units: Mutex<(usize, HashMap<u64, State>)>,
+    /// When a fresh query last said nothing of one of its scheduler jobs.
+    pub(crate) asked_in_vain: Mutex<Option<Instant>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum BatchSender {
+    /// A thread is sending it through this `StoredJob` now.
+    Busy,
+    /// One was, and may have left some of it unsent.
+    Stopped,
+    /// Its submitter may be alive, and has sent nothing beyond `position` since then.
+    Elsewhere { position: u64, since: Instant },
+}
+
+/// What a job shares with the thread that asks its scheduler about it.
+#[derive(Default)]
+pub(crate) struct Polling {
+    pub is_tracked: bool,
+    pub waiters: usize,
+    /// An error that keeps all unfinished items from getting an outcome.
+    pub job_error: Option<Error>,
+    /// Errors that keep single items from getting one.
+    pub item_errors: BTreeMap<u64, Error>,
+}
+
+impl StoredJob {
+    pub(crate) fn new(folder: &Folder, spec: JobSpec) -> Self {
+        Self {
+            folder: folder.clone(),
+            backend: spec.backend.backend(folder),
+            paths: JobDir::at(&folder.job_dir(spec.id)),
+            storage: items::of(JobFiles::new(folder, &spec), spec.options.workers.is_some()),
+            batches: Default::default(),
+            parts: Default::default(),
+            senders: Default::default(),
+            polling: Default::default(),
+            finished_units: Default::default(),
+            asked_in_vain: Default::default(),
+            spec,
+        }
+    }
+
+    /// Opens the job that `id` is, or is an item of.
+    pub fn open(folder: &Folder, id: JobId) -> Result<Self> {
+        let path = JobDir::at(&folder.job_dir(id)).description();
+        let spec: JobSpec = read_with_options(&path)?.ok_or_else(|| folder.no_such_job(id))?;
+        format::check(spec.format, &path)?;
+        if spec.id != id.whole() {
+            return Err(error::damaged(&path, format!("it describes job {}", spec.id)));
+        }
+        if let Some(index) = id.index().filter(|index| *index >= spec.len) {
+            let JobSpec { id, len, .. } = spec;
+            let message = format!("job {id} has no item {index}; it has {len}, counted from 0");
+            return Err(error::new(ErrorKind::NotFound, message));
+        }
+        Ok(Self::new(folder, spec))
+    }
+
+    pub fn dir(&self) -> &Path {
+        self.paths.path()
+    }
+
+    pub fn is_array(&self) -> bool {
+        self.spec.shape.is_array()
+    }
+
+    /// True if the units are workers, which each run many items.
+    pub fn is_packed(&self) -> bool {
+        self.spec.options.workers.is_some()
+    }
+
+    /// The id of one item, or of the whole job.
+    pub fn id(&self, item: Option<u64>) -> JobId {
+        item.map_or(self.spec.id, |index| self.item_id(index))
+    }
+
+    pub fn item_id(&self, index: u64) -> JobId {
+        if self.is_array() { self.spec.id.item(index) } else { self.spec.id }
+    }
+
+    /// One item, or all.
+    pub fn items(&self, item: Option<u64>) -> Range<u64> {
+        item.map_or(0..self.spec.len, |index| index..index + 1)
+    }
+
+    /// An item's own folder. In a packed map it holds only what the item itself keeps.
+    pub fn item(&self, index: u64) -> Unit {
+        self.paths.item(self.is_array().then_some(index))
+    }
+
+    /// The folder of what one scheduler job runs: an item, or in a packed map a worker.
+    pub fn unit(&self, index: u64) -> Unit {
+        self.storage.unit(index)
+    }
+
+    pub fn read_unit(&self, index: u64) -> Result<UnitView> {
+        self.storage.read_unit(index)
+    }
+
+    /// Whether all of these items have an outcome.
+    pub(crate) fn have_finished(&self, items: Range<u64>) -> Result<bool> {
+        Ok(self.storage.first_unfinished(std::slice::from_ref(&items))? == [items.end])
+    }
+
+    pub fn task_path(&self) -> PathBuf {
+        self.paths.task()
+    }
+
+    pub fn inputs_path(&self) -> PathBuf {
+        self.paths.inputs()
+    }
+
+    pub fn log_dir(&self) -> PathBuf {
+        self.paths.log_dir()
+    }
+
+    /// Where the scheduler, the script and the supervisor print.
+    pub fn scheduler_log(&self, scheduler_id: &str) -> PathBuf {
+        job_dir::scheduler_log(&self.paths.log_dir(), scheduler_id)
+    }
+
+    pub fn first_batch(&self) -> Result<Arc<Batch>> {
+        self.batch(FIRST_BATCH)
+    }
+
+    pub fn batch(&self, name: &str) -> Result<Arc<Batch>> {
+        if let Some(batch) = lock(&self.batches).get(name) {
+            return Ok(batch.clone());
+        }
+        let path = self.paths.batch_description(name);
+        let batch = Arc::new(match name {
+            FIRST_BATCH => Batch::first(&self.spec),
+            _ => read_with_options(&path)?.ok_or_else(|| error::missing(&path))?,
+        });
+        lock(&self.batches).insert(name.to_owned(), batch.clone());
+        Ok(batch)
+    }
+
+    pub(crate) fn write_batch(&self, batch: &Batch) -> Result<()> {
+        self.spec.check_options_are_known(&batch.options)?;
+        let path = self.paths.batch_description(&batch.name);
+        let is_new = files::claim_json(&path, batch)?;
+        if is_new {
+            Ok(())
+        } else {
+            Err(error::io("write", &path, std::io::ErrorKind::AlreadyExists))
+        }
+    }
+
+    /// The settings in force: those of the unit's batch, and any updates since.
+    pub fn settings(&self, view: &UnitView) -> Result<Settings> {
+        let mut settings = self.batch(&view.submission.batch)?.options.clone();
+        view.updates()?.into_iter().for_each(|update| settings.overlay(update));
+        Ok(settings)
+    }
+
+    /// The file that holds a unit's environment.
+    pub fn environment_path(&self, unit: u64) -> Result<PathBuf> {
+        Ok(self.dir().join(&self.batch(&self.read_unit(unit)?.submission.batch)?.environment))
+    }
+
+    /// Whether the unit was last known to be held.
+    pub(crate) fn was_held(&self, view: &UnitView) -> Result<bool> {
+        // A hold from an earlier wait may have been recorded late, so the last record may not count.
+        for number in (1..=view.listing.last::<Hold>()).rev() {
+            let hold: Hold = view.unit.read(number)?;
+            if (hold.submission, hold.after_attempt) == (view.submission_number, view.attempts()) {
+                return Ok(hold.held);
+            }
+        }
+        match view.attempt()? {
+            Some(attempt) => {
+                Ok(view.journal(attempt.number)?.requeue().is_some_and(|(_, held)| held))
+            }
+            None => Ok(self.batch(&view.submission.batch)?.options.is_held()),
+        }
+    }
+
+    /// Ends the unit's run, unless it has ended. Results, if every rank has one, outrank `failure`.
+    pub fn commit(&self, view: &UnitView, failure: Option<Failure>) -> Result<()> {
+        let last = view.attempt_of_run()?;
+        let failure =
+            failure.filter(|_| !last.as_ref().is_some_and(|last| view.listing.has_results(last)));
+        let (rank, node) =
+            match last.as_ref().map(|last| view.first_exit(last.number)).transpose()?.flatten() {
+                Some(first_exit) => (first_exit.rank, Some(first_exit.node)),
+                None => (0, last.as_ref().and_then(|last| last.hosts.first().cloned())),
+            };
+        let attempt = last.map(|last| last.number);
+        let outcome = Outcome { attempt, failure, rank, node, time: Timestamp::now() };
+        view.unit.claim(view.submission.run, &outcome)?;
+        if attempt.is_some() {
+            files::sync_dir(view.unit.dir());
+        }
+        self.storage.on_units_ended(view.index..view.index + 1)
+    }
+}

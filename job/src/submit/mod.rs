@@ -1,0 +1,12 @@
+//! Writing what a job does, and handing its batches to the scheduler. Nothing here reconciles.
+
+mod backlog;
+mod contents;
+mod launch;
+mod send;
+mod takeover;
+
+pub(crate) use contents::too_many_jobs;
+pub use contents::{Contents, Work, WriteClosure};
+pub use launch::SUPERVISOR_ROLE;
+pub(crate) use send::{Sent, WhenFull};

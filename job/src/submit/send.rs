@@ -1,0 +1,239 @@
+//! Handing a batch to the scheduler, in as many parts as the site's limits call for.
+
+use std::{
+    fs,
+    ops::Range,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use sendoff_backend::{Launch, Receipt, SchedulerId, Submitted};
+use sendoff_store::{
+    Error, ErrorKind, Failure, Result, error,
+    files::{self, PendingFile, READABLE},
+    lock,
+    unit::{StopMarker, Submission},
+};
+
+use crate::{
+    Parents, StoredJob, UnitView,
+    batch::{Batch, Part},
+    stored::BatchSender,
+};
+
+/// How often a submission that got no answer is looked for and made again.
+const TRIES: u32 = 3;
+
+/// The pause before a full queue is tried again grows between these.
+const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+/// What to do when the site's limit on queued jobs is reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum WhenFull {
+    Wait,
+    /// Leave the rest to be sent when the job is next reconciled.
+    Leave,
+    /// Fail with the scheduler's words.
+    Refuse,
+}
+
+/// While this lives, the job's other threads leave a batch to the one that holds it.
+pub(crate) struct Sending<'a>(pub(super) &'a StoredJob, pub(super) String);
+
+impl Drop for Sending<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.senders).insert(self.1.clone(), BatchSender::Stopped);
+    }
+}
+
+/// How far [`StoredJob::send`] got.
+pub(crate) enum Sent {
+    /// As much as `WhenFull` asked for.
+    Done,
+    /// The scheduler accepted a part, and its receipt could not be written. The part's script is
+    /// still there, by which a takeover finds it in the queue.
+    Unrecorded(Error),
+}
+
+impl StoredJob {
+    /// Must be called before the folder shows a new batch, or the poller might send it too.
+    pub(crate) fn begin_sending(&self, batch: &str) -> Sending<'_> {
+        lock(&self.senders).insert(batch.to_owned(), BatchSender::Busy);
+        Sending(self, batch.to_owned())
+    }
+
+    /// Queues what is left of the batch. After an error, earlier parts may be in the queue.
+    pub(crate) fn send(&self, batch: &Batch, when_full: WhenFull) -> Result<Sent> {
+        let most = if batch.is_array { self.backend.max_slots()?.max(1) } else { 1 };
+        let (mut size, mut pause, began) = (most, None::<Duration>, Instant::now());
+        loop {
+            let ((first, previous), len) = (self.accepted(batch)?, batch.units.len());
+            if self.are_all_finished(batch, first..len)? {
+                return Ok(Sent::Done);
+            }
+            let (part, settings) =
+                self.next_part(batch, first..len.min(first.saturating_add(size)));
+            let (count, mut launch) =
+                (part.end - first, Launch { settings, ..self.launch(batch, part.clone())? });
+            // A scheduler throttles one array at a time, so each part waits for the one before it.
+            let waits_its_turn = first > 0 && !self.backend.throttles_whole_maps();
+            let throttle = batch.options.max_running.filter(|_| waits_its_turn).map(u64::from);
+            if throttle.is_some() {
+                launch.after = previous;
+            } else if let Parents::Unfinished(jobs) =
+                self.read_parents(&batch.options, |_, _| Ok(()))?
+            {
+                launch.after.extend(jobs);
+            }
+            let refusal = match self.submit_part(&launch)? {
+                Submitted::QueueFull(refusal) => refusal,
+                Submitted::Accepted(receipt) => {
+                    if let Err(error) = self.write_receipt(batch, part.clone(), receipt) {
+                        return Ok(Sent::Unrecorded(error));
+                    }
+                    if let Err(error) = self.send_missed_controls(batch, part, &launch.settings) {
+                        sendoff_store::warn!("job {}: {error}", self.spec.id);
+                    }
+                    size = most.min(size.max(count.saturating_mul(2)));
+                    pause = pause.map(|pause| pause / 4);
+                    continue;
+                }
+            };
+            let _ = fs::remove_file(&launch.script);
+            // A part smaller than the throttle would leave slots unused, unless it can start at once.
+            let is_behind_others =
+                |most: &u64| self.are_any_queued(batch, first.saturating_sub(*most)..first);
+            size = count.div_ceil(2).max(throttle.filter(is_behind_others).unwrap_or(1)).min(most);
+            match when_full {
+                _ if size < count => continue,
+                WhenFull::Leave => return Ok(Sent::Done),
+                WhenFull::Refuse => return Err(error::new(ErrorKind::Refused, refusal)),
+                WhenFull::Wait if pause.is_none() => sendoff_store::warn!(
+                    "job {}: the queue is full, so submission waits: {refusal}",
+                    self.spec.id
+                ),
+                WhenFull::Wait => {}
+            }
+            sleep(
+                *pause.insert((pause.unwrap_or_default() * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)),
+            );
+            // A wait for room counts against `max_pending`.
+            if batch.options.max_pending.is_some_and(|limit| began.elapsed() >= limit.0) {
+                self.stop_units(batch.units_at(first..len), StopMarker::PendingTooLong)?;
+            }
+        }
+    }
+
+    /// True if these units have been cancelled, or their work done by other workers, in the meantime.
+    fn are_all_finished(&self, batch: &Batch, positions: Range<u64>) -> Result<bool> {
+        self.storage.files().check_exists()?;
+        Ok(batch
+            .units_at(positions)
+            .all(|index| self.read_unit(index).is_ok_and(|view| view.is_finished())))
+    }
+
+    /// False if each of these units has finished, or its scheduler says that its job has ended.
+    fn are_any_queued(&self, batch: &Batch, positions: Range<u64>) -> bool {
+        let views = batch.units_at(positions).filter_map(|index| self.read_unit(index).ok());
+        let jobs: Vec<_> = views
+            .filter(|view| !view.is_finished())
+            .filter_map(|view| self.queued(&view).ok()?)
+            .collect();
+        !jobs.is_empty()
+            && !self
+                .backend
+                .query(&jobs, false)
+                .is_ok_and(|reports| reports.iter().all(crate::state::has_left_queue))
+    }
+
+    fn submit_part(&self, launch: &Launch) -> Result<Submitted> {
+        files::make_dir(&launch.log_dir)?;
+        PendingFile::holding(&launch.script, READABLE, self.backend.render(launch)?.as_bytes())?
+            .replace()?;
+        let mut tries = 1;
+        loop {
+            let no_answer = match self.backend.submit(launch) {
+                Err(error) if error.kind() == ErrorKind::Unreachable => error,
+                answer => return answer,
+            };
+            // It may have been accepted all the same. A duplicate would be harmless, but wasteful.
+            match self.backend.find(launch) {
+                Ok(Some(receipt)) => return Ok(Submitted::Accepted(receipt)),
+                Ok(None) if tries < TRIES => tries += 1,
+                _ => return Err(no_answer),
+            }
+        }
+    }
+
+    pub(super) fn write_receipt(
+        &self,
+        batch: &Batch,
+        positions: Range<u64>,
+        receipt: Receipt,
+    ) -> Result<()> {
+        let (first, offered) = (positions.start, positions.end - positions.start);
+        let count = match &receipt {
+            Receipt::Jobs(ids) => offered.min(ids.len() as u64),
+            Receipt::Array(_) => offered,
+        };
+        let part = Part { first, count, script: self.script_file(batch, &positions), receipt };
+        files::claim_json(&self.paths.receipt(&batch.name, first), &part).map(drop)
+    }
+
+    /// Sends the batch, and gives what the scheduler refuses an outcome, so that nobody waits for it.
+    pub(crate) fn send_or_fail(&self, batch: &Batch, when_full: WhenFull) -> Result<()> {
+        match self.send(batch, when_full) {
+            Ok(Sent::Done) => Ok(()),
+            Ok(Sent::Unrecorded(error)) => Err(error),
+            Err(error) => self.fail_unsent(batch, &error).and(Err(error)),
+        }
+    }
+
+    /// Fails the units that the scheduler has not accepted, unless trying again may help.
+    pub(crate) fn fail_unsent(&self, batch: &Batch, error: &Error) -> Result<()> {
+        if !matches!(error.kind(), ErrorKind::Refused | ErrorKind::Invalid | ErrorKind::Data) {
+            return Ok(());
+        }
+        let fail = |index| {
+            let view = self.read_unit(index)?;
+            let is_waiting = view.submission.batch == batch.name
+                && !view.is_finished()
+                && view.attempt()?.is_none();
+            if is_waiting {
+                self.commit(&view, Some(Failure::Launch { message: error.to_string() }))
+            } else {
+                Ok(())
+            }
+        };
+        batch
+            .units_at(self.accepted(batch)?.0..batch.units.len())
+            .map(fail)
+            .fold(Ok(()), Result::and)
+    }
+
+    /// Queues the unit as a new scheduler job in the same run, unless someone else just has.
+    /// The new job starts only once those in `behind` have ended.
+    pub fn resubmit(&self, view: &UnitView, behind: Vec<SchedulerId>, hold: bool) -> Result<()> {
+        let mut options = self.settings(view)?;
+        (options.hold, options.begin) = (hold.then_some(true), None);
+        let batch =
+            self.batch(&view.submission.batch)?.again((view.index..view.index + 1).into(), options);
+        let batch = Batch { behind, follows: self.queued(view)?.map(|queued| queued.id), ..batch };
+        let _sending = self.begin_sending(&batch.name);
+        self.write_batch(&batch)?;
+        let submission = Submission {
+            batch: batch.name.clone(),
+            position: 0,
+            time: Timestamp::now(),
+            after_attempt: view.attempts(),
+            ..view.submission
+        };
+        if !view.unit.claim(view.submission_number + 1, &submission)? {
+            return Ok(());
+        }
+        self.send_or_fail(&batch, WhenFull::Leave)?;
+        self.cancel_if_unwanted(view.index)
+    }
+}

@@ -1,0 +1,86 @@
+//! Completing a submission that was cut short, whoever began it and however far they got.
+
+use std::time::{Duration, Instant};
+
+use sendoff_backend::BackendKind;
+use sendoff_store::{ErrorKind, Result, error, job_dir::FIRST_BATCH, lock, process::Process};
+
+use super::send::{Sending, WhenFull};
+use crate::{Batch, StoredJob, stored::BatchSender};
+
+/// How long a submitter that may be alive can send nothing before another takes over. If both
+/// then send a part, the second scheduler job finds the first one's attempt and runs nothing.
+const STALL: Duration = Duration::from_secs(300);
+
+/// The same, where the submitter is this process. It has then used another handle, which may be gone.
+const OWN_STALL: Duration = Duration::from_secs(60);
+
+impl StoredJob {
+    /// The right to send the batch from `position` on, unless its submitter may still be doing that.
+    fn claim_sending(&self, batch: &Batch, position: u64) -> Option<Sending<'_>> {
+        let stall = match batch.submitter.is_alive() {
+            Some(false) => Duration::ZERO,
+            _ if batch.submitter == Process::current() => OWN_STALL,
+            _ => STALL,
+        };
+        let mut senders = lock(&self.senders);
+        let since = match senders.get(&batch.name) {
+            Some(BatchSender::Busy) => return None,
+            Some(BatchSender::Stopped) => None,
+            Some(&BatchSender::Elsewhere { position: then, since }) if then == position => {
+                Some(since)
+            }
+            _ => Some(Instant::now()),
+        };
+        if let Some(since) = since.filter(|since| since.elapsed() < stall) {
+            senders.insert(batch.name.clone(), BatchSender::Elsewhere { position, since });
+            return None;
+        }
+        senders.insert(batch.name.clone(), BatchSender::Busy);
+        Some(Sending(self, batch.name.clone()))
+    }
+
+    /// Sends what is left of a batch, unless its submitter may still be doing that.
+    pub(crate) fn take_over(&self, batch: &Batch, when_full: WhenFull) -> Result<()> {
+        let (first, _) = self.accepted(batch)?;
+        let sending = (first < batch.units.len()).then(|| self.claim_sending(batch, first));
+        let Some(_sending) = sending.flatten() else { return Ok(()) };
+        // Its submitter may have died before it took the key, which another job has by now.
+        if let Some(key) = self.spec.key.as_ref().filter(|_| batch.name == FIRST_BATCH)
+            && let holder = self.folder.claim_key(key, self.spec.id)?
+            && holder != self.spec.id
+        {
+            let message = format!("its submission was cut short, and job {holder} has its key");
+            return self.fail_unsent(batch, &error::invalid(message));
+        }
+        if self.spec.backend == BackendKind::Inline {
+            return self.fail_unsent(
+                batch,
+                &error::invalid("the process that was to run it inline has ended"),
+            );
+        }
+        self.recover_receipt(batch)?;
+        match self.send_or_fail(batch, when_full) {
+            // The units that were refused have that as their outcome.
+            Err(error) if matches!(error.kind(), ErrorKind::Refused | ErrorKind::Invalid) => Ok(()),
+            other => other,
+        }
+    }
+
+    /// Looks in the queue for a part that has a script and no receipt, since it may have been accepted.
+    pub(crate) fn recover_receipt(&self, batch: &Batch) -> Result<()> {
+        let (first, _) = self.accepted(batch)?;
+        let mut parts = self.paths.scripts(&batch.name, self.backend.script_extension())?;
+        parts.retain(|part| {
+            part.start == first && !part.is_empty() && part.end <= batch.units.len()
+        });
+        for part in parts {
+            let launch = self.launch(batch, part.clone())?;
+            if let Some(receipt) = self.backend.find(&launch)? {
+                self.write_receipt(batch, part.clone(), receipt)?;
+                self.send_missed_controls(batch, part, &launch.settings)?;
+            }
+        }
+        Ok(())
+    }
+}
