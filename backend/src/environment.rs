@@ -2,8 +2,6 @@
 
 use std::ffi::OsString;
 
-use sendoff_store::{Result, error};
-
 /// What a user or a site sets, and a job does not.
 const SLURM_CLIENT: &[&str] = &[
     "SLURM_ACCOUNT",
@@ -31,38 +29,6 @@ const PLACEMENT: &[&str] = &[
     "ROCR_VISIBLE_DEVICES",
     "ZE_AFFINITY_MASK",
 ];
-
-/// bash starts every job, and gives these values of its own.
-const OF_THE_SHELL: &str = "_ BASH BASHOPTS BASHPID BASH_ARGV0 BASH_COMMAND BASH_COMPAT \
-    BASH_EXECUTION_STRING BASH_MONOSECONDS BASH_SUBSHELL BASH_VERSINFO BASH_VERSION BASH_XTRACEFD \
-    COMP_WORDBREAKS EPOCHREALTIME EPOCHSECONDS HISTCMD IFS LINENO OLDPWD OPTERR OPTIND PIPESTATUS PPID \
-    PS1 PS2 PS4 PWD RANDOM SHELLOPTS SHLVL SRANDOM";
-/// Slurm drops a variable with a longer name, and says nothing.
-const MAX_NAME_BYTES: usize = 255;
-/// The kernel's limit on `NAME=VALUE` with its terminator.
-const MAX_ENTRY_BYTES: usize = 128 << 10;
-
-/// Refuses an entry of the option `env` that would not reach the job as it is.
-pub(crate) fn validate(name: &str, value: &str) -> Result<()> {
-    let is_name = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
-        && name.starts_with(|first: char| !first.is_ascii_digit())
-        && name.len() <= MAX_NAME_BYTES;
-    let why = if !is_name {
-        format!(
-            "sets {name:?}, which is no variable's name; use up to {MAX_NAME_BYTES} letters, digits \
-             and _, and no digit first"
-        )
-    } else if name.starts_with("sendoff_") || OF_THE_SHELL.split(' ').any(|own| own == name) {
-        format!("sets {name}, which the job's shell would change; choose another name")
-    } else if value.contains('\0') {
-        format!("gives {name} a zero byte; remove or encode it")
-    } else if name.len() + value.len() + 2 > MAX_ENTRY_BYTES {
-        format!("gives {name} 128 KiB or more with its name; pass such data in a file")
-    } else {
-        return Ok(());
-    };
-    Err(error::invalid(format!("the option env {why}")))
-}
 
 /// `env` without what a surrounding Slurm, Flux or local job put there.
 pub fn without_parent_job(

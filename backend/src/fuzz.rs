@@ -56,7 +56,7 @@ fn whole_settings_with_components() {
     // Each of up to 128 components has whole settings.
     fuzz(&samples, 16 << 20, |text| {
         let Ok(settings) = serde_json::from_str::<Settings>(text) else { return };
-        if settings.validate().is_err() {
+        if crate::validate(&settings).is_err() {
             return;
         }
         let components = settings.each_component().len();

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use sendoff_options::BackendColumn;
 use sendoff_store::{
     Result, error,
     process::{Stat, host},
@@ -16,13 +17,11 @@ use crate::{
 pub(crate) struct Inline;
 
 impl Backend for Inline {
-    fn accept(&self, settings: &Settings) -> Result<()> {
-        let holds = settings.hold_on_exit.is_some().then_some("hold_on_exit");
-        if let Some(option) = settings.hooks().map(|(name, _)| name).chain(holds).next() {
-            return Err(error::invalid(format!(
-                "the inline executor has no supervisor to carry out {option}; use the local one"
-            )));
-        }
+    fn column(&self) -> BackendColumn {
+        BackendColumn::Inline
+    }
+
+    fn accept_values(&self, settings: &Settings) -> Result<()> {
         match settings.ranks() {
             1 => Ok(()),
             _ => Err(error::invalid(

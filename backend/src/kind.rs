@@ -54,7 +54,7 @@ impl BackendKind {
 
     /// Refuses, by name, settings that this back end or this build cannot honour.
     pub fn accept(self, folder: &Folder, settings: &crate::Settings) -> Result<()> {
-        slurm::kafka::require(settings)?;
+        slurm::require_features(settings)?;
         self.backend(folder).accept(settings)
     }
 

@@ -2,6 +2,7 @@
 
 use std::{ffi::OsString, fmt, path::PathBuf, time::Duration};
 
+use sendoff_options::BackendColumn;
 use sendoff_store::{JobId, Result};
 use serde::{Deserialize, Serialize};
 
@@ -14,8 +15,17 @@ pub trait Backend: Send + Sync {
         Ok(())
     }
 
-    /// Refuses, by name, settings that this scheduler cannot honour.
-    fn accept(&self, settings: &Settings) -> Result<()>;
+    /// Its column in the table of options, which says what it does with each option.
+    fn column(&self) -> BackendColumn;
+
+    /// Refuses a value that this scheduler cannot take, of an option that it honours.
+    fn accept_values(&self, settings: &Settings) -> Result<()>;
+
+    /// Refuses, by name, what this scheduler cannot honour, and gives notice of what it ignores.
+    fn accept(&self, settings: &Settings) -> Result<()> {
+        self.accept_values(settings)?;
+        self.column().accept(settings)
+    }
 
     /// The most slots that one submission may have.
     fn max_slots(&self) -> Result<u64>;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use sendoff_options::BackendColumn;
 use sendoff_store::{ErrorKind, Result, error};
 
 use crate::{Control, Queued, Report, Settings};
@@ -57,9 +58,10 @@ pub(crate) fn refuse_control(scheduler: &str, jobs: &[Queued], control: &Control
     Err(error::new(ErrorKind::Refused, format!("{scheduler}'s job {} {why}", job.id)))
 }
 
-/// Refuses an update that sets anything in `rest`, which the scheduler cannot change.
-pub(crate) fn refuse_fixed(scheduler: &str, rest: &Settings) -> Result<()> {
-    match rest.names().join(", ") {
+/// Refuses an update of an option that the scheduler cannot change in a queued job.
+pub(crate) fn refuse_fixed(column: BackendColumn, changes: &Settings) -> Result<()> {
+    let scheduler = column.title();
+    match column.not_updatable(changes).join(", ") {
         fixed if fixed.is_empty() => Ok(()),
         fixed if fixed == "hold" => Err(error::invalid("hold is no update; use hold or release")),
         fixed => Err(error::invalid(format!(

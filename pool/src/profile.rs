@@ -71,7 +71,7 @@ impl ProfileSpec {
             options = options.sbatch("no-requeue", "");
         }
         let (base, asked) = (Settings::from(base.clone()), Settings::from(options));
-        asked.validate().map_err(|why| refuse(&why.to_string()))?;
+        sendoff_backend::validate(&asked).map_err(|why| refuse(&why.to_string()))?;
         if asked.ranks() > 1 {
             return Err(refuse(
                 "a worker is one process on one node; unset nodes and tasks_per_node",

@@ -199,7 +199,7 @@ impl Executor {
 
     fn start(&self, work: Work, key: Option<String>, input: Label, result: Label) -> Result<Link> {
         let key = key.or_else(|| self.key.clone());
-        self.settings.validate()?;
+        sendoff_backend::validate(&self.settings)?;
         self.announce()?;
         match self.site() {
             Some(site) => site.submit(work, key, input, result),

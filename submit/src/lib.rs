@@ -157,5 +157,6 @@ pub fn parse_duration(text: &str) -> Result<std::time::Duration> {
 
 #[doc(hidden)]
 pub mod __private {
+    pub use sendoff_options::{FlagValue, OPTIONS, OptionFlag, OptionRow};
     pub use sendoff_runner::task::{map_task, task};
 }

@@ -6,7 +6,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use sendoff_backend::{BackendKind, Settings, options_of};
+use sendoff_backend::BackendKind;
+use sendoff_options::{OPTIONS, OptionRow, Settings, options_of};
 use sendoff_store::error;
 
 use crate::{
@@ -17,15 +18,8 @@ use crate::{
 const DEFAULT_NAME: &str = "default";
 const DEFAULT_FOLDER: &str = "logs";
 
-/// Names from sbatch and submitit, whose spelling is nearer to a wrong option than to the right one.
-const ELSEWHERE: &[(&str, &str)] = &[
-    ("cpus_per_task", "cpus"),
-    ("job_name", "name"),
-    ("chdir", "cwd"),
-    ("mem_gb", "memory"),
-    ("ntasks_per_node", "tasks_per_node"),
-    ("dependency", "after"),
-];
+/// Other tools' names for options, which are nearer in spelling to a wrong option than to the right one.
+const OTHER_NAMES: &[(&str, &str)] = &[("mem-gb", "memory"), ("dependency", "after")];
 
 /// A `[profile.NAME]` table of `sendoff.toml`: an executor, a folder and any [`Options`].
 ///
@@ -138,44 +132,48 @@ fn executor(entry: &Entry) -> Result<String> {
     Err(entry.fault(format_args!("executor is {name:?}; use one of auto, {}", valid.join(", "))))
 }
 
-/// The options in a table whose only other keys are `others`.
+/// Reads the options in a table whose only other keys are `others`.
 pub(crate) fn options_among(entries: &[Entry], others: &[&str]) -> Result<Settings> {
     // Within one table nothing overrides, so that a conflict there is refused and not hidden.
-    let mut layer = serde_json::Map::new();
+    let mut layer = Settings::default();
     for entry in entries.iter().filter(|entry| !others.contains(&entry.key.as_str())) {
-        layer.extend(option(entry, entries, others)?);
+        layer.replace_fields(option(entry, entries, others)?);
     }
-    serde_json::from_value(layer.into()).map_err(|why| error::invalid(why.to_string()))
+    Ok(layer)
 }
 
-/// Where a job's folder or directory is. In a table with a `login`, a relative one starts at the home there.
+/// Resolves the path of a job's folder or working directory. In a table with a `login`, a relative
+/// one starts at the home directory on that host.
 fn place(entry: &Entry, path: &Path, table: &[Entry]) -> Result<PathBuf> {
     let here = entry.anchor(path)?;
     let has_login = table.iter().any(|entry| entry.key == "login");
     Ok(if has_login { Path::new(".").join(path.strip_prefix("~").unwrap_or(path)) } else { here })
 }
 
-/// The checked option, as a record of one field.
-fn option(
-    entry: &Entry,
-    table: &[Entry],
-    others: &[&str],
-) -> Result<serde_json::Map<String, serde_json::Value>> {
+/// The option that `key` stands for in another tool, or as one of the command's flags.
+fn option_spelled(key: &str) -> Option<&'static str> {
+    let key = key.replace('_', "-");
+    let spellings = |row: &OptionRow| row.flag.map_or("", |flag| flag.spellings).split(' ');
+    let by_flag = OPTIONS.iter().find(|row| spellings(row).any(|spelling| spelling == key));
+    let by_tool = OTHER_NAMES.iter().find(|(name, _)| *name == key);
+    by_flag.map(|row| row.name).or(by_tool.map(|(_, ours)| *ours))
+}
+
+/// Reads and checks one option, as settings in which only it is set.
+fn option(entry: &Entry, table: &[Entry], others: &[&str]) -> Result<Settings> {
     if !Settings::NAMES.contains(&entry.key.as_str()) {
-        return Err(
-            match ELSEWHERE.iter().find(|(name, _)| *name == entry.key.replace('-', "_")) {
-                Some((_, ours)) => entry.unknown([*ours]),
-                None => entry.unknown(Settings::NAMES.iter().chain(others).copied()),
-            },
-        );
+        return Err(match option_spelled(&entry.key) {
+            Some(ours) => entry.unknown([ours]),
+            None => entry.unknown(Settings::NAMES.iter().chain(others).copied()),
+        });
     }
     let mut settings: Settings = entry.read_as_field()?;
-    settings.validate_values().map_err(|wrong| entry.fault(wrong))?;
+    sendoff_backend::validate_values(&settings).map_err(|wrong| entry.fault(wrong))?;
     settings.cwd = settings.cwd.map(|cwd| place(entry, &cwd, table)).transpose()?;
     for path in settings.snapshot.iter_mut().flatten() {
         *path = entry.anchor(path)?;
     }
-    serde_json::to_value(settings).and_then(serde_json::from_value).map_err(|why| entry.fault(why))
+    Ok(settings)
 }
 
 fn missing(config: &Config, name: &str, names: &BTreeSet<String>) -> Error {

@@ -1,5 +1,6 @@
 //! Cancelling, holding, requeueing, signalling and updating jobs.
 
+use sendoff_options::BackendColumn;
 use sendoff_store::Result;
 
 use super::{
@@ -9,7 +10,7 @@ use super::{
     listing::Row,
     query, request,
 };
-use crate::{Control, Phase, Queued, Settings, scope};
+use crate::{Control, Phase, Queued, Settings, scope, validate_values};
 
 pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
     let changes = match control {
@@ -100,11 +101,10 @@ fn only_ended(stderr: &str) -> bool {
 
 /// The arguments of `flux update`, which takes all or none.
 fn changes(settings: &Settings) -> Result<Vec<String>> {
-    settings.validate_values()?;
-    let mut rest = Settings { hold: None, ..settings.clone() };
-    let duration = rest.timeout.take().map(|limit| format!("duration={}", request::time(limit)));
-    let queue = rest.partition.take().map(|queue| format!("queue={}", request::json(&queue)));
-    scope::refuse_fixed("Flux", &rest)?;
+    validate_values(settings)?;
+    scope::refuse_fixed(BackendColumn::Flux, settings)?;
+    let duration = settings.timeout.map(|limit| format!("duration={}", request::time(limit)));
+    let queue = settings.partition.as_ref().map(|name| format!("queue={}", request::json(name)));
     Ok(duration.into_iter().chain(queue).collect())
 }
 

@@ -1,12 +1,12 @@
 //! Flux as a back end.
 
 use std::{
-    collections::BTreeSet,
     path::Path,
     sync::{Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
+use sendoff_options::BackendColumn;
 use sendoff_store::Result;
 
 use super::{
@@ -27,7 +27,6 @@ const SYSTEM_RUNDIR: &str = "/run/flux";
 #[derive(Default)]
 pub struct Flux {
     cache: Mutex<Cache>,
-    warned_of: Mutex<BTreeSet<&'static str>>,
 }
 
 impl Flux {
@@ -51,15 +50,12 @@ impl Backend for Flux {
         Instance::chosen(settings).address().map(drop)
     }
 
-    fn accept(&self, settings: &Settings) -> Result<()> {
-        request::options(settings)?;
-        let mut ignored = request::ignored(settings)?;
-        let mut warned_of = self.warned_of.lock().unwrap_or_else(PoisonError::into_inner);
-        ignored.retain(|name| warned_of.insert(name));
-        if !ignored.is_empty() {
-            sendoff_store::warn!("Flux cannot honour, and so ignores: {}", ignored.join(", "));
-        }
-        Ok(())
+    fn column(&self) -> BackendColumn {
+        BackendColumn::Flux
+    }
+
+    fn accept_values(&self, settings: &Settings) -> Result<()> {
+        request::options(settings).map(drop)
     }
 
     fn max_slots(&self) -> Result<u64> {

@@ -3,50 +3,14 @@
 use std::time::Duration;
 
 use jiff::{Timestamp, tz::TimeZone};
+use sendoff_options::BackendColumn;
 use sendoff_store::{Result, error};
 
-use crate::{Settings, Span, local};
-
-/// The options that Flux has nothing for.
-const UNSUPPORTED: &[&str] = &[
-    "memory",
-    "memory_per_cpu",
-    "memory_per_gpu",
-    "gpu_type",
-    "gres",
-    "qos",
-    "reservation",
-    "mail_user",
-    "mail_type",
-    "licenses",
-    "sbatch",
-    "srun_args",
-];
+use crate::{Settings, Span, local, validate};
 
 /// Flux's clock runs while a job starts up, which could use up a shorter limit. The supervisor
 /// enforces the exact one.
 const SHORTEST_LIMIT: Duration = Duration::from_secs(60);
-
-/// The options that are set and cannot be honoured; an error, unless they may be ignored.
-pub(super) fn ignored(settings: &Settings) -> Result<Vec<&'static str>> {
-    // Flux requeues nothing anyway.
-    let is_moot = |name: &str| match name {
-        "sbatch" => settings.sbatch.iter().flatten().all(|(name, _)| name == "no-requeue"),
-        "srun_args" => settings.srun_args.iter().all(Vec::is_empty),
-        "licenses" => settings.licenses.iter().all(Vec::is_empty),
-        _ => false,
-    };
-    let mut names = settings.names();
-    names.retain(|name| UNSUPPORTED.contains(name) && !is_moot(name));
-    if names.is_empty() || settings.ignore_unsupported == Some(true) {
-        return Ok(names);
-    }
-    let (options, them) = if names.len() > 1 { ("options", "them") } else { ("option", "it") };
-    Err(error::invalid(format!(
-        "Flux cannot honour the {options} {}; unset {them}, or set ignore_unsupported",
-        names.join(", ")
-    )))
-}
 
 pub(super) fn time(limit: Span) -> String {
     format!("{}s", limit.0.max(SHORTEST_LIMIT).as_secs_f64())
@@ -60,14 +24,8 @@ pub(super) fn json(text: &str) -> String {
 
 /// The options for all that the settings ask, but for the job's name.
 pub(super) fn options(settings: &Settings) -> Result<Vec<String>> {
-    settings.validate()?;
-    ignored(settings)?;
-    // Without its components a job would have other ranks, so they cannot be ignored.
-    if settings.is_heterogeneous() {
-        return Err(error::invalid(
-            "Flux cannot honour the option components; give all ranks the same resources",
-        ));
-    }
+    validate(settings)?;
+    BackendColumn::Flux.ignored(settings)?;
     for (option, text) in [
         ("partition", &settings.partition),
         ("constraint", &settings.constraint),

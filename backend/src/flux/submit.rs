@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, env, fs, path::Path, process::Command, time::Du
 
 use jiff::Timestamp;
 use nix::unistd::geteuid;
+use sendoff_options::BackendColumn;
 use sendoff_store::{
     ErrorKind, Result,
     error::{self, Doing},
@@ -156,7 +157,7 @@ pub(super) fn check(launch: &Launch) -> Result<String> {
     if let Some(queue) = jobspec["attributes"]["system"]["queue"].as_str() {
         words += &format!(" in the queue {}", script::quote(queue));
     }
-    match request::ignored(&launch.settings)?.join(", ") {
+    match BackendColumn::Flux.ignored(&launch.settings)?.join(", ") {
         ignored if ignored.is_empty() => Ok(words),
         ignored => Ok(format!("{words}, and would ignore: {ignored}")),
     }

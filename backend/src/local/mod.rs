@@ -26,6 +26,7 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
+use sendoff_options::BackendColumn;
 use sendoff_store::{Error, ErrorKind, Result, error, files, process::host};
 
 pub use self::inside::{Guard, allocation, lend_slot};
@@ -151,16 +152,18 @@ impl Local {
 }
 
 impl Backend for Local {
-    fn accept(&self, settings: &Settings) -> Result<()> {
+    fn column(&self) -> BackendColumn {
+        BackendColumn::Local
+    }
+
+    fn accept_values(&self, settings: &Settings) -> Result<()> {
         if self.disk.0.to_str().is_none() {
             return Err(error::invalid(format!(
                 "{} is not UTF-8; choose another folder",
                 self.disk.0.display()
             )));
         }
-        request::accept(settings, now())?;
-        request::warn_of_ignored(settings);
-        Ok(())
+        request::accept(settings, now())
     }
 
     fn max_slots(&self) -> Result<u64> {
@@ -181,7 +184,7 @@ impl Backend for Local {
         let cpus = entry.cpus.saturating_mul(entry.ranks).min(entry.of);
         let mut words =
             format!("The job would run on {}, with {cpus} of its {} CPUs", host(), entry.of);
-        let ignored = request::ignored(&launch.settings);
+        let ignored = self.column().ignored(&launch.settings)?;
         if !ignored.is_empty() {
             words += &format!(", and ignore: {}", ignored.join(", "));
         }
@@ -272,7 +275,7 @@ impl Backend for Local {
                     "a local job cannot be sent signal {signal}; use one of 1 to 31"
                 )));
             }
-            Control::Update(settings) => request::warn_of_ignored(settings),
+            Control::Update(settings) => self.column().accept(settings)?,
             _ => {}
         }
         let jobs: Vec<_> = jobs

@@ -1,8 +1,9 @@
 //! What a job's settings ask of the local queue.
 
-use std::{ffi::OsString, sync::Once, time::Duration};
+use std::{ffi::OsString, time::Duration};
 
 use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
+use sendoff_options::BackendColumn;
 use sendoff_store::{Result, error, process::host};
 
 use super::queue::{Entry, Name, tag};
@@ -13,46 +14,6 @@ pub const CPUS_VARIABLE: &str = "SENDOFF_LOCAL_CPUS";
 /// Every rank is a process on this machine, so a request meant for a large cluster is refused.
 const MAX_RANKS: u32 = 1024;
 
-/// The options that mean nothing on one machine.
-const IGNORED: &[&str] = &[
-    "partition",
-    "constraint",
-    "memory_per_gpu",
-    "gpus",
-    "gpus_per_node",
-    "gpus_per_task",
-    "gpu_type",
-    "gres",
-    "account",
-    "qos",
-    "reservation",
-    "nodelist",
-    "exclude",
-    "exclusive",
-    "licenses",
-    "mail_user",
-    "mail_type",
-    "sbatch",
-    "srun_args",
-    "kafka_brokers",
-    "kafka_topics",
-];
-
-/// With [`IGNORED`], the options that are not written into the script.
-const UPDATABLE: &[&str] = &[
-    "timeout",
-    "cpus",
-    "begin",
-    "hold",
-    "max_running",
-    "name",
-    "comment",
-    "memory",
-    "memory_per_cpu",
-];
-
-const NO_REQUEUE: &str = "no-requeue";
-
 pub fn accept(settings: &Settings, now: i64) -> Result<()> {
     if settings.ranks() > MAX_RANKS {
         return Err(error::invalid(format!(
@@ -61,27 +22,6 @@ pub fn accept(settings: &Settings, now: i64) -> Result<()> {
         )));
     }
     apply(&mut Entry::default(), settings, now)
-}
-
-pub fn ignored(settings: &Settings) -> Vec<&'static str> {
-    let sbatch_is_honoured = settings.sbatch.iter().flatten().all(|(name, _)| name == NO_REQUEUE);
-    let is_ignored =
-        |name: &&str| IGNORED.contains(name) && !(*name == "sbatch" && sbatch_is_honoured);
-    let mut names = settings.names();
-    for name in settings.components.iter().flatten().flat_map(ignored) {
-        names.extend((!names.contains(&name)).then_some(name));
-    }
-    names.into_iter().filter(is_ignored).collect()
-}
-
-pub fn warn_of_ignored(settings: &Settings) {
-    static WARNING: Once = Once::new();
-    let names = ignored(settings);
-    if !names.is_empty() {
-        WARNING.call_once(|| {
-            sendoff_store::warn!("local jobs run on this machine, and ignore: {}", names.join(", "))
-        });
-    }
 }
 
 /// The entry for a submission, still without its id.
@@ -101,11 +41,7 @@ pub fn entry(launch: &Launch, now: i64) -> Result<Entry> {
         ranks: launch.settings.ranks(),
         of: machine_cpus(&launch.env)?,
         after: parents.filter_map(|parent| Name::parse(&parent.id)).collect(),
-        no_requeue: launch
-            .settings
-            .sbatch
-            .as_ref()
-            .is_some_and(|options| options.contains_key(NO_REQUEUE)),
+        no_requeue: launch.settings.forbids_requeue(),
         held: launch.settings.is_held(),
         ..Entry::default()
     };
@@ -120,9 +56,7 @@ pub fn entry(launch: &Launch, now: i64) -> Result<Entry> {
 }
 
 pub fn update(entry: &mut Entry, settings: &Settings, now: i64) -> Result<()> {
-    if let Some(name) =
-        settings.names().iter().find(|name| !UPDATABLE.contains(name) && !IGNORED.contains(name))
-    {
+    if let Some(name) = BackendColumn::Local.not_updatable(settings).first() {
         return Err(error::invalid(format!(
             "{name} cannot be changed in a queued job; cancel it and submit it again"
         )));

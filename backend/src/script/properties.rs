@@ -114,7 +114,8 @@ fn text_passes_through_every_script_or_is_refused_by_name() {
             "flux" => Box::new(Flux::new()),
             _ => Box::new(Local::new(&root)),
         };
-        let script = match launch.settings.validate().and_then(|()| backend.render(&launch)) {
+        let script = match crate::validate(&launch.settings).and_then(|()| backend.render(&launch))
+        {
             Ok(script) => script,
             Err(refusal) => return check_refusal(&refusal.to_string(), &launch),
         };
@@ -163,7 +164,7 @@ fn a_variable_passes_through_bash_or_is_refused_by_name() {
     // The script needs a PATH that works.
     for name in own.lines().chain(others).filter(|name| *name != "PATH") {
         let settings = Settings::from(crate::Options::new().env(name, "77x"));
-        match settings.validate() {
+        match crate::validate(&settings) {
             Err(refusal) => assert!(refusal.to_string().contains(name), "{refusal}"),
             Ok(()) => {
                 let env = bash(&script, &[(name, "77x")]);

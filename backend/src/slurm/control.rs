@@ -8,16 +8,18 @@ use std::{
     path::Path,
 };
 
+use sendoff_options::{BackendColumn, whole_mib};
 use sendoff_store::{ErrorKind, Result};
 
 use super::{
     client::{self, DEADLINE, SEPARATOR},
     listing::Stretch,
+    options,
     parse::Id,
     query::{Commands, Source},
     render,
 };
-use crate::{Control, Phase, Queued, Settings, command, license, scope};
+use crate::{Control, Phase, Queued, Settings, command, scope};
 
 /// Stretches in one call, which keeps its arguments far below the kernel's limit.
 const BATCH: usize = 2_000;
@@ -168,29 +170,31 @@ struct Change {
 }
 
 fn changes(settings: &Settings) -> Result<Vec<Change>> {
-    settings.validate_values()?;
-    let mut rest = settings.clone();
-    let size = |memory: crate::Memory| memory.whole_mib().to_string();
-    let named = rest.sbatch.as_mut().and_then(|named| named.remove("licenses"));
-    let licenses = rest.licenses.take().as_deref().map(license::join).or(named);
+    options::validate_values(settings)?;
+    options::check_timeout(settings)?;
+    let mut job = settings.clone();
+    // Licences may also be given by sbatch's name for them.
+    let named = job.sbatch.as_mut().and_then(|named| named.remove("licenses"));
+    job.sbatch.take_if(|named| named.is_empty());
+    scope::refuse_fixed(BackendColumn::Slurm, &job)?;
+    let licenses = options::licenses(&job).or(named);
+    let size = |memory| whole_mib(memory).to_string();
     let fields = [
-        ("Name", Some('j'), rest.name.take()),
-        ("Partition", Some('P'), rest.partition.take()),
-        ("Features", Some('f'), rest.constraint.take()),
-        ("TimeLimit", Some('l'), rest.timeout.take().map(render::time).transpose()?),
-        ("Account", Some('a'), rest.account.take()),
-        ("QOS", Some('q'), rest.qos.take()),
-        ("ReservationName", Some('v'), rest.reservation.take()),
-        ("ReqNodeList", Some('n'), rest.nodelist.take()),
-        ("ExcNodeList", Some('x'), rest.exclude.take()),
-        ("Comment", Some('k'), rest.comment.take()),
+        ("Name", Some('j'), job.name),
+        ("Partition", Some('P'), job.partition),
+        ("Features", Some('f'), job.constraint),
+        ("TimeLimit", Some('l'), job.timeout.map(options::time)),
+        ("Account", Some('a'), job.account),
+        ("QOS", Some('q'), job.qos),
+        ("ReservationName", Some('v'), job.reservation),
+        ("ReqNodeList", Some('n'), job.nodelist),
+        ("ExcNodeList", Some('x'), job.exclude),
+        ("Comment", Some('k'), job.comment),
         ("Licenses", Some('W'), licenses),
-        ("MinMemoryNode", None, rest.memory.take().map(size)),
-        ("MinMemoryCPU", None, rest.memory_per_cpu.take().map(size)),
-        ("StartTime", None, rest.begin.take()),
+        ("MinMemoryNode", None, job.memory.map(size)),
+        ("MinMemoryCPU", None, job.memory_per_cpu.map(size)),
+        ("StartTime", None, job.begin),
     ];
-    rest.sbatch.take_if(|named| named.is_empty());
-    scope::refuse_fixed("Slurm", &rest)?;
     Ok(fields
         .into_iter()
         .filter_map(|(key, letter, value)| Some(Change { key, value: value?, letter }))
@@ -263,6 +267,22 @@ mod tests {
             ["11", "11_5", "13"].map(|id| listing.members(Id::parse(id).unwrap(), Path::new("/j")));
         let stretches = ids.into_iter().flatten().map(|(stretch, _)| stretch).collect();
         assert_eq!(batches(stretches), [["11_[0-2,4-20]", "13"]]);
+    }
+
+    #[test]
+    fn every_option_that_the_table_calls_updatable_is_sent() {
+        let mut sent = 0;
+        for name in Settings::NAMES {
+            let set_to = |value| serde_json::from_str(&format!(r#"{{"{name}":{value}}}"#)).ok();
+            let update = [r#""1""#, r#"["a"]"#, "1", "true"].into_iter().find_map(set_to);
+            if let Some(update) =
+                update.filter(|it| BackendColumn::Slurm.not_updatable(it).is_empty())
+            {
+                assert_eq!(changes(&update).unwrap().len(), 1, "{name}");
+                sent += 1;
+            }
+        }
+        assert!(sent >= 14, "{sent}");
     }
 
     #[test]

@@ -5,8 +5,10 @@ mod control;
 mod epitaph;
 pub(crate) mod hosts;
 mod inside;
-pub mod kafka;
+#[cfg(feature = "kafka")]
+mod kafka;
 mod listing;
+mod options;
 mod outside;
 mod parse;
 mod query;
@@ -14,6 +16,8 @@ mod render;
 mod site;
 
 pub use inside::allocation;
+pub(crate) use options::require_features;
+pub use options::{validate, validate_values};
 pub use outside::Slurm;
 
 /// Slurm's word for a user's hold, which sendoff gives on every back end.

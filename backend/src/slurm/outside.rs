@@ -8,11 +8,12 @@ use std::{
 };
 
 use nix::unistd::geteuid;
+use sendoff_options::BackendColumn;
 use sendoff_store::{ErrorKind, Result, error};
 
 use super::{
     client::{self, DEADLINE},
-    control, parse,
+    control, options, parse,
     query::{Cache, Commands, PACE, Source},
     render,
 };
@@ -66,13 +67,14 @@ impl Backend for Slurm {
         if Self::is_installed() { Ok(()) } else { Err(error::new(ErrorKind::Unreachable, message)) }
     }
 
+    #[cfg(feature = "kafka")]
     fn subscribe(
         &self,
         settings: &Settings,
         owner: u32,
         wake: fn(),
     ) -> Option<std::sync::Arc<dyn crate::Notifications>> {
-        Some(super::kafka::Feed::of(settings, owner, wake)?)
+        Some(super::kafka::subscribe(settings, owner, wake)?)
     }
 
     /// A job's last record is sent before the job has left its nodes.
@@ -84,9 +86,12 @@ impl Backend for Slurm {
         "sbatch"
     }
 
-    fn accept(&self, settings: &Settings) -> Result<()> {
-        settings.validate()?;
-        settings.timeout.map(render::time).transpose().map(drop)
+    fn column(&self) -> BackendColumn {
+        BackendColumn::Slurm
+    }
+
+    fn accept_values(&self, settings: &Settings) -> Result<()> {
+        options::validate(settings).and_then(|()| options::check_timeout(settings))
     }
 
     fn max_slots(&self) -> Result<u64> {

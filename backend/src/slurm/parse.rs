@@ -94,12 +94,15 @@ pub(super) fn is_silence(stderr: &str) -> bool {
     SIGNS.iter().any(|sign| stderr.contains(sign))
 }
 
-/// The most elements of one array, from `scontrol show config`.
+/// One setting in the output of `scontrol show config`.
+pub(super) fn config_value<'a>(config: &'a str, key: &str) -> Option<&'a str> {
+    let mut pairs = config.lines().filter_map(|line| line.split_once('='));
+    Some(pairs.find(|(name, _)| name.trim() == key)?.1.trim())
+}
+
+/// The most elements that one array may have, from `scontrol show config`.
 pub(super) fn max_array(config: &str) -> Option<u64> {
-    let value = |key: &str| {
-        let mut pairs = config.lines().filter_map(|line| line.split_once('='));
-        Some(pairs.find(|(name, _)| name.trim() == key)?.1.trim())
-    };
+    let value = |key| config_value(config, key);
     let size: u64 = value("MaxArraySize")?.parse().ok()?;
     let parameters = value("SchedulerParameters").unwrap_or_default().to_lowercase();
     let tasks =

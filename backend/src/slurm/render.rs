@@ -2,13 +2,13 @@
 
 use std::{ffi::OsString, path::Path};
 
-use sendoff_store::{Result, error};
+use sendoff_store::{Result, error, job_dir::scheduler_log};
 
-use super::parse::Id;
-use crate::{Launch, Memory, Settings, Span, license, script, validate::names_gpus};
-
-/// Slurm turns minutes into seconds in a signed 32-bit number.
-const MAX_MINUTES: u128 = i32::MAX as u128 / 60 - 1;
+use super::{
+    options::{self, DIRECTIVES, names_gpus},
+    parse::Id,
+};
+use crate::{Launch, Settings, script};
 
 /// The controller refuses a longer name, comment and the like, and does not say which it was.
 const MAX_LABEL_BYTES: usize = 1024;
@@ -29,7 +29,7 @@ const OF_THE_FIRST_COMPONENT: [&str; 5] = [
 ];
 
 pub(super) fn script(launch: &Launch) -> Result<String> {
-    launch.settings.validate()?;
+    options::validate(&launch.settings)?;
     text("the job's script", &launch.script)?;
     text("the program", &launch.program.path)?;
     let mut script = String::from("#!/bin/bash\n");
@@ -106,22 +106,10 @@ fn text<'a>(what: &str, path: &'a Path) -> Result<&'a str> {
     })
 }
 
-/// Whole minutes, rounded up: Slurm has no finer limit, and to it 0 means for ever.
-pub(super) fn time(limit: Span) -> Result<String> {
-    let minutes = limit.0.as_nanos().div_ceil(60_000_000_000);
-    if minutes > MAX_MINUTES {
-        let message = format!(
-            "the option timeout is {limit}, more than Slurm can count; shorten or unset it"
-        );
-        return Err(error::invalid(message));
-    }
-    let clock = format!("{:02}:{:02}:00", minutes / 60 % 24, minutes % 60);
-    Ok(if minutes < 1440 { clock } else { format!("{}-{clock}", minutes / 1440) })
-}
-
 /// The `#SBATCH` lines, as long names and values. A flag's value is empty.
 fn directives(launch: &Launch) -> Result<Vec<(&str, String)>> {
     let settings = &launch.settings;
+    options::check_timeout(settings)?;
     let logs = text("the log folder", &launch.log_dir)?;
     if logs.contains('\\') {
         let message = format!(
@@ -155,53 +143,18 @@ fn directives(launch: &Launch) -> Result<Vec<(&str, String)>> {
     let dependency: Vec<&str> =
         parents.as_deref().into_iter().chain(settings.by_name("dependency")).collect();
 
-    let number = |count: Option<u32>| count.map(|count| count.to_string());
-    let size = |memory: Option<Memory>| memory.map(|memory| format!("{}M", memory.whole_mib()));
-    let flag = |set: bool| set.then(String::new);
-    let kind = settings.gpu_type.as_ref().map(|kind| format!("{kind}:")).unwrap_or_default();
-    let gpus =
-        |count: Option<u32>| count.filter(|&count| count > 0).map(|count| format!("{kind}{count}"));
-    // Slurm would spread `--gpus` over nodes that have no rank.
-    let one_node = gpus(settings.gpus).is_some() && settings.by_name("nodes").is_none();
-
-    let lines = [
-        ("job-name", settings.name.clone()),
-        ("partition", settings.partition.clone()),
-        ("constraint", settings.constraint.clone()),
-        ("time", settings.timeout.map(time).transpose()?),
-        ("nodes", number(settings.nodes.or(one_node.then_some(1)))),
-        // `--gpus-per-task` is refused without it.
-        ("ntasks", number(gpus(settings.gpus_per_task).map(|_| settings.ranks()))),
-        ("ntasks-per-node", number(settings.tasks_per_node)),
-        ("cpus-per-task", number(settings.cpus)),
-        ("mem", size(settings.memory)),
-        ("mem-per-cpu", size(settings.memory_per_cpu)),
-        ("mem-per-gpu", size(settings.memory_per_gpu)),
-        ("gpus", gpus(settings.gpus)),
-        ("gpus-per-node", gpus(settings.gpus_per_node)),
-        ("gpus-per-task", gpus(settings.gpus_per_task)),
-        ("gres", settings.gres.clone()),
-        ("account", settings.account.clone()),
-        ("qos", settings.qos.clone()),
-        ("reservation", settings.reservation.clone()),
-        ("nodelist", settings.nodelist.clone()),
-        ("exclude", settings.exclude.clone()),
-        ("exclusive", flag(settings.exclusive == Some(true))),
-        ("licenses", settings.licenses.as_deref().map(license::join).filter(|l| !l.is_empty())),
-        ("comment", settings.comment.clone()),
-        ("mail-user", settings.mail_user.clone()),
-        ("mail-type", settings.mail_type.clone()),
-        ("begin", settings.begin.clone()),
-        ("hold", flag(settings.is_held())),
+    let output = scheduler_log(Path::new(&logs.replace('%', "%%")), log);
+    let of_the_launch = [
         ("array", array),
         ("dependency", (!dependency.is_empty()).then(|| dependency.join(","))),
         ("chdir", Some(text("the working directory", &launch.cwd)?.to_owned())),
-        ("output", Some(format!("{}/{log}.log", logs.replace('%', "%%")))),
+        ("output", Some(output.display().to_string())),
         ("open-mode", Some("append".to_owned())),
-        ("requeue", flag(settings.by_name("no-requeue").is_none())),
+        ("requeue", (!settings.forbids_requeue()).then(String::new)),
     ];
     let named = settings.sbatch.iter().flatten().filter(|(name, _)| *name != "dependency");
-    let lines = lines.into_iter().filter_map(|(name, value)| Some((name, value?)));
+    let lines = DIRECTIVES.iter().map(|(name, _, value)| (*name, value(settings)));
+    let lines = lines.chain(of_the_launch).filter_map(|(name, value)| Some((name, value?)));
     Ok(lines.chain(named.map(|(name, value)| (name.as_str(), value.clone()))).collect())
 }
 
@@ -259,6 +212,8 @@ pub(super) fn environment(launch: &Launch) -> Result<Vec<(OsString, OsString)>> 
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
+
+    use sendoff_options::Memory;
 
     use super::*;
     use crate::{Options, SchedulerId};

@@ -103,7 +103,7 @@ impl StoredJob {
                 let mut merged = self.settings(view)?;
                 merged.validate_update(options)?;
                 merged.overlay((**options).clone());
-                merged.validate()?;
+                sendoff_backend::validate(&merged)?;
             }
             match self.queued(view)? {
                 Some(queued) => jobs.push(queued),

@@ -29,11 +29,11 @@ pub struct NewJob {
 impl NewJob {
     /// Checks the settings. Nothing is written yet.
     pub fn new(folder: &Folder, backend: BackendKind, mut options: Settings) -> Result<Self> {
-        options.validate()?;
+        sendoff_backend::validate(&options)?;
         options.cwd.get_or_insert_with(|| PathBuf::from("."));
         environment::anchor_paths(&mut options)?;
         // A path may have become too long, or gained a character that no script can hold.
-        options.validate()?;
+        sendoff_backend::validate(&options)?;
         backend.accept(folder, &options)?;
         if backend == BackendKind::Inline {
             (options.workers, options.slots, options.hold) = (None, None, None);

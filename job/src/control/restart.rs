@@ -124,7 +124,7 @@ impl StoredJob {
 
     /// The group's batch, if the scheduler would take it.
     fn batch_for(&self, group: &RestartGroup) -> Result<Batch> {
-        group.options.validate()?;
+        sendoff_backend::validate(&group.options)?;
         self.backend.accept(&group.options)?;
         let units = Batch::units_to_run(&group.restart.items, &group.options);
         let mut batch = group.earlier.again(units, group.options.clone());

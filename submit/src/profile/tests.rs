@@ -89,7 +89,7 @@ fn a_fault_is_named_with_its_file_and_line() {
 fn a_conflict_within_a_table_is_kept_for_the_submission_to_refuse() {
     let site = Site::new();
     site.write("project", 0o644, "[profile.a]\nmemory = '1G'\nmemory_per_cpu = '1G'");
-    assert!(Settings::from(site.load("a").unwrap().options).validate().is_err());
+    assert!(sendoff_backend::validate(&site.load("a").unwrap().options.into()).is_err());
 }
 
 #[test]

@@ -1,10 +1,10 @@
-//! The thread that fills a feed. The async runtime that rskafka needs lives and ends in it.
+//! The thread that reads from the brokers. The async runtime that rskafka needs lives and ends in it.
 //!
 //! It joins no consumer group and commits no offset, so it leaves nothing on the brokers.
 
 use std::{
     collections::HashMap,
-    sync::Weak,
+    sync::{Arc, LazyLock, Mutex, Weak},
     thread,
     time::{Duration, Instant},
 };
@@ -16,8 +16,10 @@ use rskafka::{
         partition::{OffsetAt, PartitionClient, UnknownTopicHandling},
     },
 };
+use sendoff_options::Settings;
+use sendoff_store::lock;
 
-use super::{Feed, Record, Source};
+use super::{inbox::KafkaRecords, record::KafkaRecord};
 
 /// So many of each partition's past records are read, for what happened before anyone listened.
 const REPLAYED: i64 = 2000;
@@ -30,16 +32,41 @@ const DEADLINE: Duration = Duration::from_secs(10);
 const CONNECTION_LIFE: Duration = Duration::from_secs(600);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
-pub(super) fn start(source: Source, feed: Weak<Feed>) {
-    let consumer = Consumer { source, feed, offsets: HashMap::new(), pause: Duration::ZERO };
+/// Where records come from, and whose are wanted.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Subscription {
+    brokers: Vec<String>,
+    topics: Vec<String>,
+    owner: u32,
+}
+
+/// The records of `owner`'s jobs, if `settings` name any brokers. Equal subscriptions share a thread.
+pub fn subscribe(settings: &Settings, owner: u32, wake: fn()) -> Option<Arc<KafkaRecords>> {
+    type Open = HashMap<Subscription, Weak<KafkaRecords>>;
+    static OPEN: LazyLock<Mutex<Open>> = LazyLock::new(Mutex::default);
+    let brokers = settings.kafka_brokers.clone().filter(|brokers| !brokers.is_empty())?;
+    let topics = settings.kafka_topics.clone().unwrap_or_default();
+    let (subscription, mut open) = (Subscription { brokers, topics, owner }, lock(&OPEN));
+    let known = open.entry(subscription.clone()).or_default();
+    known.upgrade().or_else(|| {
+        let records = Arc::new(KafkaRecords::new(wake));
+        *known = Arc::downgrade(&records);
+        start(subscription, known.clone());
+        Some(records)
+    })
+}
+
+fn start(subscription: Subscription, records: Weak<KafkaRecords>) {
+    let consumer =
+        Consumer { subscription, records, offsets: HashMap::new(), pause: Duration::ZERO };
     if let Err(why) = thread::Builder::new().name("sendoff-kafka".into()).spawn(|| consumer.run()) {
         sendoff_store::warn!("cannot listen to Kafka, and will poll instead: {why}");
     }
 }
 
 struct Consumer {
-    source: Source,
-    feed: Weak<Feed>,
+    subscription: Subscription,
+    records: Weak<KafkaRecords>,
     /// The next to read, by topic and partition.
     offsets: HashMap<(String, i32), i64>,
     /// Between tries; zero unless the brokers are failing.
@@ -60,11 +87,11 @@ async fn in_time<T, E: ToString>(request: impl Future<Output = Result<T, E>>) ->
 
 impl Consumer {
     fn set_healthy(&self, is_healthy: bool) {
-        self.feed.upgrade().inspect(|feed| feed.set_healthy(is_healthy));
+        self.records.upgrade().inspect(|records| records.set_healthy(is_healthy));
     }
 
     fn run(mut self) {
-        while self.feed.strong_count() > 0 {
+        while self.records.strong_count() > 0 {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
             let ended = runtime.map_err(|why| why.to_string()).and_then(|runtime| {
                 let ended = runtime.block_on(self.listen());
@@ -75,7 +102,7 @@ impl Consumer {
             let Err(why) = ended else { continue };
             self.set_healthy(false);
             if self.pause.is_zero() {
-                let brokers = self.source.brokers.join(",");
+                let brokers = self.subscription.brokers.join(",");
                 sendoff_store::warn!("polling Slurm until Kafka at {brokers} can be read: {why}");
             }
             self.pause = (self.pause * 2).clamp(Duration::from_secs(1), LONGEST_PAUSE);
@@ -86,10 +113,10 @@ impl Consumer {
     async fn connect(&mut self) -> Result<Vec<PartitionClient>, String> {
         let backoff =
             BackoffConfig { deadline: Some(Duration::from_secs(1)), ..Default::default() };
-        let builder = ClientBuilder::new(self.source.brokers.clone()).client_id("sendoff");
+        let builder = ClientBuilder::new(self.subscription.brokers.clone()).client_id("sendoff");
         let client = in_time(builder.backoff_config(backoff).build()).await?;
         let (topics, mut partitions) = (in_time(client.list_topics()).await?, Vec::new());
-        for name in &self.source.topics {
+        for name in &self.subscription.topics {
             let topic =
                 topics.iter().find(|topic| topic.name == *name && !topic.partitions.is_empty());
             for &number in &topic.ok_or_else(|| format!("it has no topic {name}"))?.partitions {
@@ -111,7 +138,7 @@ impl Consumer {
     async fn listen(&mut self) -> Result<(), String> {
         let (connected, partitions) = (Instant::now(), self.connect().await?);
         let wait_ms = (ROUND.as_millis() as usize / partitions.len().max(1)) as i32;
-        while connected.elapsed() < CONNECTION_LIFE && self.feed.strong_count() > 0 {
+        while connected.elapsed() < CONNECTION_LIFE && self.records.strong_count() > 0 {
             let (began, mut is_behind) = (Instant::now(), false);
             for partition in &partitions {
                 let key = (partition.topic().to_owned(), partition.partition());
@@ -123,13 +150,16 @@ impl Consumer {
                     is_behind |= *offset < end;
                 }
                 let values = messages.iter().filter_map(|message| message.record.value.as_deref());
-                let is_wanted = |record: &Record| record.owner == self.source.owner;
-                let Some(feed) = self.feed.upgrade() else { return Ok(()) };
-                feed.deliver(values.filter_map(Record::parse).filter(is_wanted).collect());
+                let is_wanted = |record: &KafkaRecord| record.owner == self.subscription.owner;
+                let Some(records) = self.records.upgrade() else { return Ok(()) };
+                records.deliver(values.filter_map(KafkaRecord::parse).filter(is_wanted).collect());
             }
             if !is_behind {
                 if !std::mem::take(&mut self.pause).is_zero() {
-                    sendoff_store::info!("Kafka at {} can be read", self.source.brokers.join(","));
+                    sendoff_store::info!(
+                        "Kafka at {} can be read",
+                        self.subscription.brokers.join(",")
+                    );
                 }
                 self.set_healthy(true);
                 tokio::time::sleep(ROUND.saturating_sub(began.elapsed())).await;

@@ -3,19 +3,16 @@
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
 use serde::Deserialize;
 
-use crate::HoldNews;
+use crate::{HoldNews, slurm::parse::Id};
 
 /// Slurm's number for "none".
 const NO_VAL: u32 = 0xffff_fffe;
 /// Longer reasons are cut.
 const REASON_CHARS: usize = 200;
 
-/// A job or a whole array, and perhaps one of its elements.
-pub(super) type Subject = (u32, Option<u32>);
-
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Record {
-    pub subject: Subject,
+pub(super) struct KafkaRecord {
+    pub subject: Id,
     pub owner: u32,
     pub hold: Option<HoldNews>,
 }
@@ -44,7 +41,7 @@ fn time(value: Option<&serde_json::Value>) -> Option<Timestamp> {
     text.parse().ok().or_else(|| Offset::UTC.to_timestamp(text.parse::<DateTime>().ok()?).ok())
 }
 
-impl Record {
+impl KafkaRecord {
     /// `None` for what is malformed, and for a submission or a start, of which the folder tells.
     pub fn parse(message: &[u8]) -> Option<Self> {
         let fields: Fields = serde_json::from_slice(message).ok()?;
@@ -74,7 +71,7 @@ impl Record {
             })
         });
         let job = array.or(leader).unwrap_or(fields.jobid);
-        Some(Self { subject: (job, task), owner: fields.user_id, hold })
+        Some(Self { subject: Id { job, index: task }, owner: fields.user_id, hold })
     }
 }
 
@@ -96,8 +93,8 @@ mod tests {
         record.to_string()
     }
 
-    fn constructed(changes: Value) -> Option<Record> {
-        Record::parse(message(changes).as_bytes())
+    fn constructed(changes: Value) -> Option<KafkaRecord> {
+        KafkaRecord::parse(message(changes).as_bytes())
     }
 
     #[test]
@@ -126,7 +123,9 @@ mod tests {
             (json!({ "user_id": null }), None),
         ] {
             let found = constructed(changes.clone());
-            let found = found.map(|record| (record.subject, record.hold.map(|hold| hold.held)));
+            let found = found.map(|record| {
+                ((record.subject.job, record.subject.index), record.hold.map(|hold| hold.held))
+            });
             assert_eq!(found, expected, "{changes}");
         }
     }
@@ -135,7 +134,7 @@ mod tests {
     fn fuzz_the_messages() {
         let samples = [json!({ "array_job_id": 5, "array_task_id": 0 }), json!({ "event": null })];
         sendoff_testing::fuzz_bytes(&samples.map(message), 0, |bytes| {
-            let reason = Record::parse(bytes).and_then(|record| record.hold?.reason);
+            let reason = KafkaRecord::parse(bytes).and_then(|record| record.hold?.reason);
             assert!(reason.is_none_or(|reason| reason.chars().count() <= REASON_CHARS));
         });
     }

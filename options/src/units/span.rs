@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr, time::Duration};
 
 use sendoff_store::{Error, Result, error};
 
-use super::{is_digits, scale, split_number};
+use super::number::{is_digits, scale, split_number};
 
 const SECOND: u64 = 1_000_000_000;
 const MINUTE: u64 = 60 * SECOND;
@@ -69,7 +69,7 @@ impl FromStr for Span {
         let refuse = |why: &str| error::invalid(format!("{text:?} is not a time: {why}"));
         let trimmed = text.trim();
         let nanos = match is_digits(trimmed) || trimmed.contains([':', '-']) {
-            true => slurm_form(trimmed).ok_or(FORMS),
+            true => clock_form(trimmed).ok_or(FORMS),
             false => unit_form(trimmed),
         };
         let nanos = nanos.map_err(refuse)?;
@@ -79,7 +79,8 @@ impl FromStr for Span {
     }
 }
 
-fn slurm_form(text: &str) -> Option<u128> {
+/// Reads `minutes`, `mm:ss`, `hh:mm:ss` or `d-hh[:mm[:ss]]` as nanoseconds.
+fn clock_form(text: &str) -> Option<u128> {
     let (days, clock) =
         text.split_once('-').map_or((None, text), |(days, clock)| (Some(days), clock));
     let fields: Vec<&str> = days.into_iter().chain(clock.split(':')).collect();
@@ -94,6 +95,7 @@ fn slurm_form(text: &str) -> Option<u128> {
     })
 }
 
+/// Reads numbers with units, such as `2h30m`, as nanoseconds.
 fn unit_form(mut rest: &str) -> Result<u128, &'static str> {
     let (mut sum, mut previous) = (0_u128, u64::MAX);
     loop {

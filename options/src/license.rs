@@ -15,11 +15,11 @@ use serde::{Deserialize, Serialize};
 #[must_use = "a licence does nothing until options are given it"]
 pub struct License {
     /// Any one of these will do. There is at least one.
-    choices: Vec<Choice>,
+    choices: Vec<LicenseChoice>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-struct Choice {
+struct LicenseChoice {
     name: String,
     count: Option<String>,
     arguments: Option<String>,
@@ -28,7 +28,7 @@ struct Choice {
 impl License {
     /// One of the licence or resource `name`.
     pub fn new(name: impl Into<String>) -> Self {
-        Self { choices: vec![Choice { name: name.into(), count: None, arguments: None }] }
+        Self { choices: vec![LicenseChoice { name: name.into(), count: None, arguments: None }] }
     }
 
     /// Asks for this many.
@@ -52,7 +52,7 @@ impl License {
         self
     }
 
-    fn with_last(mut self, change: impl FnOnce(&mut Choice)) -> Self {
+    fn with_last(mut self, change: impl FnOnce(&mut LicenseChoice)) -> Self {
         self.choices.last_mut().map(change);
         self
     }
@@ -62,7 +62,7 @@ impl License {
             let is_syntax = |c: char| c.is_whitespace() || c.is_control() || ":,;|*[]".contains(c);
             !text.is_empty() && !text.contains(is_syntax)
         };
-        for Choice { name, count, arguments } in &self.choices {
+        for LicenseChoice { name, count, arguments } in &self.choices {
             let is_bracket = |c: char| c.is_control() || "[]".contains(c);
             let why = match (count.as_deref(), arguments) {
                 _ if !is_word(name) => {
@@ -90,26 +90,21 @@ fn malformed(text: &str, why: &str) -> Error {
     ))
 }
 
-/// Refuses a list that Slurm would misread.
-pub(crate) fn validate(licenses: &[License]) -> Result<()> {
+/// Refuses a list that a scheduler would misread.
+pub fn validate(option: &str, licenses: &[License]) -> Result<()> {
     licenses.iter().try_for_each(License::validate)?;
     match licenses.iter().find(|license| license.choices.len() > 1) {
         Some(either) if licenses.len() > 1 => Err(error::invalid(format!(
-            "the option licenses has the alternatives {either} beside another licence, which Slurm \
-             cannot express; ask for all of several, or for one of several"
+            "the option {option} has the alternatives {either} beside another licence, which no \
+             scheduler can express; ask for all of several, or for one of several"
         ))),
         _ => Ok(()),
     }
 }
 
-/// The value of `--licenses`.
-pub(crate) fn join(licenses: &[License]) -> String {
-    licenses.iter().map(License::to_string).collect::<Vec<_>>().join(",")
-}
-
 impl fmt::Display for License {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (at, Choice { name, count, arguments }) in self.choices.iter().enumerate() {
+        for (at, LicenseChoice { name, count, arguments }) in self.choices.iter().enumerate() {
             write!(f, "{}{name}", if at == 0 { "" } else { "|" })?;
             match (count.as_deref(), arguments) {
                 (count, Some(text)) => write!(f, ":{}[{text}]", count.unwrap_or("1"))?,
@@ -135,7 +130,7 @@ impl FromStr for License {
             let (head, arguments) = bracketed.map_or((part, None), |(a, b)| (a, Some(b.into())));
             let (name, count) =
                 head.split_once(':').map_or((head, None), |(a, b)| (a, Some(b.into())));
-            Choice { name: name.into(), count, arguments }
+            LicenseChoice { name: name.into(), count, arguments }
         };
         let license = Self { choices: text.split(is_between).map(choice).collect() };
         license.validate().map(|()| license)
@@ -184,8 +179,8 @@ mod tests {
             assert!(text.parse::<License>().is_err(), "{text:?}");
         }
         let new = License::new;
-        assert!(validate(&[new("a:1")]).is_err());
-        assert!(validate(&[new("a").or(new("b")), new("c")]).is_err());
-        validate(&[new("a"), new("c")]).unwrap();
+        assert!(validate("licenses", &[new("a:1")]).is_err());
+        assert!(validate("licenses", &[new("a").or(new("b")), new("c")]).is_err());
+        validate("licenses", &[new("a"), new("c")]).unwrap();
     }
 }

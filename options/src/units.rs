@@ -1,12 +1,13 @@
 //! Times, sizes and signals, with the text that stands for them in files and flags.
 
 mod memory;
+mod number;
 mod signal;
 mod span;
 
 use std::{fmt, marker::PhantomData, str::FromStr};
 
-pub use memory::Memory;
+pub use memory::{Memory, whole_mib};
 use serde::de;
 pub use signal::Signal;
 pub use span::Span;
@@ -57,30 +58,6 @@ impl<T: FromStr<Err: fmt::Display>> de::Visitor<'_> for TextVisitor<T> {
     fn visit_i64<E: de::Error>(self, number: i64) -> Result<T, E> {
         self.visit_str(&number.to_string())
     }
-}
-
-fn is_digits(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
-}
-
-/// Splits off the digits and points at the start of `text`.
-fn split_number(text: &str) -> (&str, &str) {
-    text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()))
-}
-
-/// A decimal number times `unit`, rounded up, with no float in between. It saturates.
-fn scale(number: &str, unit: u64) -> Option<u128> {
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, "0"));
-    if number.is_empty() || !is_digits(fraction) || !(whole.is_empty() || is_digits(whole)) {
-        return None;
-    }
-    let digit = |byte: u8| u128::from(byte - b'0');
-    let unit = u128::from(unit);
-    let whole =
-        whole.bytes().fold(0_u128, |sum, byte| sum.saturating_mul(10).saturating_add(digit(byte)));
-    let fraction =
-        fraction.bytes().rev().fold(0, |sum: u128, byte| (sum + digit(byte) * unit).div_ceil(10));
-    Some(whole.saturating_mul(unit).saturating_add(fraction))
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 
 use sendoff_store::{Error, Result, error};
 
-use super::{is_digits, scale, split_number};
+use super::number::{is_digits, scale, split_number};
 
 const MIB: u64 = 1 << 20;
 const UNITS: [(&str, u64); 6] =
@@ -39,11 +39,11 @@ impl Memory {
     pub const fn as_bytes(self) -> u64 {
         self.0
     }
+}
 
-    /// Rounded up, since to Slurm 0 means the whole node.
-    pub(crate) const fn whole_mib(self) -> u64 {
-        self.0.div_ceil(MIB)
-    }
+/// The amount in MiB. It is rounded up, since a scheduler may take 0 for the whole node.
+pub const fn whole_mib(memory: Memory) -> u64 {
+    memory.0.div_ceil(MIB)
 }
 
 impl fmt::Display for Memory {
@@ -91,7 +91,7 @@ mod tests {
     fn sizes_are_read_as_slurm_reads_them() {
         for (text, mib) in [("7G", 7168), ("512", 512), ("1.5GB", 1536), ("2 gib", 2048), ("1K", 1)]
         {
-            assert_eq!(text.parse::<Memory>().unwrap().whole_mib(), mib, "{text}");
+            assert_eq!(whole_mib(text.parse().unwrap()), mib, "{text}");
         }
         for text in ["", "G", "1.5", "-1G", "1,5G", "7X", "1BB", "1G1M", "99999999999P"] {
             assert!(text.parse::<Memory>().is_err(), "{text}");

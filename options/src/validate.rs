@@ -1,0 +1,146 @@
+//! The checks that concern several options, and need no knowledge of a scheduler.
+//!
+//! `sendoff_backend::validate` runs them all, and adds those that do.
+
+use sendoff_store::{Result, error};
+
+use crate::{
+    checks::refuse,
+    row::OptionScope,
+    settings::{GPU_COUNTS, MEMORY_AMOUNTS},
+    table::{OPTIONS, Settings},
+};
+
+/// No scheduler that has components takes more.
+const MAX_COMPONENTS: usize = 128;
+
+fn is_per_component(name: &str) -> bool {
+    OPTIONS.iter().any(|row| row.name == name && row.scope == OptionScope::Component)
+}
+
+impl Settings {
+    /// Refuses a wrong value. This also holds for a layer that is not complete, such as a profile.
+    pub fn check_values(&self) -> Result<()> {
+        self.check_each_value()?;
+        if self.nodes.unwrap_or(1).checked_mul(self.tasks_per_node.unwrap_or(1)).is_none() {
+            return refuse("tasks_per_node", "times nodes is too many ranks; ask for fewer");
+        }
+        if self.workers.is_some() && self.hold_on_exit.iter().flatten().next().is_some() {
+            return refuse("hold_on_exit", "cannot hold one item of a worker; unset workers");
+        }
+        Ok(())
+    }
+
+    /// Runs `check` on a plain job, or on each component's complete settings.
+    pub fn check_each_component(&self, check: impl Fn(&Settings) -> Result<()>) -> Result<()> {
+        if !self.is_heterogeneous() {
+            return check(self);
+        }
+        self.each_component().iter().enumerate().try_for_each(|(at, component)| {
+            check(component).map_err(|why| error::invalid(format!("in component {at}, {why}")))
+        })
+    }
+
+    /// Refuses an update of what components may differ in, since a scheduler would change them all.
+    pub fn validate_update(&self, changes: &Settings) -> Result<()> {
+        match changes.names().into_iter().find(|name| is_per_component(name)) {
+            Some(name) if self.is_heterogeneous() => Err(error::invalid(format!(
+                "{name} cannot change in a queued job that has components; cancel it, and restart \
+                 it with new ones"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses components that no job can have. Their values are checked one by one afterwards.
+    pub fn check_components(&self) -> Result<()> {
+        let components = self.components.as_deref().unwrap_or_default();
+        let misplaced = components.iter().enumerate().find_map(|(at, component)| {
+            Some((at, component.names().into_iter().find(|name| !is_per_component(name))?))
+        });
+        let why = if components.len() > MAX_COMPONENTS {
+            format!("has more than {MAX_COMPONENTS}; join those that are alike")
+        } else if let Some((at, name)) = misplaced {
+            format!("sets {name} in component {at}, which only the whole job has; set it there")
+        } else if self.workers.is_some() && !components.is_empty() {
+            "conflicts with workers; set only one".into()
+        } else {
+            return Ok(());
+        };
+        refuse("components", why)
+    }
+
+    /// Refuses options that contradict each other in a plain job, or in one complete component.
+    pub fn check_conflicts(&self) -> Result<()> {
+        let set = self.names();
+        for kinds in [MEMORY_AMOUNTS, GPU_COUNTS] {
+            let mut given = kinds.iter().filter(|kind| set.contains(kind));
+            if let (Some(one), Some(other)) = (given.next(), given.next()) {
+                return refuse(one, format_args!("conflicts with {other}; set only one"));
+            }
+        }
+        if self.gpu_type.is_some() && !self.counts_gpus() {
+            let why = "has no GPUs to describe; set gpus, gpus_per_node or gpus_per_task";
+            return refuse("gpu_type", why);
+        }
+        if self.slots.is_some() && self.workers.is_none() {
+            return refuse("slots", "counts the items that a worker runs at once; set workers too");
+        }
+        if self.workers.is_some() && self.ranks() > 1 {
+            return refuse("workers", "runs each item as one rank; unset nodes and tasks_per_node");
+        }
+        match (self.warning_lead, self.timeout) {
+            (Some(lead), Some(limit)) if lead >= limit => {
+                let why = format!("is {lead}, which leaves nothing of the timeout of {limit}");
+                refuse("warning_lead", why + "; make it shorter")
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::{Memory, Options, Signal};
+
+    impl Settings {
+        pub(crate) fn check_all(&self) -> Result<()> {
+            self.check_components()?;
+            self.check_each_component(|job| job.check_values().and_then(|()| job.check_conflicts()))
+        }
+    }
+
+    #[test]
+    fn each_fault_is_named() {
+        let (new, gib, minute) = (Options::new, Memory::gib(1), Duration::from_secs(60));
+        for (options, words) in [
+            (new().timeout(Duration::ZERO), "timeout is zero"),
+            (new().memory(Memory::mib(0)), "memory is zero"),
+            (new().nodes(u32::MAX).tasks_per_node(2), "too many ranks"),
+            (new().memory(gib).memory_per_cpu(gib), "memory conflicts with memory_per_cpu"),
+            (new().gpus(1).gpus_per_node(1), "gpus conflicts with gpus_per_node"),
+            (new().gpu_type("a100"), "gpu_type has no GPUs"),
+            (new().slots(2), "set workers"),
+            (new().requeue_on_exit([3, 0]), "requeue_on_exit holds 0"),
+            (new().hold_on_exit([3]).workers(2), "cannot hold one item"),
+            (new().node_prolog("x".repeat(70_000)), "node_prolog is longer"),
+            (new().workers(2).nodes(2), "workers runs"),
+            (new().timeout(minute).warning_lead(minute), "warning_lead is 1m"),
+            (new().stop_signal(Signal::KILL), "stop_signal is KILL"),
+            (new().name("a\n#SBATCH -p high"), "name holds a newline"),
+            (new().partition(""), "partition is empty"),
+            (new().setup("a\0"), "setup holds the control character"),
+            (new().env("A=B", ""), "no variable's name"),
+            (new().env("A", "\0"), "zero byte"),
+            (new().env("RANDOM", "7"), "RANDOM, which the job's shell"),
+            (new().env("A", "x".repeat(128 << 10)), "gives A 128 KiB"),
+            (new().env("A".repeat(256), ""), "no variable's name"),
+        ] {
+            let message = Settings::from(options).check_all().expect_err(words).to_string();
+            assert!(message.contains(words), "{message}");
+        }
+    }
+}
