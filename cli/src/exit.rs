@@ -4,8 +4,6 @@ use std::{fmt::Display, process::ExitCode};
 
 use sendoff::{ErrorKind, Failure, State};
 
-use crate::output;
-
 pub const HELP: &str = "Exit codes: 0 success, 1 a job failed or was cancelled, 2 wrong usage or no such job, \
                         3 --timeout passed, 4 the scheduler is unreachable, 5 the request was refused, \
                         6 a file could not be read or written.";
@@ -23,7 +21,7 @@ impl Exit {
     pub const REFUSED: Self = Self(5);
     pub const FILE: Self = Self(6);
 
-    /// As a shell reports a death by this signal.
+    /// The code that a shell reports for a death by this signal.
     pub fn signalled(signal: i32) -> Self {
         Self::of_code(signal.saturating_add(128))
     }
@@ -32,7 +30,7 @@ impl Exit {
         u8::try_from(code).ok().filter(|code| *code != 0).map_or(Self::FAILED, Self)
     }
 
-    /// After a wait that left a job in this state.
+    /// The code after a wait that left a job in this state.
     pub fn of_state(state: State) -> Self {
         match state {
             State::Completed => Self::SUCCESS,
@@ -65,7 +63,7 @@ pub enum Error {
     Message(Exit, String),
     /// The reader has all that it wants, as `head` has after ten lines.
     ClosedPipe,
-    /// There is nothing more to say.
+    /// The message has been printed already.
     Silent(Exit),
 }
 
@@ -76,18 +74,6 @@ impl Error {
 
     pub fn usage(message: impl Display) -> Self {
         Self::new(Exit::USAGE, message)
-    }
-
-    /// Says it on standard error.
-    pub fn report(self) -> Exit {
-        match self {
-            Self::Message(exit, message) => {
-                output::complain(&message);
-                exit
-            }
-            Self::ClosedPipe => Exit::SUCCESS,
-            Self::Silent(exit) => exit,
-        }
     }
 }
 

@@ -1,12 +1,15 @@
 //! The `sendoff` command. It uses only the public API of the crate `sendoff`.
 
+mod bars;
 mod exit;
 mod flags;
+mod listing;
+mod log_printer;
 mod output;
 mod session;
 mod show;
 mod sweep;
-mod tails;
+mod table;
 mod timeline;
 mod tips;
 mod verbs;
@@ -14,9 +17,14 @@ mod waiting;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use serde_json::json;
 
-use crate::{session::Session, verbs::Verb};
+use crate::{
+    exit::{Exit, Result},
+    session::Session,
+    verbs::Verb,
+};
 
 /// Runs commands as cluster jobs that survive preemption, and inspects and controls any sendoff job.
 #[derive(Parser)]
@@ -24,9 +32,20 @@ use crate::{session::Session, verbs::Verb};
 #[command(subcommand_value_name = "VERB", subcommand_help_heading = "Verbs")]
 struct Cli {
     #[command(subcommand)]
-    verb: Verb,
+    verb: AnyVerb,
     #[command(flatten, next_help_heading = "For every verb")]
     session: Session,
+}
+
+#[derive(clap::Subcommand)]
+enum AnyVerb {
+    #[command(flatten)]
+    OnJobs(Verb),
+    /// Print a shell's completion script
+    Completions {
+        /// The shell; for bash, put `source <(sendoff completions bash)` in ~/.bashrc
+        shell: clap_complete::Shell,
+    },
 }
 
 fn main() -> ExitCode {
@@ -34,5 +53,20 @@ fn main() -> ExitCode {
     output::take_notices();
     let Cli { verb, session } =
         Cli::try_parse().unwrap_or_else(|error| tips::improve(error).exit());
-    verb.run(&session).unwrap_or_else(exit::Error::report).into()
+    let exit = match verb {
+        AnyVerb::OnJobs(verb) => verb.run(&session),
+        AnyVerb::Completions { shell } => print_completions(shell, &session),
+    };
+    exit.unwrap_or_else(output::report).into()
+}
+
+fn print_completions(shell: clap_complete::Shell, session: &Session) -> Result {
+    // The generator panics if a write fails, so it does not get standard output.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "sendoff", &mut script);
+    match session.json {
+        true => output::json(&json!({ "script": String::from_utf8_lossy(&script) }))?,
+        false => output::bytes(&script)?,
+    }
+    Ok(Exit::SUCCESS)
 }

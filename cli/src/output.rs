@@ -86,6 +86,18 @@ pub fn printable(text: &str) -> String {
     })
 }
 
+/// Prints an error's message on standard error, and returns its exit code.
+pub fn report(error: impl Into<Error>) -> Exit {
+    match error.into() {
+        Error::Message(exit, message) => {
+            complain(&message);
+            exit
+        }
+        Error::ClosedPipe => Exit::SUCCESS,
+        Error::Silent(exit) => exit,
+    }
+}
+
 /// Says what went wrong, even under SENDOFF_QUIET.
 pub fn complain(message: &str) {
     let _ = write(io::stderr(), format!("sendoff: {}\n", printable(message)).as_bytes());

@@ -5,7 +5,10 @@ use std::path::PathBuf;
 use clap::builder::NonEmptyStringValueParser;
 use sendoff::{Executor, Handle, Options, Profile};
 
-use crate::exit::{Error, Exit, Result};
+use crate::{
+    exit::{Exit, Result},
+    output,
+};
 
 #[derive(clap::Args)]
 pub struct Session {
@@ -48,7 +51,7 @@ impl Session {
         Ok(self.executor()?.find(id)?)
     }
 
-    /// Each job once. If one is unknown, that is the error, so nothing is done to the others.
+    /// Finds the jobs, without repeats. An unknown id fails the call, before anything is done.
     pub fn find_all(&self, ids: &[String]) -> Result<Vec<Handle>> {
         let (executor, mut seen) = (self.executor()?, std::collections::HashSet::new());
         let mut jobs =
@@ -60,9 +63,6 @@ impl Session {
     /// Asks the schedulers once about all of `jobs`. If one is silent it says so, and the verb can
     /// go on with what the folder knows.
     pub fn refresh(&self, jobs: &[Handle]) -> Result<Exit> {
-        Ok(self
-            .executor()?
-            .refresh(jobs)
-            .map_or_else(|error| Error::from(error).report(), |()| Exit::SUCCESS))
+        Ok(self.executor()?.refresh(jobs).map_or_else(output::report, |()| Exit::SUCCESS))
     }
 }

@@ -1,25 +1,23 @@
 //! Waiting for many jobs at once, until a deadline or Ctrl-C, with bars on a terminal.
 
 use std::{
-    sync::{Arc, Mutex, PoisonError, mpsc},
+    sync::{Arc, Mutex, PoisonError},
     thread,
     time::{Duration, Instant},
 };
 
-use sendoff::{Handle, State};
+use sendoff::{Handle, State, WaitSet};
 use signal_hook::{
     consts::{SIGINT, SIGTERM},
     iterator::Signals,
 };
 
 use crate::{
+    bars::Bars,
     exit::{Error, Exit, Result},
     output,
-    show::bars::Bars,
 };
 
-/// So many jobs have a thread that waits for them, and hears why they are held. The rest take turns.
-const MAX_WAITERS: usize = 32;
 const REDRAW: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
@@ -78,95 +76,57 @@ fn hide_bars() {
     output::BARS.set_draw_target(indicatif::ProgressDrawTarget::hidden());
 }
 
+/// A [`WaitSet`] whose jobs have progress bars.
 #[derive(Default)]
-struct Board {
-    unfinished: Vec<Handle>,
-    all: usize,
+pub struct WaitWithBars {
+    set: WaitSet,
+    /// The jobs that have not finished, and how many there are in all.
+    shown: Arc<Mutex<(Vec<Handle>, usize)>>,
 }
 
-/// Jobs that are waited for. The SDK asks the scheduler about all of them in one query.
-pub struct Waiting {
-    board: Arc<Mutex<Board>>,
-    turns: (mpsc::Sender<Handle>, Arc<Mutex<mpsc::Receiver<Handle>>>),
-    endings: (mpsc::Sender<Ending>, mpsc::Receiver<Ending>),
-    waiters: usize,
-}
-
-type Ending = (Handle, sendoff::Result<State>);
-
-impl Waiting {
+impl WaitWithBars {
     pub fn new(jobs: &[Handle]) -> Result<Self> {
-        let (give, take) = mpsc::channel();
-        let turns = (give, Arc::new(Mutex::new(take)));
-        let mut waiting =
-            Self { board: Arc::default(), turns, endings: mpsc::channel(), waiters: 0 };
-        jobs.iter().try_for_each(|job| waiting.add(job))?;
+        let mut wait = Self::default();
+        jobs.iter().for_each(|job| wait.add(job));
         if let Some(mut bars) = Bars::new() {
-            // In a thread of its own, so that a scheduler that hangs delays no ending.
-            let board = Arc::downgrade(&waiting.board);
+            // Drawing asks the scheduler, which may hang, so it has a thread of its own.
+            let shown = Arc::downgrade(&wait.shown);
             spawn(move || {
-                while let Some(board) = board.upgrade() {
-                    let (unfinished, all) = {
-                        let board = lock(&board);
-                        (board.unfinished.clone(), board.all)
-                    };
+                while let Some((unfinished, all)) = shown.upgrade().map(|it| lock(&it).clone()) {
                     bars.draw(&unfinished, all);
                     thread::sleep(REDRAW);
                 }
             })?;
         }
-        Ok(waiting)
+        Ok(wait)
     }
 
-    pub fn add(&mut self, job: &Handle) -> Result<()> {
-        let mut board = lock(&self.board);
-        board.all += 1;
-        board.unfinished.push(job.clone());
-        if let Some(ended) = job.wait_timeout(Duration::ZERO).transpose() {
-            let _ = self.endings.0.send((job.clone(), ended));
-            return Ok(());
-        }
-        let _ = self.turns.0.send(job.clone());
-        if self.waiters < MAX_WAITERS {
-            self.waiters += 1;
-            let (turns, endings) = (self.turns.1.clone(), self.endings.0.clone());
-            let board = Arc::downgrade(&self.board);
-            let again = self.turns.0.clone();
-            spawn(move || {
-                let next = || lock(&turns).recv().ok().filter(|_| board.strong_count() > 0);
-                while let Some(job) = next() {
-                    match job.wait_timeout(Duration::from_secs(2)).transpose() {
-                        Some(ended) => drop(endings.send((job, ended))),
-                        None => drop(again.send(job)),
-                    }
-                }
-            })?;
-        }
-        Ok(())
+    pub fn add(&mut self, job: &Handle) {
+        self.set.insert(job);
+        let (unfinished, all) = &mut *lock(&self.shown);
+        unfinished.push(job.clone());
+        *all += 1;
     }
 
-    pub fn unfinished(&self) -> Vec<Handle> {
-        lock(&self.board).unfinished.clone()
+    pub fn unfinished(&self) -> impl ExactSizeIterator<Item = &Handle> {
+        self.set.pending()
     }
 
-    /// The next job to finish. `None` once all have, or after `patience`.
-    pub fn next(&self, patience: Duration) -> Result<Option<(Handle, State)>> {
-        if lock(&self.board).unfinished.is_empty() {
-            return Ok(None);
-        }
-        let Ok((job, state)) = self.endings.1.recv_timeout(patience) else { return Ok(None) };
-        lock(&self.board).unfinished.retain(|other| other.id() != job.id());
+    /// The next job to finish. It is `None` once all have, or after `timeout`.
+    pub fn next(&mut self, timeout: Duration) -> Result<Option<(Handle, State)>> {
+        let Some((job, state)) = self.set.next_timeout(timeout) else { return Ok(None) };
+        lock(&self.shown).0.retain(|other| other.id() != job.id());
         Ok(Some((job, state?)))
     }
 
     /// Waits for all, and says whether they finished in time.
-    pub fn finish(self, deadline: Deadline) -> Result<bool> {
+    pub fn finish(mut self, deadline: Deadline) -> Result<bool> {
         while self.next(deadline.left())?.is_some() {}
-        Ok(self.unfinished().is_empty())
+        Ok(self.unfinished().len() == 0)
     }
 }
 
-impl Drop for Waiting {
+impl Drop for WaitWithBars {
     fn drop(&mut self) {
         hide_bars();
     }

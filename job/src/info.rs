@@ -68,6 +68,22 @@ pub struct Info {
     pub options: Options,
 }
 
+impl Info {
+    /// Why the job is not running, in plain words and with the scheduler's own [`reason`](Self::reason).
+    ///
+    /// It is `None` unless the job is pending, held or suspended. The wording may change.
+    pub fn explain_reason(&self) -> Option<String> {
+        let otherwise = match self.state {
+            State::Pending => "waiting in the queue",
+            State::Held => "held; `sendoff release` lets it start",
+            State::Suspended => "paused by the scheduler",
+            _ => return None,
+        };
+        let explained = self.reason.as_deref().and_then(sendoff_backend::slurm::explain_reason);
+        Some(explained.unwrap_or_else(|| otherwise.into()))
+    }
+}
+
 /// What a task reported with `Context::progress`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]

@@ -20,6 +20,7 @@ pub mod gc;
 mod history;
 mod info;
 mod items;
+pub mod lookup;
 mod queue;
 mod reconcile;
 pub mod rfc3339;

@@ -22,6 +22,7 @@ pub mod packed;
 pub mod pool;
 pub mod process;
 mod records;
+pub mod requests;
 pub mod sealed;
 mod selection;
 pub mod tail;

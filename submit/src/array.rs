@@ -2,11 +2,18 @@
 
 use std::{fmt, marker::PhantomData};
 
+use sendoff_backend::Options;
+use sendoff_job::{Counts, Event, Info, State};
+use sendoff_store::{JobId, Result};
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use crate::{
-    Completions, Counts, Event, Info, Job, JobId, Options, Result, ResultStream, Results, State,
-    Value, completion::Feed, controls::controls, link::Link,
+    completion::{Completions, ResultStream, Results},
+    controls::controls,
+    job::Job,
+    job_ref::JobRef,
+    wait::{ResultWait, WaitGoal},
 };
 
 /// A task over many items, each with an `R` or a failure of its own.
@@ -28,24 +35,24 @@ use crate::{
 /// # anyhow::Ok(())
 /// ```
 pub struct Array<R> {
-    link: Link,
+    job: JobRef,
     result: PhantomData<fn() -> R>,
 }
 
 impl<R> Array<R> {
-    pub(crate) fn new(link: Link) -> Self {
-        Self { link, result: PhantomData }
+    pub(crate) fn new(job: JobRef) -> Self {
+        Self { job, result: PhantomData }
     }
 
-    pub(crate) fn target(&self) -> (&Link, Option<u64>) {
-        (&self.link, None)
+    pub(crate) fn target(&self) -> (&JobRef, Option<u64>) {
+        (&self.job, None)
     }
 
     controls!("array");
 
     /// How many items there are.
     pub fn len(&self) -> usize {
-        self.link.spec().len as usize
+        self.job.spec().len as usize
     }
 
     /// Whether there are no items. Such an array is complete.
@@ -55,20 +62,20 @@ impl<R> Array<R> {
 
     /// The item at `index`, if there is one.
     pub fn get(&self, index: usize) -> Option<Job<R>> {
-        (index < self.len()).then(|| Job::new(self.link.clone(), index as u64))
+        (index < self.len()).then(|| Job::new(self.job.clone(), index as u64))
     }
 
     /// How many items are in each state.
     pub fn counts(&self) -> Result<Counts> {
-        self.link.counts()
+        self.job.counts()
     }
 
     /// Each item's input as JSON, in order. For a command it is its [`input`](crate::Command::input),
     /// or else its words; for a closure of [`submit_all`](crate::Executor::submit_all) it is null.
     pub fn inputs(&self) -> impl Iterator<Item = Result<Value>> + use<R> {
-        let (link, mut next) = (self.link.clone(), 0);
+        let (job, mut next) = (self.job.clone(), 0);
         let pages = std::iter::from_fn(move || {
-            let page = (next < link.spec().len).then(|| link.inputs(next))?;
+            let page = (next < job.spec().len).then(|| job.inputs(next))?;
             let page = page.unwrap_or_else(|error| vec![Err(error.into())]);
             next += page.len() as u64;
             Some(page)
@@ -79,21 +86,21 @@ impl<R> Array<R> {
     /// Restarts the items that have failed or were cancelled, with `options` on top of those that
     /// they had, and returns how many that is. They go on from their checkpoints.
     pub fn restart_failed(&self, options: Options) -> Result<usize> {
-        let failed = self.link.failed_items()?;
+        let failed = self.job.failed_items()?;
         let count = failed.len() as usize;
-        self.link.run_again(failed, options.into()).map(|()| count)
+        self.job.restart(failed, options.into()).map(|()| count)
     }
 }
 
 impl<R: DeserializeOwned> Array<R> {
     /// Each item's result, in order. It waits for each as it is asked for, and keeps none.
     pub fn results(&self) -> Results<R> {
-        Results(Feed::in_order(&self.link))
+        Results(ResultWait::new(vec![(self.job.clone(), None)], WaitGoal::Results { rank: 0 }))
     }
 
     /// Each item's index and result, as the items finish.
     pub fn as_completed(&self) -> Completions<R> {
-        Completions(Feed::as_completed(&self.link))
+        Completions(ResultWait::new(vec![(self.job.clone(), None)], WaitGoal::ResultsInAnyOrder))
     }
 
     /// [`as_completed`](Self::as_completed) as a `Stream`, for any runtime.
@@ -104,7 +111,7 @@ impl<R: DeserializeOwned> Array<R> {
 
 impl<R> Clone for Array<R> {
     fn clone(&self) -> Self {
-        Self::new(self.link.clone())
+        Self::new(self.job.clone())
     }
 }
 

@@ -3,8 +3,7 @@
 use std::ffi::OsStr;
 
 use sendoff_job::command::CommandLine;
-
-use crate::Value;
+use serde_json::Value;
 
 /// A program and its arguments. No shell is involved, so each word arrives as it is.
 ///

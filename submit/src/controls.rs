@@ -1,12 +1,12 @@
 //! The methods that jobs and arrays share.
 
-/// Expands to methods of a type whose `target` gives its link and, for one item, that item's index.
+/// Expands to methods of a type whose `target` gives its `JobRef` and, for one item, that item's index.
 macro_rules! controls {
     ($what:literal) => {
         #[doc = concat!("The id of this ", $what, ".")]
         pub fn id(&self) -> JobId {
-            let (link, item) = self.target();
-            link.id(item)
+            let (job, item) = self.target();
+            job.id(item)
         }
 
         /// The state now. A change that only the scheduler knows of may take a few seconds to show.
@@ -14,20 +14,20 @@ macro_rules! controls {
         /// An array has finished when all of its items have: `Failed` if any failed, or else
         /// `Cancelled` if any was cancelled.
         pub fn state(&self) -> Result<State> {
-            let (link, item) = self.target();
-            link.state(item)
+            let (job, item) = self.target();
+            job.state(item)
         }
 
         /// What the folder and the scheduler know: state and reason, nodes, attempts, times and usage.
         pub fn info(&self) -> Result<Info> {
-            let (link, item) = self.target();
-            link.info(item)
+            let (job, item) = self.target();
+            job.info(item)
         }
 
         /// The history so far, in order. It stays when the scheduler has forgotten the job.
         pub fn events(&self) -> Result<Vec<Event>> {
-            let (link, item) = self.target();
-            link.events(item)
+            let (job, item) = self.target();
+            job.events(item)
         }
 
         #[doc = concat!("Waits until this ", $what, " has finished, in any way, and returns its state.")]
@@ -40,9 +40,11 @@ macro_rules! controls {
         }
 
         /// Like [`wait`](Self::wait), but returns `None` once `timeout` has passed.
+        ///
+        /// However short that is, a login node gets up to a second for its first answer.
         pub fn wait_timeout(&self, timeout: std::time::Duration) -> Result<Option<State>> {
-            let (link, item) = self.target();
-            link.wait(item, timeout)
+            let (job, item) = self.target();
+            $crate::wait::for_state(job, item, timeout)
         }
 
         /// Cancels what has not finished. It is never requeued after that; a resumable task saves first.
@@ -74,12 +76,12 @@ macro_rules! controls {
         }
 
         /// Changes the options that `options` sets in what is waiting. If that is refused, none changes.
-        pub fn update(&self, options: $crate::Options) -> Result<()> {
+        pub fn update(&self, options: sendoff_backend::Options) -> Result<()> {
             self.control(sendoff_backend::Control::Update(Box::new(options.into())))
         }
 
         /// Sends a signal to every process of what is running.
-        pub fn signal(&self, signal: $crate::Signal) -> Result<()> {
+        pub fn signal(&self, signal: sendoff_backend::Signal) -> Result<()> {
             self.control(sendoff_backend::Control::Signal(signal.number()))
         }
 
@@ -87,18 +89,18 @@ macro_rules! controls {
         ///
         /// It goes on from its checkpoint, unless it had completed. It fails if anything has not finished.
         pub fn restart(&self) -> Result<()> {
-            self.restart_with($crate::Options::new())
+            self.restart_with(sendoff_backend::Options::new())
         }
 
         /// Like [`restart`](Self::restart), with `options` on top of those that it had.
-        pub fn restart_with(&self, options: $crate::Options) -> Result<()> {
-            let (link, item) = self.target();
-            link.run_again(link.items(item).into(), options.into())
+        pub fn restart_with(&self, options: sendoff_backend::Options) -> Result<()> {
+            let (job, item) = self.target();
+            job.restart(job.items(item).into(), options.into())
         }
 
         fn control(&self, control: sendoff_backend::Control) -> Result<()> {
-            let (link, item) = self.target();
-            link.control(item, control)
+            let (job, item) = self.target();
+            job.control(item, control)
         }
     };
 }

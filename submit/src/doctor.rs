@@ -4,80 +4,56 @@ use std::{fs, os::unix::fs::MetadataExt, time::Duration};
 
 use nix::sys::statvfs::statvfs;
 use sendoff_backend::{
-    BackendKind, Settings, Span,
-    finding::{ok, problem, warning},
-    options_of,
+    Control, Settings, Span,
+    finding::{Finding, Severity, ok, problem, warning},
 };
-use sendoff_store::{Folder, error::Doing, files, process};
+use sendoff_job::Work;
+use sendoff_runner::task::{Closure, task};
+use sendoff_store::{
+    Error, Failure, Folder, Result, error::Doing, files, process, sealed::Label, unit::Stream,
+};
 
-use crate::{Error, Executor, Failure, Finding, Job, Result, Severity, ssh::Errand, task};
+use crate::{
+    job_ref::JobRef,
+    local_executor::LocalExecutor,
+    wait::{self, ResultWait},
+};
 
 /// The probe's time limit: enough for slow setup lines, and short enough to be backfilled.
 const PROBE_LIMIT: Duration = Duration::from_secs(300);
 /// How long a cancelled probe gets to end.
-const WINDING_DOWN: Duration = Duration::from_secs(15);
-/// Room for a snapshot and some results.
+const TIME_TO_END: Duration = Duration::from_secs(15);
+/// A folder with less room than this may not hold a snapshot and some results.
 const LITTLE_SPACE: u64 = 1 << 30;
 const FEW_FILES: u64 = 10_000;
 
-impl Executor {
-    /// Checks whether jobs with this executor's options can run, and says what to change.
-    ///
-    /// It asks the scheduler about itself and tries the folder. Then, unless `probe` is `None` or a
-    /// problem has been found, it submits a job that does nothing, to see that the nodes share the
-    /// folder and can run this program. It waits that long for the job, and then removes it.
-    ///
-    /// ```
-    /// # sendoff::init();
-    /// # let folder = tempfile::tempdir()?;
-    /// # let executor = sendoff::Executor::local(&folder)?;
-    /// let findings = executor.doctor(Some(std::time::Duration::from_secs(120)));
-    /// assert!(findings.iter().all(|finding| finding.severity != sendoff::Severity::Problem));
-    /// # anyhow::Ok(())
-    /// ```
-    pub fn doctor(&self, probe: Option<Duration>) -> Vec<Finding> {
-        let findings = match self.site() {
-            Some(site) => site.ask(Errand::Doctor(probe)),
-            None => self.examine(probe),
-        };
-        findings.unwrap_or_else(|error| {
-            let check = if self.site().is_some() { "login" } else { "folder" };
-            vec![problem(check, error.to_string(), "correct that, and run the doctor again")]
-        })
+/// Runs the checks. Unless `probe` is `None`, the last is a job that is waited for that long.
+pub(crate) fn examine(executor: &LocalExecutor, probe: Option<Duration>) -> Result<Vec<Finding>> {
+    let (kind, folder) = (executor.kind(), executor.folder()?);
+    let mut findings = kind.backend(&folder).examine(&executor.settings).unwrap_or_else(|error| {
+        let advice = "use a login node of a cluster that is up, or choose another executor";
+        vec![problem("scheduler", error.to_string(), advice)]
+    });
+    if findings.is_empty() {
+        findings.push(ok("scheduler", format!("none: {kind} jobs run on {}", process::host())));
     }
-
-    fn examine(&self, probe: Option<Duration>) -> Result<Vec<Finding>> {
-        let (kind, folder) = (self.kind()?, Folder::new(self.folder())?);
-        let settings = Settings::from(self.options());
-        let mut findings = kind.backend(&folder).examine(&settings).unwrap_or_else(|error| {
-            let advice = "use a login node of a cluster that is up, or choose another executor";
-            vec![problem("scheduler", error.to_string(), advice)]
+    findings.push(examine_folder(&folder).unwrap_or_else(|error| {
+        let advice = "choose a folder that you can write, on a file system that has hard links";
+        problem("folder", error.to_string(), advice)
+    }));
+    if findings.iter().all(|finding| finding.severity != Severity::Problem) {
+        findings.push(match (executor.check(), probe) {
+            (Err(error), _) => refused(&error),
+            (Ok(words), None) => ok("options", words.trim()),
+            (Ok(_), Some(patience)) => run_probe(executor, &folder, patience),
         });
-        if findings.is_empty() {
-            findings.push(ok("scheduler", format!("none: {kind} jobs run on {}", process::host())));
-        }
-        findings.push(examine_folder(&folder).unwrap_or_else(|error| {
-            let advice = "choose a folder that you can write, on a file system that has hard links";
-            problem("folder", error.to_string(), advice)
-        }));
-        let is_sound = findings.iter().all(|finding| finding.severity != Severity::Problem);
-        if is_sound {
-            findings.push(match (self.check(), probe) {
-                (Err(error), _) => refused(&error),
-                (Ok(words), None) => ok("options", words.trim()),
-                (Ok(_), Some(patience)) => run_probe(&folder, kind, settings, patience),
-            });
-        }
-        Ok(findings)
     }
+    Ok(findings)
 }
 
 fn refused(error: &Error) -> Finding {
-    problem(
-        "options",
-        error.to_string(),
-        "change the options that it names, in the profile or the flags",
-    )
+    let advice = "change the options that it names, in the profile or the flags";
+    problem("options", error.to_string(), advice)
 }
 
 fn examine_folder(folder: &Folder) -> Result<Finding> {
@@ -97,21 +73,19 @@ fn examine_folder(folder: &Folder) -> Result<Finding> {
         let found = format!("{shown} has room for only {} MiB in {files} files", free >> 20);
         warning("folder", found, "free some with `sendoff gc`, or choose another folder")
     } else {
-        ok(
-            "folder",
-            format!("{shown} can be written, and its file system has {} GiB free", free >> 30),
-        )
+        let free = free >> 30;
+        ok("folder", format!("{shown} can be written, and its file system has {free} GiB free"))
     })
 }
 
-/// The same place and surroundings, without what would delay the probe, repeat it or tell anyone of it.
+/// The user's settings, without those that would delay the probe, repeat it or send mail about it.
 fn probe_settings(given: Settings, patience: Duration) -> Settings {
     Settings {
         name: Some("sendoff-doctor".into()),
         timeout: Some(Span(given.timeout.map_or(PROBE_LIMIT, |limit| limit.0.min(PROBE_LIMIT)))),
-        // In case this process is killed while it waits.
+        // The probe must not stay queued if this process is killed while it waits.
         max_pending: Some(Span(
-            patience.saturating_add(WINDING_DOWN).min(Duration::from_secs(86_400)),
+            patience.saturating_add(TIME_TO_END).min(Duration::from_secs(86_400)),
         )),
         warning_lead: None,
         hold: None,
@@ -126,58 +100,48 @@ fn probe_settings(given: Settings, patience: Duration) -> Settings {
     }
 }
 
-fn run_probe(
-    folder: &Folder,
-    kind: BackendKind,
-    settings: Settings,
-    patience: Duration,
-) -> Finding {
-    let options = options_of(probe_settings(settings, patience));
-    // A new executor, since this one's key would attach to another job.
-    let job = Executor::named(kind.name(), folder.root())
-        .and_then(|executor| executor.with(options).submit(task!(|_| Ok(()))));
-    let job = match job {
-        Ok(job) => job,
+fn run_probe(executor: &LocalExecutor, folder: &Folder, patience: Duration) -> Finding {
+    let settings = probe_settings(executor.settings.clone(), patience);
+    let unit = Label::of::<()>(settings.codec.unwrap_or_default());
+    let executor = LocalExecutor { root: executor.root.clone(), settings, ..*executor };
+    let work = Work::Closure(Closure::from(task((), |()| |_: &_| Ok(()))).into_writer());
+    let job = match executor.submit(work, None, (unit.clone(), unit)) {
+        Ok(job) => JobRef::Local(job),
         Err(error) => return refused(&error),
     };
-    let finding = judge(&job, folder, patience).unwrap_or_else(|error| {
+    let finding = judge_probe(&job, folder, patience).unwrap_or_else(|error| {
         problem("probe", error.to_string(), "correct that, and run the doctor again")
     });
-    let is_over = job.cancel().and_then(|()| job.wait_timeout(WINDING_DOWN));
-    match is_over.and_then(|_| sendoff_job::gc::remove(folder, job.id())) {
+    let (id, cancelled) = (job.id(None), job.control(Some(0), Control::Cancel));
+    let ended = cancelled.and_then(|()| wait::for_state(&job, Some(0), TIME_TO_END));
+    match ended.and_then(|_| sendoff_job::gc::remove(folder, id)) {
         Ok(true) => {}
         Ok(false) => {
-            sendoff_store::warn!("the probe, job {}, is still ending; gc will remove it", job.id())
+            sendoff_store::warn!("the probe, job {id}, is still ending; gc will remove it")
         }
-        Err(error) => sendoff_store::warn!("the probe, job {}, is left behind: {error}", job.id()),
+        Err(error) => sendoff_store::warn!("the probe, job {id}, is left behind: {error}"),
     }
     finding
 }
 
-fn judge(job: &Job<()>, folder: &Folder, patience: Duration) -> Result<Finding> {
-    let is_over = job.wait_timeout(patience)?.is_some();
-    let info = job.info()?;
+fn judge_probe(job: &JobRef, folder: &Folder, patience: Duration) -> Result<Finding> {
+    let is_over = wait::for_state(job, Some(0), patience)?.is_some();
+    let info = job.info(Some(0))?;
     if !is_over && !info.state.is_finished() {
         let why = info.reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
+        let (state, waited) = (info.state, Span(patience));
         let found = format!(
-            "the probe job was still {}{why} after {}, so the nodes are unchecked",
-            info.state,
-            Span(patience)
+            "the probe job was still {state}{why} after {waited}, so the nodes are unchecked"
         );
-        return Ok(warning(
-            "probe",
-            found,
-            "wait longer, ask for less, or choose an idle partition",
-        ));
+        let advice = "wait longer, ask for less, or choose an idle partition";
+        return Ok(warning("probe", found, advice));
     }
-    let Err(error) = job.result() else {
+    let Err(error) = ResultWait::<()>::one(job, 0, 0) else {
         let nodes = info.nodes.join(", ");
-        return Ok(ok(
-            "probe",
-            format!("a job on {nodes} ran this program, and its result came back"),
-        ));
+        let found = format!("a job on {nodes} ran this program, and its result came back");
+        return Ok(ok("probe", found));
     };
-    let has_log = job.paths()?.scheduler_log.is_some_and(|log| log.exists());
+    let has_log = job.paths(0)?.scheduler_log.is_some_and(|log| log.exists());
     let failure = error.failure().ok_or_else(|| error.clone())?;
     let is_unseen = !has_log && matches!(failure, Failure::Launch { .. } | Failure::Lost { .. });
     if is_unseen {
@@ -189,18 +153,24 @@ fn judge(job: &Job<()>, folder: &Folder, patience: Duration) -> Result<Finding> 
         return Ok(problem("probe", found, advice));
     }
     // The log is about to be removed with the job, so its end is quoted.
-    let (mut found, said) = (format!("the probe job failed: {failure}"), job.stderr()?);
-    let news: Vec<&str> = said.lines().filter(|line| !found.contains(line.trim())).collect();
-    found.extend(news[news.len().saturating_sub(5)..].iter().map(|line| format!("\n{line}")));
-    let advice = cure(&found);
+    let (mut found, stderr) =
+        (format!("the probe job failed: {failure}"), job.whole_log(0, Stream::Stderr)?);
+    let unquoted: Vec<&str> = stderr.lines().filter(|line| !found.contains(line.trim())).collect();
+    found.extend(
+        unquoted[unquoted.len().saturating_sub(5)..].iter().map(|line| format!("\n{line}")),
+    );
+    let advice = advice_for(failure, &found);
     Ok(problem("probe", found, advice))
 }
 
-fn cure(found: &str) -> &'static str {
+/// Recognises the messages of the shell and of the dynamic loader in `found`.
+fn advice_for(failure: &Failure, found: &str) -> &'static str {
     let says = |signs: &[&str]| signs.iter().any(|sign| found.contains(sign));
     if says(&["GLIBC_", "shared libraries"]) {
         "load the library's module in `setup`, or build with --target x86_64-unknown-linux-musl"
-    } else if says(&["Exec format error", "SIGILL", "Illegal instruction"]) {
+    } else if matches!(failure, Failure::Signal { signal: nix::libc::SIGILL, .. })
+        || says(&["Exec format error", "Illegal instruction"])
+    {
         "build for the nodes' processor, or pick other nodes with `constraint`"
     } else if says(&["Permission denied"]) {
         "choose a folder that the nodes mount without noexec, and check the permissions of what is named"

@@ -1,23 +1,31 @@
-//! Where jobs are submitted and found.
-
-mod lookup;
+//! Choosing a back end, and submitting jobs to it.
 
 use std::{
     fmt,
     path::Path,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
 };
 
-use sendoff_backend::{BackendKind, Settings, options_of};
-use sendoff_job::{NewJob, Work, build, command::CommandLine};
-use sendoff_runner::{inline, task::Closure};
-use sendoff_store::{Folder, codec, error, lock, sealed::Label};
+use sendoff_backend::{BackendKind, Options, Settings, options_of};
+use sendoff_job::{
+    Work, build,
+    command::{CommandLine, Output},
+};
+use sendoff_runner::task::{Closure, MapTask, Task};
+use sendoff_store::{Codec, Folder, Result, codec, error, sealed::Label};
 use serde::Serialize;
 
 use crate::{
-    Array, Codec, Command, Job, MapTask, Options, Output, Result, Task,
-    link::Link,
-    ssh::{Errand, Site},
+    array::Array,
+    command::Command,
+    executor_ref::ExecutorRef,
+    job::Job,
+    job_ref::JobRef,
+    local_executor::{Labels, LocalExecutor},
+    ssh::{connection::Connection, forward::AgentClient},
 };
 
 /// Picks the back end for [`Executor::auto`].
@@ -39,13 +47,13 @@ const CHOICE: &str = "SENDOFF_EXECUTOR";
 /// ```
 #[derive(Clone)]
 pub struct Executor {
-    folder: Folder,
+    pub(crate) folder: Folder,
     /// The folder as it was given, which is what it means on a login node.
     given: Arc<Path>,
-    /// `None` for whichever is installed, here or on the login node.
+    /// It is `None` for whichever is installed, here or on the login node.
     backend: Option<BackendKind>,
-    /// Why `auto` picks what it does, until that has been said.
-    unsaid: Arc<Mutex<Option<&'static str>>>,
+    /// True from `auto` until the first submission has said which back end was picked.
+    must_announce: Arc<AtomicBool>,
     settings: Arc<Settings>,
     key: Option<String>,
 }
@@ -53,29 +61,9 @@ pub struct Executor {
 impl Executor {
     fn new(backend: impl Into<Option<BackendKind>>, folder: &Path) -> Result<Self> {
         build::way_in()?;
-        let (unsaid, settings, key) = Default::default();
-        Ok(Self {
-            folder: Folder::new(folder)?,
-            given: folder.into(),
-            backend: backend.into(),
-            unsaid,
-            settings,
-            key,
-        })
-    }
-
-    /// The executor that an agent does a client's work with.
-    pub(crate) fn on_login_node(
-        folder: &Path,
-        backend: Option<BackendKind>,
-        settings: Settings,
-    ) -> Result<Self> {
-        if backend == Some(BackendKind::Inline) {
-            return Err(error::invalid(
-                "the inline executor runs in this thread, so it cannot have a `login`",
-            ));
-        }
-        Ok(Self { settings: Arc::new(settings), ..Self::new(backend, folder)? })
+        let (backend, (must_announce, settings, key)) = (backend.into(), Default::default());
+        let (given, folder) = (folder.into(), Folder::new(folder)?);
+        Ok(Self { folder, given, backend, must_announce, settings, key })
     }
 
     /// The back end that `SENDOFF_EXECUTOR` names, or else the Flux instance that this process is
@@ -85,41 +73,27 @@ impl Executor {
     pub fn auto(folder: impl AsRef<Path>) -> Result<Self> {
         let chosen = std::env::var_os(CHOICE).map(|name| name.to_string_lossy().into_owned());
         let chosen = chosen.filter(|name| !name.is_empty() && name != "auto");
-        let executor =
-            Self::new(chosen.map(|name| kind(&name, CHOICE)).transpose()?, folder.as_ref())?;
-        *lock(&executor.unsaid) = Some(if executor.backend.is_some() {
-            "SENDOFF_EXECUTOR names it"
-        } else {
-            "it is installed"
-        });
-        Ok(executor)
+        let backend = chosen.map(|name| parse_backend(&name, CHOICE)).transpose()?;
+        Ok(Self { must_announce: Arc::new(true.into()), ..Self::new(backend, folder.as_ref())? })
     }
 
-    /// The agent's side of this executor, if it has a login.
-    pub(crate) fn site(&self) -> Option<Site> {
-        Some(Site::new(self.settings.login.as_ref()?, &self.given, self.backend, &self.settings))
+    /// What does this executor's work: here, or with a login through the agent.
+    pub(crate) fn target(&self) -> ExecutorRef {
+        let (root, mut settings) = (self.folder().to_owned(), (*self.settings).clone());
+        let connection = settings.login.take().map(|login| Connection::to(&login));
+        let agent = connection.map(|connection| AgentClient { connection, folder: root.clone() });
+        ExecutorRef { agent, executor: LocalExecutor { root, backend: self.backend, settings } }
     }
 
     pub(crate) fn kind(&self) -> Result<BackendKind> {
-        match (self.backend, self.site()) {
-            (Some(kind), _) => Ok(kind),
-            (None, Some(site)) => site.ask(Errand::BackendKind),
-            (None, None) => Ok(BackendKind::detect()),
-        }
+        self.backend.map_or_else(|| self.target().kind(), Ok)
     }
 
     fn announce(&self) -> Result<()> {
-        if let Some(why) = lock(&self.unsaid).take() {
-            let kind = self.kind()?;
-            let why = if self.backend.is_none() { kind.why_detected() } else { why };
-            let place = self
-                .settings
-                .login
-                .as_ref()
-                .map(|login| format!(" on {login}"))
-                .unwrap_or_default();
-            sendoff_store::info!("using the {kind} executor{place}, since {why}");
-        }
+        let kind = self.kind()?;
+        let why = self.backend.map_or(kind.why_detected(), |_| "SENDOFF_EXECUTOR names it");
+        let place = self.settings.login.as_ref().map(|login| format!(" on {login}"));
+        sendoff_store::info!("using the {kind} executor{}, since {why}", place.unwrap_or_default());
         Ok(())
     }
 
@@ -150,10 +124,9 @@ impl Executor {
 
     /// The back end with this [`name`](Self::name), or `auto`.
     pub fn named(name: &str, folder: impl AsRef<Path>) -> Result<Self> {
-        if name == "auto" {
-            Self::auto(folder)
-        } else {
-            Self::new(kind(name, "the executor")?, folder.as_ref())
+        match name {
+            "auto" => Self::auto(folder),
+            _ => Self::new(parse_backend(name, "the executor")?, folder.as_ref()),
         }
     }
 
@@ -191,24 +164,16 @@ impl Executor {
         self.settings.codec.unwrap_or_default()
     }
 
-    pub(crate) fn draft(&self) -> Result<NewJob> {
-        let kind = self.kind()?;
-        kind.backend(&self.folder).require(&self.settings)?;
-        NewJob::new(&self.folder, kind, (*self.settings).clone())
+    fn labels<I, R>(&self) -> Labels {
+        (Label::of::<I>(self.codec()), Label::of::<R>(self.codec()))
     }
 
-    fn start(&self, work: Work, key: Option<String>, input: Label, result: Label) -> Result<Link> {
-        let key = key.or_else(|| self.key.clone());
+    fn start(&self, work: Work, key: Option<String>, labels: Labels) -> Result<JobRef> {
         sendoff_backend::validate(&self.settings)?;
-        self.announce()?;
-        match self.site() {
-            Some(site) => site.submit(work, key, input, result),
-            None => {
-                let job = self.draft()?.submit(work, key, input, result)?;
-                inline::run(&job, &*job.first_batch()?)?;
-                Ok(Link::Here(job))
-            }
+        if self.must_announce.swap(false, SeqCst) {
+            self.announce()?;
         }
+        self.target().submit(work, key.or_else(|| self.key.clone()), labels)
     }
 
     /// Queues a closure. The job goes on if its handle is dropped or this process exits.
@@ -219,30 +184,18 @@ impl Executor {
     /// left behind then. If the site's limit on queued jobs is reached, it waits.
     pub fn submit<R>(&self, task: Task<R>) -> Result<Job<R>> {
         let mut closure = Closure::from(task);
-        let (key, codec) = (closure.key.take(), self.codec());
-        Job::whole(self.start(
-            Work::Closure(closure.into_writer()),
-            key,
-            Label::of::<()>(codec),
-            Label::of::<R>(codec),
-        )?)
+        let key = closure.key.take();
+        Job::whole(self.start(Work::Closure(closure.into_writer()), key, self.labels::<(), R>())?)
     }
 
     /// Queues different closures as one array.
     pub fn submit_all<R>(&self, tasks: impl IntoIterator<Item = Task<R>>) -> Result<Array<R>> {
-        let codec = self.codec();
-        let mut feed = feed(tasks, |task, buffer| {
+        let mut source = input_source(tasks, |task, buffer| {
             let closure = Closure::from(task);
             refuse_item_key(&closure.key)?;
-            closure.append_to(buffer, codec)
+            closure.append_to(buffer, self.codec())
         });
-        self.start(
-            Work::Closures(&mut feed),
-            None,
-            Label::of::<Task<R>>(codec),
-            Label::of::<R>(codec),
-        )
-        .map(Array::new)
+        self.start(Work::Closures(&mut source), None, self.labels::<Task<R>, R>()).map(Array::new)
     }
 
     /// Queues a closure once for each input, as an array. The captures are stored once.
@@ -268,15 +221,10 @@ impl Executor {
         task: MapTask<I, R>,
     ) -> Result<Array<R>> {
         let mut closure = Closure::from(task);
-        let (key, input) = (closure.key.take(), Label::of::<I>(self.codec()));
-        let mut feed = feed(inputs, |item, buffer| encode(&input, &item, buffer));
-        self.start(
-            Work::Map(closure.into_writer(), &mut feed),
-            key,
-            input.clone(),
-            Label::of::<R>(self.codec()),
-        )
-        .map(Array::new)
+        let (key, labels) = (closure.key.take(), self.labels::<I, R>());
+        let mut source = input_source(inputs, |item, buffer| encode(&labels.0, &item, buffer));
+        let work = Work::Map(closure.into_writer(), &mut source);
+        self.start(work, key, labels.clone()).map(Array::new)
     }
 
     /// Queues a program. It succeeds if it exits with 0.
@@ -293,8 +241,7 @@ impl Executor {
     pub fn command(&self, command: impl Into<Command>) -> Result<Job<Output>> {
         let Command { line, key } = command.into();
         line.validate()?;
-        let (input, result) = command_labels();
-        Job::whole(self.start(Work::Command(line), key, input, result)?)
+        Job::whole(self.start(Work::Command(line), key, command_labels())?)
     }
 
     /// Queues programs as one array.
@@ -302,39 +249,29 @@ impl Executor {
         &self,
         commands: impl IntoIterator<Item: Into<Command>>,
     ) -> Result<Array<Output>> {
-        let (input, result) = command_labels();
-        let mut feed = feed(commands, |command, buffer| {
+        let labels = command_labels();
+        let mut source = input_source(commands, |command, buffer| {
             let Command { line, key } = command.into();
             refuse_item_key(&key)?;
-            line.validate().and_then(|()| encode(&input, &line, buffer))
+            line.validate().and_then(|()| encode(&labels.0, &line, buffer))
         });
-        self.start(Work::Commands(&mut feed), None, input.clone(), result).map(Array::new)
+        self.start(Work::Commands(&mut source), None, labels.clone()).map(Array::new)
     }
 
     /// The script that a job with these options would be submitted with. Nothing is written.
     pub fn script(&self) -> Result<String> {
-        self.render(None)
+        self.target().script(None)
     }
 
     /// The script that an array of `len` items, or its first part, would be submitted with.
     pub fn script_for_array(&self, len: usize) -> Result<String> {
-        self.render(Some(len as u64))
-    }
-
-    pub(crate) fn render(&self, items: Option<u64>) -> Result<String> {
-        match self.site() {
-            Some(site) => site.ask(Errand::Script(items)),
-            None => self.kind()?.backend(&self.folder).render(&self.draft()?.launch(items)?),
-        }
+        self.target().script(Some(len as u64))
     }
 
     /// Asks the scheduler whether it would take a job with these options, and returns its words.
     /// Nothing is queued.
     pub fn check(&self) -> Result<String> {
-        match self.site() {
-            Some(site) => site.ask(Errand::Check),
-            None => self.kind()?.backend(&self.folder).check(&self.draft()?.launch(None)?),
-        }
+        self.target().check()
     }
 }
 
@@ -349,16 +286,15 @@ impl fmt::Debug for Executor {
     }
 }
 
-fn kind(name: &str, source: &str) -> Result<BackendKind> {
+fn parse_backend(name: &str, source: &str) -> Result<BackendKind> {
     BackendKind::ALL.into_iter().find(|kind| kind.name() == name).ok_or_else(|| {
-        error::invalid(format!(
-            "{source} is {name:?}; use one of auto, {}",
-            BackendKind::ALL.map(BackendKind::name).join(", ")
-        ))
+        let names = BackendKind::ALL.map(BackendKind::name).join(", ");
+        error::invalid(format!("{source} is {name:?}; use one of auto, {names}"))
     })
 }
 
-fn feed<T>(
+/// Makes a function that appends the next encoded item to a buffer, or returns `false`.
+fn input_source<T>(
     items: impl IntoIterator<Item = T>,
     mut encode: impl FnMut(T, &mut Vec<u8>) -> Result<()>,
 ) -> impl FnMut(&mut Vec<u8>) -> Result<bool> {
@@ -371,7 +307,7 @@ fn encode(label: &Label, value: &impl Serialize, buffer: &mut Vec<u8>) -> Result
 }
 
 /// A command's JSON needs a codec that describes itself, whichever the options name.
-fn command_labels() -> (Label, Label) {
+fn command_labels() -> Labels {
     (Label::of::<CommandLine>(Codec::MessagePack), Label::of::<Output>(Codec::MessagePack))
 }
 

@@ -7,12 +7,14 @@ use std::{
     task::{Context, Poll},
 };
 
-use sendoff_store::error;
+use sendoff_job::{Event, Info, Paths, State};
+use sendoff_store::{JobId, Result, error, unit::Stream};
 use serde::de::DeserializeOwned;
 
 use crate::{
-    Event, Info, JobId, Paths, Result, State, Stream, completion::Feed, controls::controls,
-    link::Link, watcher,
+    controls::controls,
+    job_ref::JobRef,
+    wait::{ResultWait, WaitGoal},
 };
 
 /// A job, or an item of an array, whose result is an `R`.
@@ -32,28 +34,28 @@ use crate::{
 /// # anyhow::Ok(())
 /// ```
 pub struct Job<R> {
-    link: Link,
+    job: JobRef,
     index: u64,
     result: PhantomData<fn() -> R>,
 }
 
 impl<R> Job<R> {
-    pub(crate) fn new(link: Link, index: u64) -> Self {
-        Self { link, index, result: PhantomData }
+    pub(crate) fn new(job: JobRef, index: u64) -> Self {
+        Self { job, index, result: PhantomData }
     }
 
-    pub(crate) fn whole(link: Link) -> Result<Self> {
-        let id = link.id(None);
-        match link.is_array() {
+    pub(crate) fn whole(job: JobRef) -> Result<Self> {
+        let id = job.id(None);
+        match job.is_array() {
             true => Err(error::invalid(format!(
                 "job {id} is an array; use attach_array, or name an item, as in {id}_0"
             ))),
-            false => Ok(Self::new(link, 0)),
+            false => Ok(Self::new(job, 0)),
         }
     }
 
-    pub(crate) fn target(&self) -> (&Link, Option<u64>) {
-        (&self.link, Some(self.index))
+    pub(crate) fn target(&self) -> (&JobRef, Option<u64>) {
+        (&self.job, Some(self.index))
     }
 
     controls!("job");
@@ -62,35 +64,27 @@ impl<R> Job<R> {
     ///
     /// It changes when the job is submitted again, and schedulers reuse their ids: keep [`id`](Self::id).
     pub fn scheduler_id(&self) -> Result<Option<String>> {
-        self.link.scheduler_id(self.index)
+        self.job.scheduler_id(self.index)
     }
 
     /// Where the job's files are.
     pub fn paths(&self) -> Result<Paths> {
-        self.link.paths(self.index)
+        self.job.paths(self.index)
     }
 
     /// What rank 0 has printed to standard output so far, in all attempts.
     pub fn stdout(&self) -> Result<String> {
-        self.whole_log(Stream::Stdout)
+        self.job.whole_log(self.index, Stream::Stdout)
     }
 
     /// What rank 0 has printed to standard error so far, in all attempts.
     pub fn stderr(&self) -> Result<String> {
-        self.whole_log(Stream::Stderr)
+        self.job.whole_log(self.index, Stream::Stderr)
     }
 
     /// Up to 1 MiB of a rank's log, from the byte `offset`. It is empty at the log's present end.
     pub fn read_log(&self, stream: Stream, rank: u32, offset: u64) -> Result<Vec<u8>> {
-        Ok(self.link.read_log(self.index, stream, rank, offset)?.into_vec())
-    }
-
-    fn whole_log(&self, stream: Stream) -> Result<String> {
-        let mut bytes = Vec::new();
-        while let more @ [_, ..] = &self.read_log(stream, 0, bytes.len() as u64)?[..] {
-            bytes.extend(more);
-        }
-        Ok(String::from_utf8_lossy(&bytes).into_owned())
+        Ok(self.job.read_log(self.index, stream, rank, offset)?.into_vec())
     }
 }
 
@@ -102,27 +96,29 @@ impl<R: DeserializeOwned> Job<R> {
     /// If the job failed or was cancelled, when [`Error::failure`](crate::Error::failure) says why;
     /// or if the result is damaged or does not decode as an `R`.
     pub fn result(&self) -> Result<R> {
-        watcher::block_on(self.into_future())
+        ResultWait::one(&self.job, self.index, 0)
     }
 
     /// Waits for the job, and returns what each rank returned.
     pub fn results(&self) -> Result<Vec<R>> {
         let first = self.result()?;
-        let rest = (1..self.link.ranks(self.index)?).map(|rank| self.result_of(rank));
+        let rest = (1..self.job.ranks(self.index)?).map(|rank| self.result_of(rank));
         std::iter::once(Ok(first)).chain(rest).collect()
     }
 
     fn result_of(&self, rank: u32) -> Result<R> {
-        let restarted =
-            || Err(error::invalid(format!("job {} was restarted while it was read", self.id())));
-        let encoded = self.link.outcomes(self.link.items(Some(self.index)), rank).pop();
-        self.link.decode(self.index, encoded.unwrap_or_else(restarted))
+        match self.state()?.is_finished() {
+            true => ResultWait::one(&self.job, self.index, rank),
+            false => {
+                Err(error::invalid(format!("job {} was restarted while it was read", self.id())))
+            }
+        }
     }
 }
 
 /// What `job.await` waits on.
 #[must_use = "a future does nothing until it is awaited"]
-pub struct JobFuture<R>(Feed<R>);
+pub struct JobFuture<R>(ResultWait<R>);
 
 impl<R: DeserializeOwned> Future for JobFuture<R> {
     type Output = Result<R>;
@@ -139,7 +135,8 @@ impl<R: DeserializeOwned> IntoFuture for &Job<R> {
     type IntoFuture = JobFuture<R>;
 
     fn into_future(self) -> JobFuture<R> {
-        JobFuture(Feed::of_jobs([self]))
+        let jobs = vec![(self.job.clone(), Some(self.index))];
+        JobFuture(ResultWait::new(jobs, WaitGoal::Results { rank: 0 }))
     }
 }
 
@@ -154,7 +151,7 @@ impl<R: DeserializeOwned> IntoFuture for Job<R> {
 
 impl<R> Clone for Job<R> {
     fn clone(&self) -> Self {
-        Self::new(self.link.clone(), self.index)
+        Self::new(self.job.clone(), self.index)
     }
 }
 

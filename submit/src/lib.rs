@@ -21,6 +21,7 @@
 //! | Run a closure, or a program | [`task!`] and [`Executor::submit`]; [`Executor::command`] |
 //! | Survive preemption and time limits | [`Context::restore`] and [`Context::checkpoint`] |
 //! | Run many items | [`Executor::map`], [`Options::workers`], [`Array`] |
+//! | Wait for many jobs | [`as_completed`] for their results; [`WaitSet`] for the states of any jobs and arrays |
 //! | Run on several nodes | [`Options::nodes`], [`Context::rank`], [`Job::results`] |
 //! | Run one job after another | [`Options::after`], [`Options::after_any`] |
 //! | Come back to a job later | [`Executor::attach`], [`Task::key`], [`Executor::find`] |
@@ -85,25 +86,31 @@
 //! | `progress` | `Array::wait_with_progress` |
 #![warn(missing_docs, missing_debug_implementations, unnameable_types)]
 
+mod agent;
 mod array;
+mod attach;
 mod command;
 mod completion;
 mod config;
 mod controls;
 mod doctor;
 mod executor;
-mod gc;
+mod executor_ref;
 mod handle;
 mod job;
-mod link;
+mod job_ref;
+mod local_executor;
 mod macros;
+mod panics;
 #[cfg(feature = "pool")]
 mod pool;
 mod profile;
 #[cfg(feature = "progress")]
 mod progress;
 mod ssh;
-mod watcher;
+mod upkeep;
+mod wait;
+mod wait_set;
 
 pub use array::Array;
 pub use command::Command;
@@ -131,6 +138,7 @@ pub use sendoff_runner::{
 pub use sendoff_store::{Cause, Codec, Error, ErrorKind, Failure, JobId, Result, unit::Stream};
 /// Any result, as JSON.
 pub use serde_json::Value;
+pub use wait_set::WaitSet;
 
 /// Lets this program run the jobs that it submits.
 ///
@@ -138,7 +146,7 @@ pub use serde_json::Value;
 /// started again: there `init` runs the task and never returns, so whatever comes before it runs
 /// in every job too.
 pub fn init() {
-    sendoff_runner::role::init(&[(ssh::ROLE, ssh::serve)]);
+    sendoff_runner::role::init(&[(ssh::wire::AGENT_ROLE, agent::serve)]);
 }
 
 /// Reads a length of time as [`Options`] does in `sendoff.toml`: as Slurm writes it, or with units.

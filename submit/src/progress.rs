@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use sendoff_job::State;
+use sendoff_store::Result;
 
-use crate::{Array, Result, State};
+use crate::array::Array;
 
 impl<R> Array<R> {
     /// [`wait`](Self::wait), with a bar on standard error if that is a terminal.

@@ -12,6 +12,7 @@ mod options;
 mod outside;
 mod parse;
 mod query;
+mod reasons;
 mod render;
 mod site;
 
@@ -19,6 +20,7 @@ pub use inside::allocation;
 pub(crate) use options::require_features;
 pub use options::{validate, validate_values};
 pub use outside::Slurm;
+pub use reasons::explain_reason;
 
 /// Slurm's word for a user's hold, which sendoff gives on every back end.
 pub const HELD_BY_USER: &str = "JobHeldUser";

@@ -2,12 +2,12 @@
 
 use std::{ops::RangeInclusive, str::FromStr};
 
-/// More than this is a slip of the finger, and would fill the disk before anything ran.
+/// More items than this are taken for a typing mistake, and would fill the disk before anything ran.
 const MAX_ITEMS: u128 = 10_000_000;
 
 #[derive(Clone, Debug)]
 pub struct Indices {
-    /// Each with its step.
+    /// Each range comes with its step.
     ranges: Vec<(RangeInclusive<u64>, usize)>,
     len: usize,
     pub max_running: Option<u32>,

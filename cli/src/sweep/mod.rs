@@ -15,12 +15,10 @@ use indices::Indices;
 use rows::Rows;
 use sendoff::{Command, Options};
 use serde_json::json;
-use template::Template;
+use template::{INDEX, Template};
 
 use crate::exit::{Error, Result};
 
-/// The placeholder that every sweep has.
-const INDEX: &str = "index";
 /// A sweep's file is held in memory, so that all of it is checked before anything is queued.
 const MAX_FILE_BYTES: u64 = 256 << 20;
 
@@ -57,10 +55,10 @@ fn encoding(name: &str) -> Result<&'static Encoding, &'static str> {
 /// A sweep that has been checked, so that each of its commands can be made.
 pub struct Sweep {
     template: Template,
-    items: Items,
+    items: SweepItems,
 }
 
-enum Items {
+enum SweepItems {
     Indices(Indices),
     Rows(Rows),
 }
@@ -73,7 +71,7 @@ impl SweepFlags {
                 let template = Template::new(words, &[]).map_err(|name| {
                     unknown(&name, "--array gives only {index}, and --each FILE gives columns")
                 })?;
-                Sweep { template, items: Items::Indices(indices.clone()) }
+                Sweep { template, items: SweepItems::Indices(indices.clone()) }
             }
             (None, Some(path)) => self.read_file(path, words)?,
             (None, None) => return Ok(None),
@@ -85,10 +83,10 @@ impl SweepFlags {
         let is_piped = path == Path::new("-");
         let source = if is_piped { "standard input".into() } else { path.display().to_string() };
         let mut bytes = Vec::new();
-        let mut slurp = |from: &mut dyn Read| from.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes);
+        let mut read = |from: &mut dyn Read| from.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes);
         let length = match is_piped {
-            true => slurp(&mut std::io::stdin()),
-            false => std::fs::File::open(path).and_then(|mut file| slurp(&mut file)),
+            true => read(&mut std::io::stdin()),
+            false => std::fs::File::open(path).and_then(|mut file| read(&mut file)),
         };
         let length = length.map_err(|why| Error::usage(format!("cannot read {source}: {why}")))?;
         if length as u64 > MAX_FILE_BYTES {
@@ -102,14 +100,14 @@ impl SweepFlags {
             let line = rows.header_line;
             unknown(&name, &format!("{source}, line {line}, gives {}", columns.join(", ")))
         })?;
-        // As for xargs, whose input has no header. Here its first item would be taken for one.
+        // `{}` suggests input for xargs, which has no header, so its first item would be lost.
         if !template.varies() && words.iter().any(|word| word.to_string_lossy().contains("{}")) {
             return Err(Error::usage(format!(
                 "{{}} names no column: begin {source} with a line of names, such as file, and write {{file}}"
             )));
         }
         rows.require(template.columns()).map_err(in_source)?;
-        Ok(Sweep { template, items: Items::Rows(rows) })
+        Ok(Sweep { template, items: SweepItems::Rows(rows) })
     }
 }
 
@@ -122,15 +120,15 @@ fn unknown(name: &str, known: &str) -> Error {
 impl Sweep {
     pub fn len(&self) -> usize {
         match &self.items {
-            Items::Indices(indices) => indices.len(),
-            Items::Rows(rows) => rows.len(),
+            SweepItems::Indices(indices) => indices.len(),
+            SweepItems::Rows(rows) => rows.len(),
         }
     }
 
     /// What the `%4` of `--array` asks for.
     pub fn options(&self) -> Options {
         match self.items {
-            Items::Indices(Indices { max_running: Some(most), .. }) => {
+            SweepItems::Indices(Indices { max_running: Some(most), .. }) => {
                 Options::new().max_running(most)
             }
             _ => Options::new(),
@@ -139,16 +137,16 @@ impl Sweep {
 
     /// Each item's words, and the command made of them.
     pub fn commands(&self) -> Box<dyn Iterator<Item = (Vec<OsString>, Command)> + '_> {
-        if !self.template.varies() && self.len() > 1 && matches!(self.items, Items::Rows(_)) {
+        if !self.template.varies() && self.len() > 1 && matches!(self.items, SweepItems::Rows(_)) {
             log::warn!("the command has no {{column}}, so every item gets the same arguments");
         }
         match &self.items {
-            Items::Indices(indices) => Box::new(indices.iter().map(|index| {
+            SweepItems::Indices(indices) => Box::new(indices.iter().map(|index| {
                 let words = self.template.fill(index, |_| "");
                 let command = Command::from(&words[..]).env("SENDOFF_INDEX", index.to_string());
                 (words, command.input(json!({ INDEX: index })))
             })),
-            Items::Rows(rows) => Box::new((0..rows.len()).map(|row| {
+            SweepItems::Rows(rows) => Box::new((0..rows.len()).map(|row| {
                 let words = self.template.fill(row as u64, |column| rows.text(row, column));
                 let command = Command::from(&words[..]).input(rows.input(row));
                 (words, command)

@@ -1,6 +1,6 @@
 //! The rows of a CSV, TSV or JSON Lines file, with each value as it was typed.
 //!
-//! An error's text follows the file's name.
+//! An error is text that the caller appends to the file's name.
 
 use std::{
     borrow::Cow,
@@ -19,12 +19,12 @@ const DELIMITERS: [u8; 4] = *b",;\t|";
 pub struct Rows {
     pub columns: Vec<String>,
     pub header_line: usize,
-    rows: Vec<Row>,
+    rows: Vec<SweepRow>,
 }
 
-struct Row {
+struct SweepRow {
     line: usize,
-    /// Each with its column, and in their order. A line of JSON may lack most.
+    /// Each cell has its column's number, and they are sorted by it. A line of JSON may lack some.
     cells: Vec<(usize, String)>,
     /// For a line of JSON, its values with their types.
     typed: Option<Value>,
@@ -95,7 +95,7 @@ impl Rows {
             };
             let mut cells: Vec<(usize, String)> = fields.into_iter().map(cell).collect();
             cells.sort_unstable();
-            rows.push(Row {
+            rows.push(SweepRow {
                 line,
                 cells,
                 typed: Some(serde_json::from_str(text).map_err(refuse)?),
@@ -129,7 +129,7 @@ impl Rows {
         let unspaced = |(at, cell): (usize, &String)| {
             cell.strip_prefix(' ').filter(|_| is_spaced && at > 0).unwrap_or(cell).to_owned()
         };
-        let row = |(line, record): (usize, Record)| {
+        let row = |(line, record): (usize, CsvRecord)| {
             if record.len() < width || record.iter().skip(width).any(|cell| !cell.trim().is_empty())
             {
                 return Err(format!(
@@ -147,7 +147,11 @@ impl Rows {
                 .map(unspaced)
                 .zip(&names)
                 .filter(|(_, name)| !name.is_empty());
-            Ok(Row { line, cells: named.map(|(cell, _)| cell).enumerate().collect(), typed: None })
+            Ok(SweepRow {
+                line,
+                cells: named.map(|(cell, _)| cell).enumerate().collect(),
+                typed: None,
+            })
         };
         Ok(Self { columns, header_line, rows: records.map(row).collect::<Result<_, _>>()? })
     }
@@ -159,7 +163,7 @@ impl Rows {
                 let (line, name) = (row.line, &self.columns[column]);
                 return Err(format!(", line {line}, has no {name:?}, which the command uses"));
             }
-            let is_null = |row: &Row| {
+            let is_null = |row: &SweepRow| {
                 row.typed.as_ref().is_some_and(|typed| typed[&self.columns[column]].is_null())
             };
             if let Some(row) =
@@ -187,17 +191,17 @@ impl Rows {
     }
 }
 
-impl Row {
+impl SweepRow {
     fn cell(&self, column: usize) -> Option<&str> {
         let at = self.cells.binary_search_by_key(&column, |(column, _)| *column).ok()?;
         Some(&self.cells[at].1)
     }
 }
 
-type Record = Vec<String>;
+type CsvRecord = Vec<String>;
 
 /// Each record, with the line that it starts on.
-fn split(text: &str, delimiter: u8) -> impl Iterator<Item = (usize, Record)> {
+fn split(text: &str, delimiter: u8) -> impl Iterator<Item = (usize, CsvRecord)> {
     let mut builder = csv::ReaderBuilder::new();
     builder.has_headers(false).flexible(true).delimiter(delimiter);
     // One record is reused, since a clone keeps room for the widest so far.
@@ -212,13 +216,13 @@ fn split(text: &str, delimiter: u8) -> impl Iterator<Item = (usize, Record)> {
     })
 }
 
-fn is_blank(record: &Record) -> bool {
+fn is_blank(record: &CsvRecord) -> bool {
     record.iter().all(|cell| cell.trim().is_empty())
 }
 
 /// The records that are not blank.
-fn records(text: &str, delimiter: u8) -> Result<Vec<(usize, Record)>, String> {
-    // The parser takes all that follows an open quote as one value, and then this mark too.
+fn records(text: &str, delimiter: u8) -> Result<Vec<(usize, CsvRecord)>, String> {
+    // A quote that is never closed swallows this last line, which is how it is detected.
     let marked = format!("{text}\n\0");
     let mut records: Vec<_> = split(&marked, delimiter).filter(|(_, it)| !is_blank(it)).collect();
     match records.pop() {

@@ -8,7 +8,8 @@ use std::{
     os::unix::ffi::{OsStrExt, OsStringExt},
 };
 
-use super::INDEX;
+/// The placeholder that every sweep has.
+pub const INDEX: &str = "index";
 
 enum Piece {
     Byte(u8),

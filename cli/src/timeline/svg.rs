@@ -7,7 +7,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::{Lane, Mark, Phase, Span};
+use super::lanes::{Activity, Lane, Mark, Period};
 use crate::{output::one_line, show};
 
 const WIDTH: f64 = 1000.0;
@@ -27,17 +27,17 @@ const LOAD_HEIGHT: f64 = 60.0;
 const GREY: &str = "#555";
 
 /// From Okabe and Ito's palette, which colour-blind readers can tell apart.
-const PHASES: [(Phase, &str, &str); 7] = [
-    (Phase::Queued, "queued", "#dcdcdc"),
-    (Phase::Held, "held", "#f0e442"),
-    (Phase::Running, "running", "#56b4e9"),
-    (Phase::Completed, "completed", "#009e73"),
-    (Phase::Interrupted, "interrupted", "#e69f00"),
-    (Phase::Cancelled, "cancelled", "#cc79a7"),
-    (Phase::Failed, "failed", "#d55e00"),
+const PHASES: [(Activity, &str, &str); 7] = [
+    (Activity::Queued, "queued", "#dcdcdc"),
+    (Activity::Held, "held", "#f0e442"),
+    (Activity::Running, "running", "#56b4e9"),
+    (Activity::Completed, "completed", "#009e73"),
+    (Activity::Interrupted, "interrupted", "#e69f00"),
+    (Activity::Cancelled, "cancelled", "#cc79a7"),
+    (Activity::Failed, "failed", "#d55e00"),
 ];
 
-/// Each with its outline from its centre, and its paint.
+/// Each mark has its name, its outline as drawn from its centre, and its paint.
 const MARKS: [(Mark, &str, &str, &str); 3] = [
     (Mark::Checkpoint, "checkpoint", "m0-4v8", r##"stroke="#003f66""##),
     (Mark::Interruption, "interruption", "m-3.5-3.5h7l-3.5 7z", r##"fill="#222""##),
@@ -51,7 +51,7 @@ fn shown_marks(
     MARKS.into_iter().filter(move |(mark, ..)| !is_many || *mark != Mark::Checkpoint)
 }
 
-/// Text that stays text, cut to a length.
+/// Escapes text for XML, and cuts it to a length.
 fn escape(text: &str, most: usize) -> String {
     let text = one_line(text).replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}");
     let text = console::truncate_str(&text, most, "…");
@@ -208,7 +208,7 @@ impl Canvas<'_> {
     }
 
     /// The columns that a span touches, and the share of each that it covers.
-    fn cells(&self, span: &Span) -> impl Iterator<Item = (usize, f64)> + use<> {
+    fn cells(&self, span: &Period) -> impl Iterator<Item = (usize, f64)> + use<> {
         let [from, to] = [span.from, span.to].map(|time| self.along(time) * COLUMNS as f64);
         let [first, last] = [from, to].map(|place| (place as usize).min(COLUMNS - 1));
         (first..=last).map(move |at| (at, to.min(at as f64 + 1.0) - from.max(at as f64)))
@@ -227,12 +227,12 @@ impl Canvas<'_> {
         }
         let winner = |cell: &[Option<f64>; PHASES.len()]| {
             let present = PHASES.iter().zip(cell).filter_map(|(it, share)| Some((it.0, (*share)?)));
-            let rank = |phase: Phase| phase.is_attempt();
+            let rank = |phase: Activity| phase.is_attempt();
             present
                 .max_by(|a, b| rank(a.0).cmp(&rank(b.0)).then(a.1.total_cmp(&b.1)))
                 .map(|it| it.0)
         };
-        let (mut outlines, width) = (BTreeMap::<Phase, String>::new(), PLOT / COLUMNS as f64);
+        let (mut outlines, width) = (BTreeMap::<Activity, String>::new(), PLOT / COLUMNS as f64);
         for (row, cells) in cover.chunks(COLUMNS).enumerate() {
             let (winners, mut x): (Vec<_>, _) = (cells.iter().map(winner).collect(), LEFT);
             for run in winners.chunk_by(|a, b| a == b) {

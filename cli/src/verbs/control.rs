@@ -1,4 +1,4 @@
-//! The verbs that do one thing to each job: `cancel`, `hold`, `release`, `requeue`, `signal` and `update`.
+//! The verbs that do one thing to each job, such as `cancel`, `hold` and `restart`.
 
 use sendoff::{Handle, Options, State};
 
@@ -7,6 +7,7 @@ use crate::{
     flags::OptionFlags,
     output,
     session::Session,
+    show,
 };
 
 #[derive(clap::Args)]
@@ -17,64 +18,38 @@ pub struct Targets {
 }
 
 impl Targets {
-    /// One job's refusal, or a closed pipe, does not spare the others.
-    pub fn each(&self, session: &Session, act: impl Fn(&Handle) -> sendoff::Result<()>) -> Result {
+    /// Acts on every job, even if one of them refuses or the output's reader has gone.
+    fn each(&self, session: &Session, act: impl Fn(&Handle) -> sendoff::Result<()>) -> Result {
         let (mut exit, mut done) = (Exit::SUCCESS, session.find_all(&self.ids)?);
-        done.retain(|job| {
-            act(job).map_err(|error| exit = exit.max(Error::from(error).report())).is_ok()
-        });
+        done.retain(|job| act(job).map_err(|error| exit = exit.max(output::report(error))).is_ok());
         if session.json {
             let printed = done.iter().try_for_each(|job| output::json(&job.info()?));
-            exit = exit.max(printed.map_or_else(Error::report, |()| exit));
+            exit = exit.max(printed.map_or_else(output::report, |()| exit));
         }
         Ok(exit)
     }
 }
 
-#[derive(clap::Args)]
-pub struct Cancel {
-    #[command(flatten)]
-    targets: Targets,
+pub fn cancel(targets: Targets, session: &Session) -> Result {
+    targets.each(session, |job| {
+        job.cancel()?;
+        if let Ok(state @ (State::Completed | State::Failed)) = job.state() {
+            log::info!("job {} has {state}", job.id());
+        }
+        Ok(())
+    })
 }
 
-impl Cancel {
-    pub fn run(self, session: &Session) -> Result {
-        self.targets.each(session, |job| {
-            job.cancel()?;
-            if let Ok(state @ (State::Completed | State::Failed)) = job.state() {
-                log::info!("job {} has {state}", job.id());
-            }
-            Ok(())
-        })
-    }
+pub fn hold(targets: Targets, session: &Session) -> Result {
+    targets.each(session, Handle::hold)
 }
 
-#[derive(clap::Args)]
-pub struct Hold {
-    #[command(flatten)]
-    targets: Targets,
-}
-
-impl Hold {
-    pub fn run(self, session: &Session) -> Result {
-        self.targets.each(session, Handle::hold)
-    }
+pub fn release(targets: Targets, session: &Session) -> Result {
+    targets.each(session, Handle::release)
 }
 
 #[derive(clap::Args)]
-pub struct Release {
-    #[command(flatten)]
-    targets: Targets,
-}
-
-impl Release {
-    pub fn run(self, session: &Session) -> Result {
-        self.targets.each(session, Handle::release)
-    }
-}
-
-#[derive(clap::Args)]
-pub struct Requeue {
+pub struct RequeueArgs {
     #[command(flatten)]
     targets: Targets,
     /// Hold it then, until it is released
@@ -82,14 +57,12 @@ pub struct Requeue {
     hold: bool,
 }
 
-impl Requeue {
-    pub fn run(self, session: &Session) -> Result {
-        self.targets.each(session, if self.hold { Handle::requeue_held } else { Handle::requeue })
-    }
+pub fn requeue(RequeueArgs { targets, hold }: RequeueArgs, session: &Session) -> Result {
+    targets.each(session, if hold { Handle::requeue_held } else { Handle::requeue })
 }
 
 #[derive(clap::Args)]
-pub struct Signal {
+pub struct SignalArgs {
     #[command(flatten)]
     targets: Targets,
     /// Such as USR1, SIGUSR1 or 10
@@ -97,26 +70,50 @@ pub struct Signal {
     signal: sendoff::Signal,
 }
 
-impl Signal {
-    pub fn run(self, session: &Session) -> Result {
-        self.targets.each(session, |job| job.signal(self.signal))
-    }
+pub fn signal(SignalArgs { targets, signal }: SignalArgs, session: &Session) -> Result {
+    targets.each(session, |job| job.signal(signal))
 }
 
 #[derive(clap::Args)]
-pub struct Update {
+pub struct UpdateArgs {
     #[command(flatten)]
     targets: Targets,
     #[command(flatten)]
     options: OptionFlags,
 }
 
-impl Update {
-    pub fn run(self, session: &Session) -> Result {
-        let options = self.options.resolve(&session.executor()?)?;
-        if options == Options::new() {
-            return Err(Error::usage("say what to change, as in --time 2h or --partition low"));
-        }
-        self.targets.each(session, |job| job.update(options.clone()))
+pub fn update(UpdateArgs { targets, options }: UpdateArgs, session: &Session) -> Result {
+    let options = options.resolve(&session.executor()?)?;
+    if options == Options::new() {
+        return Err(Error::usage("say what to change, as in --time 2h or --partition low"));
     }
+    targets.each(session, |job| job.update(options.clone()))
+}
+
+#[derive(clap::Args)]
+pub struct RestartArgs {
+    #[command(flatten)]
+    targets: Targets,
+    /// Only what failed or was cancelled
+    #[arg(long)]
+    failed: bool,
+    #[command(flatten)]
+    options: OptionFlags,
+}
+
+pub fn restart(RestartArgs { targets, failed, options }: RestartArgs, session: &Session) -> Result {
+    let options = options.resolve(&session.executor()?)?;
+    targets.each(session, |job| {
+        match job {
+            Handle::Array(array) if failed => {
+                let items = show::counted(array.restart_failed(options.clone())?, "item");
+                log::info!("restarted {items} of job {}", job.id());
+            }
+            _ if failed && !matches!(job.state()?, State::Failed | State::Cancelled) => {
+                log::info!("job {} has not failed, and is left as it is", job.id());
+            }
+            _ => job.restart_with(options.clone())?,
+        }
+        Ok(())
+    })
 }

@@ -16,7 +16,7 @@ use crate::{
 const INDENT: usize = 21;
 
 #[derive(clap::Args)]
-pub struct Doctor {
+pub struct DoctorArgs {
     /// How long to wait for the probe job; a bare number is minutes
     #[arg(long, value_name = "TIME", default_value = "2m", value_parser = sendoff::parse_duration)]
     wait: Duration,
@@ -27,7 +27,7 @@ pub struct Doctor {
     options: OptionFlags,
 }
 
-impl Doctor {
+impl DoctorArgs {
     pub fn run(self, session: &Session) -> Result {
         let executor = session.executor()?;
         let executor = executor.with(self.options.resolve(&executor)?);

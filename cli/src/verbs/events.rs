@@ -8,20 +8,19 @@ use std::{
 use sendoff::{Event, EventKind, Executor, Handle, JobId};
 
 use crate::{
-    exit::{Error, Exit, Result},
+    exit::{Exit, Result},
+    listing::{PAGE, visit_all},
     output,
     session::Session,
     show,
 };
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
-/// Finished jobs are read again, for restarts, for at most this share of the time.
-const PAUSES_PER_SWEEP: u32 = 20;
-/// So many jobs are open at once.
-const PAGE: usize = 10_000;
+/// Finished jobs are read again, to find restarts, after this many times as long as that last took.
+const PAUSE_PER_COST: u32 = 20;
 
 #[derive(clap::Args)]
-pub struct Events {
+pub struct EventsArgs {
     /// An id or its start, a name, a key or a scheduler's id [default: every job in the folder]
     id: Option<String>,
     /// Go on until the job has finished, or for the folder until interrupted
@@ -30,16 +29,16 @@ pub struct Events {
 }
 
 /// Events are told apart by this and by how often it has occurred, since their times can be revised.
-type Kind = (JobId, Option<u64>, u32, u32, EventKind);
+type EventKey = (JobId, Option<u64>, u32, u32, EventKind);
 
 #[derive(Default)]
-struct Printer {
-    printed: HashMap<Kind, usize>,
-    /// Each with a time that keeps its job's order, whatever the clocks said.
-    news: Vec<(SystemTime, Event)>,
+struct EventPrinter {
+    printed: HashMap<EventKey, usize>,
+    /// Each has a time to sort by, which keeps a job's events in order even if clocks differ.
+    unprinted: Vec<(SystemTime, Event)>,
 }
 
-impl Printer {
+impl EventPrinter {
     fn read(&mut self, job: &Handle) -> sendoff::Result<()> {
         let (mut seen, mut latest) = (HashMap::new(), SystemTime::UNIX_EPOCH);
         for event in job.events()? {
@@ -49,15 +48,15 @@ impl Printer {
             latest = latest.max(event.time);
             if occurrence > *printed {
                 *printed = occurrence;
-                self.news.push((latest, event));
+                self.unprinted.push((latest, event));
             }
         }
         Ok(())
     }
 
     fn flush(&mut self, json: bool) -> Result<()> {
-        self.news.sort_by_key(|(time, _)| *time);
-        self.news.drain(..).try_for_each(|(_, event)| match json {
+        self.unprinted.sort_by_key(|(time, _)| *time);
+        self.unprinted.drain(..).try_for_each(|(_, event)| match json {
             true => output::json(&event),
             false => output::line(line(&event).trim_end()),
         })
@@ -77,7 +76,7 @@ fn line(event: &Event) -> String {
     )
 }
 
-impl Events {
+impl EventsArgs {
     pub fn run(self, session: &Session) -> Result {
         match &self.id {
             Some(id) => self.of_job(session, session.find(id)?),
@@ -86,7 +85,7 @@ impl Events {
     }
 
     fn of_job(&self, session: &Session, job: Handle) -> Result {
-        let (mut printer, mut pause) = (Printer::default(), Duration::ZERO);
+        let (mut printer, mut pause) = (EventPrinter::default(), Duration::ZERO);
         let asked = session.refresh(std::slice::from_ref(&job))?;
         loop {
             let (is_over, began) =
@@ -102,59 +101,42 @@ impl Events {
     }
 
     fn of_folder(&self, session: &Session, executor: &Executor) -> Result {
-        let (mut folder, mut next_sweep) = (Folder::default(), Instant::now());
-        let mut exit = Exit::SUCCESS;
-        for round in 0_u64.. {
-            let began = Instant::now();
-            let is_sweep = began >= next_sweep;
-            let known = folder.known.clone();
-            let is_new = |job: &sendoff::Result<Handle>| {
-                job.as_ref().is_ok_and(|job| !known.contains(&job.id()))
-            };
-            let mut jobs = executor.jobs().take_while(|job| is_sweep || is_new(job)).peekable();
-            while jobs.peek().is_some() {
-                // A damaged job is reported once, and does not hide the others.
-                let mut report = |error| {
-                    exit = exit.max(if round == 0 { Error::from(error).report() } else { exit })
-                };
-                let page: Vec<_> = jobs
-                    .by_ref()
-                    .take(PAGE)
-                    .filter_map(|job| job.map_err(&mut report).ok())
-                    .collect();
-                let asked = if round == 0 { session.refresh(&page)? } else { Exit::SUCCESS };
-                page.into_iter()
-                    .filter_map(|job| folder.read(job, self.follow).err())
-                    .for_each(report);
-                exit = exit.max(asked);
-            }
-            if is_sweep {
-                next_sweep = Instant::now() + began.elapsed() * PAUSES_PER_SWEEP;
-            } else {
-                for job in folder.unfinished.values().cloned().collect::<Vec<_>>() {
-                    let _ = folder.read(job, true);
-                }
-            }
-            folder.printer.flush(session.json)?;
-            if !self.follow {
-                break;
-            }
+        let (mut folder, began) = (FolderEvents::default(), Instant::now());
+        let read = |job: &Handle| folder.read(job.clone(), self.follow);
+        let exit = visit_all(session, executor.jobs(), PAGE, read, |_, ()| Ok(true))?;
+        let mut next_full_read = Instant::now() + began.elapsed() * PAUSE_PER_COST;
+        folder.printer.flush(session.json)?;
+        if !self.follow {
+            return Ok(exit);
+        }
+        loop {
             output::check_reader()?;
             std::thread::sleep(SHORTEST_PAUSE);
+            // A damaged job has been reported above, and is passed over from now on.
+            let (began, jobs) = (Instant::now(), executor.jobs());
+            if began >= next_full_read {
+                jobs.flatten().for_each(|job| drop(folder.read(job, true)));
+                next_full_read = Instant::now() + began.elapsed() * PAUSE_PER_COST;
+            } else {
+                let new =
+                    jobs.map_while(Result::ok).take_while(|job| !folder.known.contains(&job.id()));
+                let open: Vec<_> = new.chain(folder.unfinished.values().cloned()).collect();
+                open.into_iter().for_each(|job| drop(folder.read(job, true)));
+            }
+            folder.printer.flush(session.json)?;
         }
-        Ok(exit)
     }
 }
 
 #[derive(Default)]
-struct Folder {
-    printer: Printer,
+struct FolderEvents {
+    printer: EventPrinter,
     known: HashSet<JobId>,
     /// While they are held here, the SDK asks their schedulers about them.
     unfinished: HashMap<JobId, Handle>,
 }
 
-impl Folder {
+impl FolderEvents {
     fn read(&mut self, job: Handle, follow: bool) -> sendoff::Result<()> {
         self.known.insert(job.id());
         let job = self.unfinished.remove(&job.id()).unwrap_or(job);

@@ -10,7 +10,7 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-pub struct Gc {
+pub struct GcArgs {
     /// Remove what finished longer ago than this, with its unit, such as 7d or 12h
     #[arg(long, value_name = "TIME", default_value = "30d", value_parser = age)]
     older_than: Duration,
@@ -19,7 +19,7 @@ pub struct Gc {
     dry_run: bool,
 }
 
-/// Elsewhere a bare number is minutes. Here whoever meant days would lose a month's results.
+/// Refuses a bare number. It would be minutes, and a user who meant days would lose results.
 fn age(text: &str) -> Result<Duration, String> {
     match text.trim().parse::<u64>() {
         Ok(number @ 1..) => Err(format!("give it a unit, as in {number}d or {number}m")),
@@ -27,7 +27,7 @@ fn age(text: &str) -> Result<Duration, String> {
     }
 }
 
-impl Gc {
+impl GcArgs {
     pub fn run(self, session: &Session) -> Result {
         let (executor, age) = (session.executor()?, self.older_than);
         let garbage = if self.dry_run { executor.garbage(age)? } else { executor.gc(age)? };

@@ -4,12 +4,13 @@ use sendoff::Stream;
 
 use crate::{
     exit::{Exit, Result},
+    log_printer::LogPrinter,
     session::Session,
-    tails::Tails,
+    show,
 };
 
 #[derive(clap::Args)]
-pub struct Logs {
+pub struct LogsArgs {
     /// An id or its start, a name, a key or a scheduler's id
     id: String,
     /// Go on, across requeues, until the job has finished
@@ -22,11 +23,11 @@ pub struct Logs {
     #[arg(long, value_name = "N")]
     rank: Option<u32>,
     /// Only stdout or stderr, printed to standard output [default: each to the stream of its name]
-    #[arg(long, value_parser = super::by_name::<Stream>)]
+    #[arg(long, value_parser = show::by_name::<Stream>)]
     stream: Option<Stream>,
 }
 
-impl Logs {
+impl LogsArgs {
     pub fn run(self, session: &Session) -> Result {
         let mut job = session.find(&self.id)?;
         if let Some(index) = self.item {
@@ -35,9 +36,9 @@ impl Logs {
         let ranks = match (self.rank, job.info()?.ranks) {
             (None, all) => (0..all).collect(),
             (Some(rank), all) if rank < all => vec![rank],
-            (Some(_), all) => return Err(super::no_such_rank(job.id(), all as usize)),
+            (Some(_), all) => return Err(show::no_such_rank(job.id(), all as usize)),
         };
-        Tails { ranks, stream: self.stream, json: session.json }.print(&job, self.follow)?;
+        LogPrinter { ranks, stream: self.stream, json: session.json }.print(&job, self.follow)?;
         Ok(Exit::SUCCESS)
     }
 }

@@ -3,17 +3,15 @@
 use sendoff::{Handle, Info, State};
 
 use crate::{
-    exit::{Error, Exit, Result},
+    exit::{Exit, Result},
+    listing::{PAGE, items, visit_all},
     output,
     session::Session,
-    show::{self, table},
+    show, table,
 };
 
-/// So many jobs share a query of the scheduler, and are in memory at once.
-const PAGE: usize = 10_000;
-
 #[derive(clap::Args)]
-pub struct Ls {
+pub struct LsArgs {
     /// An array, whose items are listed instead
     #[arg(value_name = "ID")]
     array: Option<String>,
@@ -24,50 +22,11 @@ pub struct Ls {
     #[arg(short, long, conflicts_with = "limit")]
     all: bool,
     /// Only those in these states, such as pending,running
-    #[arg(short, long, value_name = "STATES", value_delimiter = ',', value_parser = super::by_name::<State>)]
+    #[arg(short, long, value_name = "STATES", value_delimiter = ',', value_parser = show::by_name::<State>)]
     state: Vec<State>,
 }
 
-/// A job, or each item of an array.
-pub fn items(job: &Handle) -> Box<dyn Iterator<Item = Handle>> {
-    match job.clone() {
-        Handle::Array(array) => {
-            Box::new((0..).map_while(move |index| array.get(index)).map(Handle::Job))
-        }
-        single => Box::new(std::iter::once(single)),
-    }
-}
-
-/// Gives `visit` what is known of each job, until it has had enough.
-///
-/// A job that cannot be read is reported, and does not hide the others.
-pub fn survey(
-    session: &Session,
-    jobs: impl Iterator<Item = sendoff::Result<Handle>>,
-    first_page: usize,
-    mut visit: impl FnMut(&Handle, Info) -> Result<bool>,
-) -> Result {
-    let (mut jobs, mut exit, mut size) =
-        (jobs.peekable(), Exit::SUCCESS, first_page.clamp(1, PAGE));
-    let mut skip = |error: sendoff::Error| exit = exit.max(Error::from(error).report());
-    let mut asked = Exit::SUCCESS;
-    'pages: while jobs.peek().is_some() {
-        let page: Vec<_> =
-            jobs.by_ref().take(size).filter_map(|job| job.map_err(&mut skip).ok()).collect();
-        asked = asked.max(session.refresh(&page)?);
-        for job in &page {
-            if let Ok(info) = job.info().map_err(&mut skip)
-                && !visit(job, info)?
-            {
-                break 'pages;
-            }
-        }
-        size = PAGE;
-    }
-    Ok(exit.max(asked))
-}
-
-impl Ls {
+impl LsArgs {
     pub fn run(self, session: &Session) -> Result {
         let executor = session.executor()?;
         let jobs: Box<dyn Iterator<Item = _>> = match &self.array {
@@ -77,7 +36,7 @@ impl Ls {
         let limit = if self.all { usize::MAX } else { self.limit };
         let first_page = if self.state.is_empty() { limit.saturating_add(1) } else { PAGE / 10 };
         let (mut rows, mut matches) = (Vec::new(), 0);
-        let exit = survey(session, jobs, first_page, |_, info| {
+        let exit = visit_all(session, jobs, first_page, Handle::info, |_, info| {
             if self.state.is_empty() || self.state.contains(&info.state) {
                 matches += 1;
                 match (matches <= limit, session.json) {

@@ -1,14 +1,12 @@
-//! The verbs, a file each.
+//! The verbs. Each has a file, except that those which control jobs share one.
 
-mod completions;
 mod control;
 mod doctor;
 mod events;
 mod gc;
 mod logs;
-pub mod ls;
+mod ls;
 mod plot;
-mod restart;
 mod result;
 mod run;
 mod status;
@@ -18,9 +16,9 @@ mod watch;
 
 use crate::{exit::Result, session::Session};
 
-/// Each line is a verb's help, and its type, which has `fn run(self, &Session) -> Result`.
+/// Each entry has a verb's help, the type of its arguments, and the function that runs it.
 macro_rules! verbs {
-    ($($(#[$about:meta])* $name:ident($kind:ty),)*) => {
+    ($($(#[$about:meta])* $name:ident($kind:ty) => $run:expr,)*) => {
         #[derive(clap::Subcommand)]
         pub enum Verb {
             $($(#[$about])* $name($kind),)*
@@ -29,7 +27,7 @@ macro_rules! verbs {
         impl Verb {
             pub fn run(self, session: &Session) -> Result {
                 match self {
-                    $(Self::$name(verb) => verb.run(session),)*
+                    $(Self::$name(arguments) => $run(arguments, session),)*
                 }
             }
         }
@@ -38,54 +36,41 @@ macro_rules! verbs {
 
 verbs! {
     /// Queue a command, or a sweep of commands, and print its id
-    Submit(submit::Submit),
+    Submit(submit::SubmitArgs) => submit::SubmitArgs::run,
     /// Submit, print the logs until the job has finished, and exit with the command's code
-    Run(run::Run),
+    Run(run::RunArgs) => run::RunArgs::run,
     /// List the latest jobs, or the items of an array
-    Ls(ls::Ls),
+    Ls(ls::LsArgs) => ls::LsArgs::run,
     /// Show a job's state, attempts and use of resources
-    Status(status::Status),
+    Status(status::StatusArgs) => status::StatusArgs::run,
     /// Wait until jobs have finished
-    Wait(wait::Wait),
+    Wait(wait::WaitArgs) => wait::WaitArgs::run,
     /// Show the progress of all unfinished jobs, or of some, until they have finished
-    Watch(watch::Watch),
+    Watch(watch::WatchArgs) => watch::WatchArgs::run,
     /// Wait for a job and print its value as JSON; for an array, a line for each item
-    Result(result::Results),
+    Result(result::ResultArgs) => result::ResultArgs::run,
     /// Print what a job has printed
-    Logs(logs::Logs),
+    Logs(logs::LogsArgs) => logs::LogsArgs::run,
     /// Print the history of a job, or of the whole folder
-    Events(events::Events),
+    Events(events::EventsArgs) => events::EventsArgs::run,
     /// Cancel jobs; one that is resumable saves first
-    Cancel(control::Cancel),
+    Cancel(control::Targets) => control::cancel,
     /// Keep waiting jobs from starting
-    Hold(control::Hold),
+    Hold(control::Targets) => control::hold,
     /// Let held jobs start
-    Release(control::Release),
+    Release(control::Targets) => control::release,
     /// Interrupt running jobs and queue them again, as a preemption would
-    Requeue(control::Requeue),
+    Requeue(control::RequeueArgs) => control::requeue,
     /// Run finished jobs again, from their checkpoints unless they had completed
-    Restart(restart::Restart),
+    Restart(control::RestartArgs) => control::restart,
     /// Change the options of waiting jobs
-    Update(control::Update),
+    Update(control::UpdateArgs) => control::update,
     /// Send a signal to every process of running jobs
-    Signal(control::Signal),
+    Signal(control::SignalArgs) => control::signal,
     /// Draw a timeline of queueing, attempts and interruptions, as SVG
-    Plot(plot::Plot),
+    Plot(plot::PlotArgs) => plot::PlotArgs::run,
     /// Check the scheduler, the folder and the nodes, and say what to change
-    Doctor(doctor::Doctor),
+    Doctor(doctor::DoctorArgs) => doctor::DoctorArgs::run,
     /// Remove old finished jobs, with their results, and what no job needs any more
-    Gc(gc::Gc),
-    /// Print a shell's completion script
-    Completions(completions::Completions),
-}
-
-/// Reads a value of one of the SDK's enums by its name in JSON.
-fn by_name<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, String> {
-    let value = serde_json::from_value(text.trim().to_lowercase().into());
-    value.map_err(|why| why.to_string().replace("unknown variant", "there is no"))
-}
-
-fn no_such_rank(job: sendoff::JobId, ranks: usize) -> crate::exit::Error {
-    let ranks = crate::show::counted(ranks, "rank");
-    crate::exit::Error::usage(format!("job {job} has {ranks}, counted from 0"))
+    Gc(gc::GcArgs) => gc::GcArgs::run,
 }

@@ -10,11 +10,14 @@ use crate::{
     output,
     session::Session,
     show,
-    timeline::{self, Shape},
+    timeline::{
+        lanes::{self, LaneKind},
+        svg,
+    },
 };
 
 #[derive(clap::Args)]
-pub struct Plot {
+pub struct PlotArgs {
     /// Ids or their starts, names, keys or schedulers' ids
     #[arg(required = true, value_name = "ID")]
     ids: Vec<String>,
@@ -23,7 +26,7 @@ pub struct Plot {
     output: Option<PathBuf>,
 }
 
-impl Plot {
+impl PlotArgs {
     pub fn run(self, session: &Session) -> Result {
         if self.output.is_none() && !session.json && std::io::stdout().is_terminal() {
             return Err(Error::usage(
@@ -36,14 +39,14 @@ impl Plot {
         for job in &jobs {
             let info = job.info()?;
             let name = show::title(&info);
-            lanes.extend(timeline::lanes(info.id, &name, shape(job, &info), &job.events()?, now));
+            lanes.extend(lanes::lanes(info.id, &name, shape(job, &info), &job.events()?, now));
             let state = info.counts.as_ref().map_or(info.state.to_string(), show::counts);
             title = format!("{} ({state}) {name}", info.id);
         }
         if jobs.len() > 1 {
             title = show::counted(jobs.len(), "job");
         }
-        let svg = timeline::draw(&title, &lanes);
+        let svg = svg::draw(&title, &lanes);
         if let Some(path) = &self.output {
             std::fs::write(path, &svg).map_err(|cause| {
                 Error::new(Exit::FILE, format!("cannot write {}: {cause}", path.display()))
@@ -61,11 +64,11 @@ impl Plot {
     }
 }
 
-fn shape(job: &Handle, info: &Info) -> Shape {
-    let Handle::Array(array) = job else { return Shape::Single };
+fn shape(job: &Handle, info: &Info) -> LaneKind {
+    let Handle::Array(array) = job else { return LaneKind::Single };
     let (len, options) = (array.len() as u64, serde_json::to_value(&info.options));
     match options.ok().and_then(|options| options["workers"].as_u64()) {
-        Some(workers) => Shape::Workers(workers.min(len)),
-        None => Shape::Items(len),
+        Some(workers) => LaneKind::Workers(workers.min(len)),
+        None => LaneKind::Items(len),
     }
 }

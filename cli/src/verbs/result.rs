@@ -9,14 +9,14 @@ use crate::{
     output,
     session::Session,
     show,
-    waiting::{Timeout, Waiting},
+    waiting::{Timeout, WaitWithBars},
 };
 
 /// Lines are written in batches of about this size.
 const BATCH_BYTES: usize = 1 << 16;
 
 #[derive(clap::Args)]
-pub struct Results {
+pub struct ResultArgs {
     /// An id or its start, a name, a key or a scheduler's id
     id: String,
     /// Make each field of an item's input and result a column of its own, such as input.lr
@@ -30,7 +30,7 @@ pub struct Results {
 }
 
 #[derive(Serialize)]
-struct Item {
+struct ItemLine {
     id: JobId,
     index: usize,
     state: State,
@@ -40,10 +40,10 @@ struct Item {
     failure: Option<Failure>,
 }
 
-impl Results {
+impl ResultArgs {
     pub fn run(self, session: &Session) -> Result {
         let (deadline, job) = (self.timeout.start(), session.find(&self.id)?);
-        let is_over = Waiting::new(std::slice::from_ref(&job))?.finish(deadline)?;
+        let is_over = WaitWithBars::new(std::slice::from_ref(&job))?.finish(deadline)?;
         let info = job.info()?;
         let is_command = info.command.is_some();
         match &job {
@@ -62,7 +62,7 @@ impl Results {
         let all =
             if self.rank == 0 { job.result().map(|first| vec![first]) } else { job.results() };
         match all {
-            Ok(all) if self.rank >= all.len() => Err(super::no_such_rank(job.id(), all.len())),
+            Ok(all) if self.rank >= all.len() => Err(show::no_such_rank(job.id(), all.len())),
             all => Ok(all.map(|mut all| all.swap_remove(self.rank))),
         }
     }
@@ -73,9 +73,9 @@ impl Results {
         for (index, input) in array.inputs().enumerate() {
             let Some(job) = array.get(index) else { break };
             let (state, result, failure) = match in_order.as_mut().and_then(Iterator::next) {
-                Some(outcome) => settled(outcome)?,
+                Some(outcome) => split_outcome(outcome)?,
                 None => match job.state()? {
-                    state if state.is_finished() => settled(self.of_rank(&job)?)?,
+                    state if state.is_finished() => split_outcome(self.of_rank(&job)?)?,
                     state => (state, Value::Null, None),
                 },
             };
@@ -83,7 +83,7 @@ impl Results {
             missing += usize::from(state != State::Completed);
             let values =
                 self.columns([("input", input?), ("result", own_value(result, is_command))]);
-            lines += &output::to_json(&Item { id: job.id(), index, state, values, failure })?;
+            lines += &output::to_json(&ItemLine { id: job.id(), index, state, values, failure })?;
             lines.push('\n');
             if lines.len() > BATCH_BYTES {
                 output::bytes(std::mem::take(&mut lines).as_bytes())?;
@@ -111,7 +111,7 @@ impl Results {
     }
 }
 
-fn settled(outcome: sendoff::Result<Value>) -> Result<(State, Value, Option<Failure>)> {
+fn split_outcome(outcome: sendoff::Result<Value>) -> Result<(State, Value, Option<Failure>)> {
     match outcome {
         Ok(value) => Ok((State::Completed, value, None)),
         Err(error) => match error.failure().cloned() {

@@ -3,23 +3,22 @@
 use sendoff::{Handle, State};
 use signal_hook::consts::SIGPIPE;
 
-use super::submit::Work;
+use super::submit::JobArgs;
 use crate::{
     exit::{Error, Exit, Result},
+    log_printer::LogPrinter,
     output,
     session::Session,
-    show,
-    tails::Tails,
-    waiting,
+    show, waiting,
 };
 
 #[derive(clap::Args)]
-pub struct Run {
+pub struct RunArgs {
     #[command(flatten)]
-    work: Work,
+    work: JobArgs,
 }
 
-impl Run {
+impl RunArgs {
     pub fn run(self, session: &Session) -> Result {
         let job = self.work.submit(session)?;
         let (id, sendoff) = (job.id(), session.as_typed());
@@ -33,7 +32,7 @@ impl Run {
                 output::complain(&left);
             }
             match error {
-                // Success here would be taken for the command's.
+                // An exit code of 0 would be mistaken for the command's own.
                 Error::ClosedPipe => Error::Silent(Exit::signalled(SIGPIPE)),
                 other => other,
             }
@@ -43,7 +42,7 @@ impl Run {
 
 fn follow(session: &Session, job: &Handle) -> Result {
     let ranks = (0..job.info()?.ranks).collect();
-    Tails { ranks, stream: None, json: session.json }.print(job, true)?;
+    LogPrinter { ranks, stream: None, json: session.json }.print(job, true)?;
     let info = job.info()?;
     if session.json {
         output::json(&info)?;

@@ -4,25 +4,25 @@ use std::time::SystemTime;
 
 use sendoff::{Event, EventKind, Handle, Info, Memory, State, Value};
 
-use super::ls;
 use crate::{
     exit::Result,
+    listing::visit_all,
     output::{self, one_line},
     session::Session,
-    show::{self, reasons, table},
+    show, table,
 };
 
 #[derive(clap::Args)]
-pub struct Status {
+pub struct StatusArgs {
     /// An id or its start, a name, a key or a scheduler's id
     #[arg(value_name = "ID", required = true)]
     ids: Vec<String>,
 }
 
-impl Status {
+impl StatusArgs {
     pub fn run(self, session: &Session) -> Result {
         let (jobs, mut is_first) = (session.find_all(&self.ids)?, true);
-        ls::survey(session, jobs.into_iter().map(Ok), self.ids.len(), |job, info| {
+        visit_all(session, jobs.into_iter().map(Ok), self.ids.len(), Handle::info, |job, info| {
             if session.json {
                 return output::json(&info).map(|()| true);
             }
@@ -46,7 +46,7 @@ fn describe(job: &Handle, info: &Info) -> Result<()> {
     let which = if info.counts.is_some() { "first item" } else { "command" };
     text(which, info.command.as_ref().map(show::command))?;
     fact("state", Some(show::state(info.state)))?;
-    text("reason", reasons::explain(info))?;
+    text("reason", info.explain_reason())?;
     text(
         "failure",
         info.failure.as_ref().filter(|_| info.state == State::Failed).map(ToString::to_string),

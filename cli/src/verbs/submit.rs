@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use sendoff::{Executor, Handle, JobId};
+use sendoff::{Executor, Handle};
 use serde_json::json;
 
 use crate::{
@@ -15,11 +15,11 @@ use crate::{
     waiting,
 };
 
-/// So many of a sweep's commands are shown by `--dry-run`.
+/// This many of a sweep's commands are shown by `--dry-run`.
 const SAMPLES: usize = 10;
 
 #[derive(clap::Args)]
-pub struct Submit {
+pub struct SubmitArgs {
     /// Print the script that the scheduler would get, and queue nothing
     #[arg(long)]
     dry_run: bool,
@@ -27,12 +27,12 @@ pub struct Submit {
     #[arg(long, conflicts_with = "dry_run")]
     test_only: bool,
     #[command(flatten)]
-    work: Work,
+    work: JobArgs,
 }
 
 /// What `submit` and `run` queue.
 #[derive(clap::Args)]
-pub struct Work {
+pub struct JobArgs {
     /// If a job has this key, use that one and queue nothing, so that this is safe to repeat
     #[arg(long)]
     key: Option<String>,
@@ -45,7 +45,7 @@ pub struct Work {
     sweep: SweepFlags,
 }
 
-impl Work {
+impl JobArgs {
     fn prepare(&self, session: &Session) -> Result<(Executor, Option<Sweep>)> {
         let sweep = self.sweep.read(&self.command)?;
         let executor = session.executor()?;
@@ -58,20 +58,17 @@ impl Work {
         let (executor, sweep) = self.prepare(session)?;
         let (sendoff, unsure) = (session.as_typed(), "interrupted while submitting");
         waiting::on_interrupt(format!("{unsure}; `{sendoff} ls` shows whether the job is queued"))?;
-        let id: JobId = match &sweep {
-            Some(sweep) => {
-                executor.map_commands(sweep.commands().map(|(_, command)| command))?.id()
-            }
-            None => executor.command(&self.command[..])?.id(),
-        };
-        Ok(executor.find(&id.to_string())?)
+        Ok(match &sweep {
+            Some(sweep) => (&executor.map_commands(sweep.commands().map(|(_, it)| it))?).into(),
+            None => (&executor.command(&self.command[..])?).into(),
+        })
     }
 }
 
-impl Submit {
+impl SubmitArgs {
     pub fn run(self, session: &Session) -> Result {
         if self.dry_run {
-            self.rehearse(session)?;
+            self.print_dry_run(session)?;
         } else if self.test_only {
             let (executor, sweep) = self.work.prepare(session)?;
             // The scheduler is asked about one item, so what is wrong with the whole is found here.
@@ -92,7 +89,7 @@ impl Submit {
         Ok(Exit::SUCCESS)
     }
 
-    fn rehearse(&self, session: &Session) -> Result<()> {
+    fn print_dry_run(&self, session: &Session) -> Result<()> {
         let (executor, sweep) = self.work.prepare(session)?;
         let (script, len, commands): (_, _, Box<dyn Iterator<Item = Vec<OsString>>>) = match &sweep
         {

@@ -10,16 +10,17 @@ use sendoff::{Handle, Info, JobId};
 use super::ls;
 use crate::{
     exit::{Error, Exit, Result},
+    listing::{PAGE, visit_all},
     output,
     session::Session,
     show,
-    waiting::{self, Timeout, Waiting},
+    waiting::{self, Timeout, WaitWithBars},
 };
 
 const PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
-pub struct Watch {
+pub struct WatchArgs {
     /// An id or its start, a name, a key or a scheduler's id [default: every unfinished job]
     #[arg(value_name = "ID")]
     ids: Vec<String>,
@@ -28,13 +29,13 @@ pub struct Watch {
 }
 
 /// Prints a line for a job whenever that would differ from its last.
-struct Changes {
+struct ChangePrinter {
     json: bool,
     last: HashMap<JobId, String>,
 }
 
-impl Changes {
-    fn tell(&mut self, info: &Info) -> Result<()> {
+impl ChangePrinter {
+    fn print(&mut self, info: &Info) -> Result<()> {
         let [id, title, state, .., note] = ls::row(info);
         let line = format!("{id}  {title}  {state}  {note}");
         match self.last.insert(info.id, line.clone()) {
@@ -45,20 +46,20 @@ impl Changes {
     }
 }
 
-impl Watch {
+impl WatchArgs {
     pub fn run(self, session: &Session) -> Result {
         let (deadline, executor) = (self.timeout.start(), session.executor()?);
         let (mut jobs, mut known) = (session.find_all(&self.ids)?, HashSet::new());
         let is_of_folder = self.ids.is_empty();
         if is_of_folder {
-            let surveyed = ls::survey(session, executor.jobs(), usize::MAX, |job, info| {
+            let listed = visit_all(session, executor.jobs(), PAGE, Handle::info, |job, info| {
                 known.insert(info.id);
                 jobs.extend((!info.state.is_finished()).then(|| job.clone()));
                 Ok(true)
             })?;
             // What could not be read may well be running.
-            if jobs.is_empty() && surveyed != Exit::SUCCESS {
-                return Ok(surveyed);
+            if jobs.is_empty() && listed != Exit::SUCCESS {
+                return Ok(listed);
             }
             jobs.reverse();
         }
@@ -66,35 +67,35 @@ impl Watch {
             log::info!("no job in {} is waiting or running", executor.folder().display());
         }
         waiting::on_interrupt("stopped watching; the jobs go on".into())?;
-        let mut waiting = Waiting::new(&jobs)?;
+        let mut waiting = WaitWithBars::new(&jobs)?;
         let has_bars =
             !output::BARS.is_hidden() && console::Term::stdout().is_term() && !session.json;
         let (mut changes, mut exit) =
-            (Changes { json: session.json, last: HashMap::new() }, Exit::SUCCESS);
+            (ChangePrinter { json: session.json, last: HashMap::new() }, Exit::SUCCESS);
         let mut pause = Duration::ZERO;
         loop {
-            let next_look = Instant::now() + pause.min(deadline.left());
+            let next_round = Instant::now() + pause.min(deadline.left());
             while let Some((job, state)) =
-                waiting.next(next_look.saturating_duration_since(Instant::now()))?
+                waiting.next(next_round.saturating_duration_since(Instant::now()))?
             {
                 exit = exit.max(Exit::of_state(state));
-                changes.tell(&job.info()?)?;
+                changes.print(&job.info()?)?;
             }
             let began = Instant::now();
             if is_of_folder {
                 let new: Vec<Handle> =
                     executor.jobs().flatten().take_while(|job| known.insert(job.id())).collect();
-                new.iter().rev().try_for_each(|job| waiting.add(job))?;
+                new.iter().rev().for_each(|job| waiting.add(job));
             }
-            let unfinished = waiting.unfinished();
+            let unfinished = waiting.unfinished().len();
             if !has_bars {
-                unfinished.iter().try_for_each(|job| changes.tell(&job.info()?))?;
+                waiting.unfinished().try_for_each(|job| changes.print(&job.info()?))?;
             }
-            if unfinished.is_empty() {
+            if unfinished == 0 {
                 return Ok(exit);
             }
             if deadline.left().is_zero() {
-                let left = show::counted(unfinished.len(), "job");
+                let left = show::counted(unfinished, "job");
                 return Err(Error::new(
                     Exit::TIMEOUT,
                     format!("the timeout has passed, with {left} unfinished"),

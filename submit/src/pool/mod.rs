@@ -14,7 +14,7 @@ use sendoff_runner::task::Closure;
 use sendoff_store::{codec, error, sealed::Label};
 use serde::Serialize;
 
-use crate::{Codec, ErrorKind, Executor, MapTask, Result, Task, ssh::Relay};
+use crate::{Codec, ErrorKind, Executor, MapTask, Result, Task, ssh::relay::Relay};
 
 pub use call::{Call, CallFuture, Calls};
 pub use config::{PoolConfig, WorkerProfile};
@@ -67,9 +67,9 @@ impl Pool {
     pub fn new(executor: &Executor, config: PoolConfig) -> Result<Self> {
         let config = config.resolve(executor)?;
         let profiles = config.profiles.clone();
-        let client = Arc::new(match executor.site() {
-            Some(site) => HubClient::connect(|emit| {
-                Relay::start(site, config, emit).map(|relay| move |request| relay.send(&request))
+        let client = Arc::new(match executor.target().agent {
+            Some(agent) => HubClient::connect(|emit| {
+                Relay::start(agent, config, emit).map(|relay| move |request| relay.send(&request))
             }),
             None => HubClient::connect(|emit| {
                 Hub::start(config, emit).map(|hub| move |request| hub.send(request))

@@ -3,28 +3,32 @@
 use std::{
     io::{self, BufRead, Write},
     os::unix::process::CommandExt,
-    path::Path,
+    path::{Path, PathBuf},
     process::{Child, Command, Stdio},
 };
 
 use sendoff_backend::Program;
 use sendoff_job::build;
-use sendoff_store::{Folder, error};
+use sendoff_store::{
+    Error,
+    ErrorKind::{Invalid, Unreachable},
+    Folder, Result,
+    error::{self, Doing},
+};
 
-use super::agent::{GREETING, ROLE};
-use crate::{Error, ErrorKind, Result};
+use super::wire::{AGENT_ROLE, GREETING};
 
 /// Replaces `ssh` with other words, as `GIT_SSH_COMMAND` does for git.
 const SSH_VARIABLE: &str = "SENDOFF_SSH";
 
-/// What the user's shell is given. It has only quoting that sh, csh and fish read alike.
+/// The command that ssh gives to the user's shell. It has only quoting that sh, csh and fish read alike.
 ///
 /// A login shell has the PATH and the modules that the user has at a prompt. Its start-up files get
 /// no standard input, which is for the script that follows.
 const SHELL: &str = r#"sh -c 'SENDOFF_PATH=$PATH; export SENDOFF_PATH; exec bash -lc "echo; echo sendoff-shell; exec bash -s <&3 3<&-" 3<&0 </dev/null'"#;
 
-/// How much a banner and start-up files may print.
-const MAX_CHATTER: u64 = 16 << 20;
+/// A banner and the start-up files may print this much.
+const MAX_BANNER_BYTES: u64 = 16 << 20;
 
 pub(super) fn spawn_ssh(login: &str) -> Result<Child> {
     let chosen = std::env::var(SSH_VARIABLE).ok().filter(|words| !words.trim().is_empty());
@@ -41,14 +45,10 @@ pub(super) fn spawn_ssh(login: &str) -> Result<Child> {
     }
     // In a group of its own, it outlasts a Ctrl-C that this program handles.
     ssh.args(["--", login, SHELL]).process_group(0);
-    ssh.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().map_err(
-        |cause| {
-            error::new(
-                ErrorKind::Unreachable,
-                format!("cannot run {program}: {cause}; install an OpenSSH client"),
-            )
-        },
-    )
+    ssh.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    ssh.spawn().map_err(|cause| {
+        error::new(Unreachable, format!("cannot run {program}: {cause}; install an OpenSSH client"))
+    })
 }
 
 /// The names that `uname -m` has for this build's architecture, as a shell pattern.
@@ -61,19 +61,23 @@ fn architecture() -> &'static str {
     }
 }
 
-/// One compound command, so that the shell has read all of it before the program's bytes follow.
+/// The script that uploads the program if need be, and starts it as the agent.
+///
+/// It is one compound command, so that the shell has read all of it before the program's bytes follow.
 fn script(program: &Program, folder: &Path, length: u64) -> Result<String> {
     let quote = |word: &str| {
         shlex::try_quote(word).map(String::from).map_err(|why| error::invalid(why.to_string()))
     };
     let words: Vec<String> =
-        program.argv(&[ROLE])[1..].iter().map(|word| quote(word)).collect::<Result<_>>()?;
+        program.argv(&[AGENT_ROLE])[1..].iter().map(|word| quote(word)).collect::<Result<_>>()?;
     let variables: Vec<String> = program
         .env
         .iter()
         .map(|(name, value)| Ok(format!("{name}={} ", quote(value)?)))
         .collect::<Result<_>>()?;
-    let dir = quote(&Path::new(".").join(folder).join("bin").to_string_lossy())?;
+    // The program's path is that in a folder at the root, and only the agent knows the real one.
+    let snapshots: PathBuf = program.path.parent().into_iter().flatten().skip(1).collect();
+    let dir = quote(&Path::new(".").join(folder).join(snapshots).to_string_lossy())?;
     let name = program.path.file_name().unwrap_or_default().to_string_lossy();
     let (architecture, variables, words) = (architecture(), variables.concat(), words.join(" "));
     Ok(format!(
@@ -92,41 +96,25 @@ fi
     ))
 }
 
-/// Why the other end did not become an agent.
-pub(super) enum Setback {
-    /// ssh's standard error may say why.
-    Closed,
-    Final(Error),
-}
-
-impl From<io::Error> for Setback {
-    fn from(_: io::Error) -> Self {
-        Self::Closed
-    }
-}
-
-impl From<Error> for Setback {
-    fn from(error: Error) -> Self {
-        Self::Final(error)
-    }
-}
-
-/// Uploads this build unless `folder` has it, starts it, and returns once it has greeted.
+/// Uploads this build unless `folder` has it, and starts it.
+///
+/// It returns `true` once the agent has greeted, and `false` if the connection closed before that.
 pub(super) fn start_agent(
     login: &str,
     folder: &Path,
     mut to: impl Write,
     from: impl BufRead,
-) -> Result<(), Setback> {
+) -> Result<bool> {
     let program = build::program(&Folder::new(Path::new("/"))?)?;
     let mut bytes = build::open()?;
-    let script = script(&program, folder, bytes.metadata()?.len())?;
-    for line in from.take(MAX_CHATTER).split(b'\n') {
-        match String::from_utf8_lossy(&line?).trim_end().split(' ').collect::<Vec<_>>().as_slice() {
-            ["sendoff-shell"] => to.write_all(script.as_bytes())?,
+    let script = script(&program, folder, bytes.metadata().doing("read", &program.path)?.len())?;
+    for line in from.take(MAX_BANNER_BYTES).split(b'\n').map_while(io::Result::ok) {
+        let line = String::from_utf8_lossy(&line);
+        let sent = match line.trim_end().split(' ').collect::<Vec<_>>().as_slice() {
+            ["sendoff-shell"] => to.write_all(script.as_bytes()),
             ["sendoff-upload"] => {
                 sendoff_store::info!("uploading this build to {login}");
-                io::copy(&mut bytes, &mut to)?;
+                io::copy(&mut bytes, &mut to).map(drop)
             }
             ["sendoff-architecture", theirs] => {
                 let (ours, target) = (std::env::consts::ARCH, theirs.replace("ppc64", "powerpc64"));
@@ -134,46 +122,41 @@ pub(super) fn start_agent(
                     "this program is built for {ours}, and {login} is {theirs}; a job runs the very program that \
                      submits it, so build it with `--target {target}-unknown-linux-musl` and run that on an \
                      {theirs} machine or under qemu-user"
-                ))
-                .into());
+                )));
             }
-            [GREETING] => return Ok(()),
-            _ => {}
+            [GREETING] => return Ok(true),
+            _ => Ok(()),
+        };
+        if sent.is_err() {
+            break;
         }
     }
-    Err(Setback::Closed)
+    Ok(false)
 }
 
 /// The error for a connection that closed, and whether trying again could help.
-pub(super) fn explain(login: &str, said: &str) -> (Error, bool) {
-    let has = |words: &[&str]| words.iter().any(|word| said.contains(word));
+pub(super) fn explain(login: &str, stderr: &str) -> (Error, bool) {
+    let has = |words: &[&str]| words.iter().any(|word| stderr.contains(word));
     let rebuild = format!(
         "build it with `cargo build --target {}-unknown-linux-musl`, which needs no library there, or on the cluster",
         std::env::consts::ARCH
     );
-    let (kind, what, may_pass) = if has(&["GLIBC_"]) {
-        (
-            ErrorKind::Invalid,
-            format!("{login} has an older glibc than this program needs; {rebuild}"),
-            false,
-        )
+    let (kind, what, may_retry) = if has(&["GLIBC_"]) {
+        (Invalid, format!("{login} has an older glibc than this program needs; {rebuild}"), false)
     } else if has(&["error while loading shared libraries", "cannot execute", "Exec format error"])
     {
-        (ErrorKind::Invalid, format!("{login} cannot run this program; {rebuild}"), false)
+        (Invalid, format!("{login} cannot run this program; {rebuild}"), false)
     } else if has(&["Host key verification failed"]) {
-        (
-            ErrorKind::Unreachable,
-            format!("ssh does not trust {login}; run `ssh {login}` once, and check its key"),
-            false,
-        )
+        let cure = format!("run `ssh {login}` once, and check its key");
+        (Unreachable, format!("ssh does not trust {login}; {cure}"), false)
     } else if has(&["Permission denied (", "Too many authentication failures"]) {
         // Trying again could lock the account.
         let cure = "it cannot ask for a password or a code, so load a key, or open a ControlMaster connection first";
-        (ErrorKind::Unreachable, format!("ssh cannot log in to {login}; {cure}"), false)
+        (Unreachable, format!("ssh cannot log in to {login}; {cure}"), false)
     } else {
-        (ErrorKind::Unreachable, format!("cannot start sendoff on {login}"), true)
+        (Unreachable, format!("cannot start sendoff on {login}"), true)
     };
-    (error::new(kind, format!("{what}\n{said}").trim_end()), may_pass)
+    (error::new(kind, format!("{what}\n{stderr}").trim_end()), may_retry)
 }
 
 #[cfg(test)]

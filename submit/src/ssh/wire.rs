@@ -1,52 +1,58 @@
-//! What travels over the connection: frames of a number, a length and MessagePack.
+//! What travels over the connection. Each frame holds MessagePack and then a request's number.
 
 use std::{
     io::{self, Read, Write},
-    ops::Range,
     path::PathBuf,
 };
 
-use sendoff_store::{Codec, codec, error};
+use sendoff_store::{
+    Codec, Error, ErrorKind, Result, codec,
+    error::{self, SentError},
+    frames,
+};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_bytes::ByteBuf;
 
-use super::site::{Errand, Place};
-use crate::{Error, ErrorKind, JobId, Result, link::Call};
-
-pub(crate) use sendoff_store::error::SentError;
-
+/// The role in which this program is started on the login node.
+pub(crate) const AGENT_ROLE: &str = "agent";
+/// The last line that the agent prints before its first frame.
+pub(crate) const GREETING: &str = "sendoff-agent";
 /// The number of a frame that only shows that the agent is alive.
-pub(super) const HEARTBEAT: u64 = 0;
+pub(crate) const HEARTBEAT: u64 = 0;
+/// No message is this long, so a longer frame means that something else has written into the stream.
+const MAX_FRAME_BYTES: u64 = 2 * codec::MAX_VALUE_BYTES;
 
-/// A job, by its folder as the user gave it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct Address {
-    pub folder: PathBuf,
-    pub id: JobId,
+/// What to do with a request that is sent again, because the connection dropped before its reply.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Repeat {
+    /// Run it again, since that does no harm.
+    Rerun,
+    /// Give the first agent's reply. If that agent died first, run it again to complete it.
+    Complete,
+    /// Give the first agent's reply. If that agent died first, fail, since it may have taken effect.
+    Refuse,
 }
+
+/// The folder and the name under which the reply to a request is kept.
+pub(crate) type RequestToken = (PathBuf, String);
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Request {
-    Errand(Box<Place>, Errand),
-    Call(Address, Call),
-    Outcomes(Address, Range<u64>, u32),
-    /// Everything that is waited for. The answer has each span's first unfinished item.
-    Poll(Vec<(Address, Vec<Range<u64>>)>),
-    /// Does the request once, however often it is sent under this token.
-    Once {
-        folder: PathBuf,
-        token: String,
-        request: Box<Request>,
+pub(crate) enum AgentRequest {
+    Run {
+        operation: String,
+        arguments: ByteBuf,
+        /// It is `None` for an operation that may simply be run again.
+        once: Option<(RequestToken, Repeat)>,
+        /// The numbers of the leases that the client has dropped since its last request.
+        released: Vec<u64>,
     },
-    /// The answer to that token has arrived.
-    Forget {
-        folder: PathBuf,
-        token: String,
-    },
+    /// The reply that is kept under this token has arrived.
+    Forget(RequestToken),
 }
 
-pub(super) type Reply = Result<serde_bytes::ByteBuf, SentError>;
+pub(crate) type AgentReply = Result<ByteBuf, SentError>;
 
-fn garbled(why: String) -> Error {
+pub(crate) fn garbled(why: String) -> Error {
     error::new(ErrorKind::Data, format!("a message to or from the login node is garbled: {why}"))
 }
 
@@ -55,49 +61,48 @@ pub(crate) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
     codec::encode(Codec::MessagePack, value, &mut bytes).map_err(garbled).map(|()| bytes)
 }
 
-pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     codec::decode(Codec::MessagePack, bytes).map_err(garbled)
 }
 
-pub(super) fn write_frame(mut to: impl Write, number: u64, body: &[u8]) -> io::Result<()> {
-    to.write_all([number.to_le_bytes(), (body.len() as u64).to_le_bytes()].as_flattened())?;
-    to.write_all(body)
+pub(crate) fn write_frame(to: impl Write, number: u64, body: &[u8]) -> io::Result<()> {
+    frames::write_bytes(to, MAX_FRAME_BYTES, &[body, &number.to_le_bytes()])
 }
 
-pub(super) fn read_frame(mut from: impl Read) -> io::Result<(u64, Vec<u8>)> {
-    let mut head = [[0; 8]; 2];
-    from.read_exact(head.as_flattened_mut())?;
-    let ([number, length], mut body) = (head.map(u64::from_le_bytes), Vec::new());
-    // A value has a limit, so a longer frame is a stream that something else has written into.
-    if length > 2 * codec::MAX_VALUE_BYTES {
-        return Err(io::ErrorKind::InvalidData.into());
-    }
-    match from.take(length).read_to_end(&mut body)? as u64 == length {
-        true => Ok((number, body)),
-        false => Err(io::ErrorKind::UnexpectedEof.into()),
-    }
+pub(crate) fn read_frame(from: impl Read) -> io::Result<(u64, Vec<u8>)> {
+    let mut frame = frames::read_bytes(from, MAX_FRAME_BYTES)?;
+    let (body, number) = frame.split_last_chunk().ok_or(io::ErrorKind::InvalidData)?;
+    let number = u64::from_le_bytes(*number);
+    frame.truncate(body.len());
+    Ok((number, frame))
 }
 
 #[cfg(test)]
 mod tests {
-    use sendoff_backend::Settings;
+    use sendoff_backend::{Options, Settings};
     use sendoff_testing::fuzz_bytes;
 
     use super::*;
-    use crate::Options;
 
     /// A decoder may reserve 1 MiB for each list or string whose length it is told.
     const ALLOWANCE: u64 = 8 << 20;
 
+    fn arguments() -> Vec<u8> {
+        encode(&Settings::from(Options::new().name("a").component(Options::new().cpus(2)))).unwrap()
+    }
+
     fn requests() -> Vec<Vec<u8>> {
-        let address = || Address { folder: "logs".into(), id: sendoff_store::id::generate() };
-        let settings = Settings::from(Options::new().name("a").component(Options::new().cpus(2)));
-        let place = Place { folder: "logs".into(), backend: None, settings };
-        let request = Request::Errand(place.into(), Errand::Find("name".into())).into();
+        let token = || ("a folder of jobs".into(), "token".into());
+        let run = |once, released| AgentRequest::Run {
+            operation: "find".into(),
+            arguments: arguments().into(),
+            once,
+            released,
+        };
         let requests = [
-            Request::Once { folder: "logs".into(), token: "token".into(), request },
-            Request::Outcomes(address(), 0..9, 0),
-            Request::Poll(vec![(address(), vec![0..1, 5..u64::MAX])]),
+            run(Some((token(), Repeat::Refuse)), Vec::new()),
+            run(None, vec![1, u64::MAX]),
+            AgentRequest::Forget(token()),
         ];
         requests.iter().map(|request| encode(request).unwrap()).collect()
     }
@@ -119,23 +124,26 @@ mod tests {
 
     #[test]
     fn fuzz_the_requests_and_replies() {
-        let failed =
-            error::failed(crate::Failure::Task { chain: vec!["why".into()] }, "it failed".into());
-        let replies: [Reply; 2] = [Ok(vec![1, 2, 3].into()), Err(failed.into())];
-        let samples = [requests(), replies.map(|reply| encode(&reply).unwrap()).into()].concat();
-        fuzz_bytes(&samples, ALLOWANCE, |body| {
-            let errors = [decode::<Request>(body).err(), decode::<Reply>(body).err()];
+        let failure = sendoff_store::Failure::Task { chain: vec!["why".into()] };
+        let failed = error::failed(failure, "it failed".into());
+        let replies: [AgentReply; 2] = [Ok(vec![1, 2, 3].into()), Err(failed.into())];
+        let replies = replies.map(|reply| encode(&reply).unwrap());
+        fuzz_bytes(&[requests(), replies.into(), vec![arguments()]].concat(), ALLOWANCE, |body| {
+            let errors = [
+                decode::<AgentRequest>(body).err(),
+                decode::<AgentReply>(body).err(),
+                decode::<Settings>(body).err(),
+            ];
             assert!(errors.iter().flatten().all(|error| error.kind() == ErrorKind::Data));
         });
     }
 
     #[test]
     fn a_request_that_nests_without_end_is_garbled() {
-        let once = &requests()[0];
-        let inner = once.windows(7).position(|key| key == b"request").unwrap() + 7;
-        let nested = [&once[..inner].repeat(100_000), &once[inner..]].concat();
+        let nested = |depth| [b"\x81\xaacomponents\x91".repeat(depth), vec![0x80]].concat();
+        assert!(decode::<Settings>(&nested(1)).is_ok());
         assert_eq!(
-            decode::<Request>(&nested).err().map(|error| error.kind()),
+            decode::<Settings>(&nested(100_000)).err().map(|error| error.kind()),
             Some(ErrorKind::Data)
         );
     }

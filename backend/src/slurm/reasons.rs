@@ -1,8 +1,6 @@
-//! Why a job is not running, in plain words.
+//! Slurm's reasons for a job's waiting, in plain words. The other back ends give the same reasons.
 
-use sendoff::{Info, State};
-
-/// The start of a scheduler's reason, in lower case and with only its letters, and what it means.
+/// The start of a reason, in lower case and with only its letters, and what it means.
 const MEANINGS: &[(&str, &str)] = &[
     ("resources", "waiting for CPUs, memory or GPUs to come free"),
     ("priority", "jobs of higher priority are ahead of it"),
@@ -41,19 +39,10 @@ const MEANINGS: &[(&str, &str)] = &[
     ("cleaning", "its last attempt is being cleaned up"),
 ];
 
-/// `None` unless the job is pending, held or suspended.
-pub fn explain(info: &Info) -> Option<String> {
-    let otherwise = match info.state {
-        State::Pending => "waiting in the queue",
-        State::Held => "held; `sendoff release` lets it start",
-        State::Suspended => "paused by the scheduler",
-        _ => return None,
-    };
-    Some(info.reason.as_deref().and_then(translate).unwrap_or_else(|| otherwise.into()))
-}
-
-/// The scheduler's own word stays, since that is what a site's help desk knows.
-fn translate(reason: &str) -> Option<String> {
+/// Explains a reason, and keeps Slurm's own word, since that is what a site's help desk knows.
+///
+/// An unknown reason is passed on as it is, and one that says nothing gives `None`.
+pub fn explain_reason(reason: &str) -> Option<String> {
     let letters: String = reason.to_lowercase().chars().filter(char::is_ascii_alphabetic).collect();
     match MEANINGS.iter().find(|(start, _)| letters.starts_with(start)) {
         Some((_, meaning)) => Some(format!("{meaning} ({reason})")),
@@ -73,10 +62,10 @@ mod tests {
             ("launch failed requeued held", "held because a node failed"),
             ("NeverSeenBefore", "NeverSeenBefore"),
         ] {
-            let words = translate(reason).unwrap();
+            let words = explain_reason(reason).unwrap();
             assert!(words.starts_with(start) && words.contains(reason), "{words}");
         }
-        assert_eq!(translate("None"), None);
+        assert_eq!(explain_reason("None"), None);
     }
 
     #[test]

@@ -1,18 +1,14 @@
 //! States, times and sizes, as people read them.
 
-pub mod bars;
-pub mod reasons;
-pub mod table;
-
 use std::time::{Duration, SystemTime};
 
 use console::style;
 use jiff::{Timestamp, tz::TimeZone};
-use sendoff::{Counts, Info, State};
+use sendoff::{Counts, Info, JobId, State};
 
-use crate::output::one_line;
+use crate::{exit::Error, output::one_line};
 
-/// In colour, if standard output takes that.
+/// A state, in colour if standard output takes that.
 pub fn state(state: State) -> String {
     let word = style(state);
     let word = match state {
@@ -25,11 +21,21 @@ pub fn state(state: State) -> String {
     word.to_string()
 }
 
+/// Reads a value of one of the SDK's enums by its name in JSON.
+pub fn by_name<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, String> {
+    let value = serde_json::from_value(text.trim().to_lowercase().into());
+    value.map_err(|why| why.to_string().replace("unknown variant", "there is no"))
+}
+
+pub fn no_such_rank(job: JobId, ranks: usize) -> Error {
+    Error::usage(format!("job {job} has {}, counted from 0", counted(ranks, "rank")))
+}
+
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// In the two largest units, in a form that `--time` reads.
+/// A length of time in its two largest units, in a form that `--time` reads.
 pub fn span(span: Duration) -> String {
     let (all, minute, hour, day) = (span.as_secs(), 60, 3600, 86_400);
     match all {
@@ -41,7 +47,7 @@ pub fn span(span: Duration) -> String {
     }
 }
 
-/// In binary units, as `--mem` reads them.
+/// A size in binary units, as `--mem` reads them.
 pub fn size(bytes: u64) -> String {
     match bytes as f64 / f64::from(1 << 20) {
         mib @ ..1024.0 => format!("{:.0}M", mib.ceil()),
@@ -49,13 +55,13 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
-/// In this machine's time zone.
+/// A time in this machine's time zone.
 pub fn time(time: SystemTime) -> String {
     let local = Timestamp::try_from(time).map(|time| time.to_zoned(TimeZone::system()));
     local.map(|time| time.strftime("%F %T").to_string()).unwrap_or_default()
 }
 
-/// From the first start to the end, or to now.
+/// The time from the first start to the end, or to now.
 pub fn elapsed(info: &Info) -> Option<Duration> {
     Some(
         info.ended
@@ -65,7 +71,7 @@ pub fn elapsed(info: &Info) -> Option<Duration> {
     )
 }
 
-/// Such as "3 completed, 1 failed, 2 running".
+/// Counts as words, such as "3 completed, 1 failed, 2 running".
 pub fn counts(counts: &Counts) -> String {
     let Counts { completed, failed, cancelled, running, suspended, pending, held, .. } = *counts;
     let names = ["completed", "failed", "cancelled", "running", "suspended", "pending", "held"];
@@ -95,7 +101,7 @@ pub fn title(info: &Info) -> String {
 
 /// The one thing worth knowing beside a job's state.
 pub fn note(info: &Info) -> String {
-    let why = reasons::explain(info);
+    let why = info.explain_reason();
     one_line(&match (&info.counts, &info.failure, info.progress) {
         (Some(all), ..) if all.running > 0 => counts(all),
         (Some(all), ..) => why.into_iter().fold(counts(all), |all, why| format!("{all}: {why}")),

@@ -2,23 +2,18 @@
 
 use std::fmt;
 
-use sendoff_job::StoredJob;
-use sendoff_store::error;
+use sendoff_job::lookup;
+use sendoff_store::{JobId, Result, error};
 
 use crate::{
-    Array, Executor, Handle, Job, JobId, Result, handle,
-    link::Link,
-    ssh::{Errand, Site},
+    array::Array,
+    executor::Executor,
+    handle::Handle,
+    job::Job,
+    job_ref::{self, JobRef},
 };
 
 impl Executor {
-    fn open(&self, id: JobId) -> Result<Link> {
-        self.site().map_or_else(
-            || StoredJob::open(&self.folder, id).map(std::sync::Arc::new).map(Link::Here),
-            |site| site.open(id),
-        )
-    }
-
     /// The handle of a job or an item in this folder, by its [`JobId`] or that id's text.
     ///
     /// Any build of any program can attach, whichever back end the job is on. Whether the result
@@ -38,10 +33,10 @@ impl Executor {
     /// If the folder has no such job, or the id is that of a whole array.
     pub fn attach<R>(&self, id: impl fmt::Display) -> Result<Job<R>> {
         let id: JobId = id.to_string().parse()?;
-        let link = self.open(id)?;
+        let job = self.target().open(id)?;
         match id.index() {
-            Some(index) => Ok(Job::new(link, index)),
-            None => Job::whole(link),
+            Some(index) => Ok(Job::new(job, index)),
+            None => Job::whole(job),
         }
     }
 
@@ -63,21 +58,22 @@ impl Executor {
     /// If the folder has no such job, or the id is that of an item.
     pub fn attach_array<R>(&self, id: impl fmt::Display) -> Result<Array<R>> {
         let id: JobId = id.to_string().parse()?;
-        // Or a cancel that was meant for the item would reach all the others.
+        // If this were allowed, a cancel that was meant for the item would reach all the others.
         if id.index().is_some() {
             return Err(error::invalid(format!(
                 "{id} is an item; use attach, or name the whole array, {}",
                 id.whole()
             )));
         }
-        self.open(id).map(Array::new)
+        self.target().open(id).map(Array::new)
     }
 
     /// The folder's jobs and arrays, newest first. They are read as the iterator advances.
     pub fn jobs(&self) -> impl Iterator<Item = Result<Handle>> + use<> {
-        let here =
-            self.settings.login.is_none().then(|| handle::newest_first(self.folder.clone(), ""));
-        here.into_iter().flatten().chain(self.site().into_iter().flat_map(Site::jobs))
+        let target = self.target();
+        let local = target.agent.is_none().then(|| lookup::newest_first(self.folder.clone(), ""));
+        let local = local.into_iter().flatten().map(|job| Ok(JobRef::Local(job?.into())));
+        local.chain(target.remote_jobs()).map(|job| Ok(Handle::new(job?, None)))
     }
 
     /// The job that `text` stands for: its id, its key, the start of its id, its name (the newest
@@ -96,7 +92,7 @@ impl Executor {
         if text.is_empty() {
             return Err(error::invalid("the job's id is empty; give its id, key or name"));
         }
-        self.site().map_or_else(|| handle::find(&self.folder, text), |site| site.find(text))
+        self.target().find(text).map(|(job, item)| Handle::new(job, item))
     }
 
     /// Asks each scheduler once about all of `jobs`, which are this executor's,
@@ -109,14 +105,6 @@ impl Executor {
     ///
     /// If a scheduler did not answer. Its jobs keep their last known states.
     pub fn refresh(&self, jobs: &[Handle]) -> Result<()> {
-        let (mut here, mut there) = (Vec::new(), Vec::new());
-        for (link, item) in jobs.iter().map(Handle::target) {
-            match link {
-                Link::Here(core) => here.push((core.clone(), item)),
-                Link::There(job) => there.push((job.spec.id, item)),
-            }
-        }
-        let site = self.site().filter(|_| !there.is_empty());
-        StoredJob::refresh(&here).and(site.map_or(Ok(()), |site| site.ask(Errand::Refresh(there))))
+        job_ref::refresh(jobs.iter().map(Handle::target))
     }
 }

@@ -3,6 +3,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use serde_json::json;
 
 use super::*;
+use crate::timeline::svg::draw;
 
 fn id() -> JobId {
     "dcq3xk7m2a".parse().unwrap()
@@ -19,13 +20,13 @@ fn event(job: JobId, (seconds, kind, state): (u64, &str, &str)) -> Event {
     serde_json::from_value(fields).unwrap()
 }
 
-fn outline(lane: &Lane) -> Vec<(Phase, u64, u64)> {
+fn outline(lane: &Lane) -> Vec<(Activity, u64, u64)> {
     let seconds = |time: SystemTime| time.duration_since(at(0)).unwrap().as_secs();
     lane.spans.iter().map(|span| (span.phase, seconds(span.from), seconds(span.to))).collect()
 }
 
 #[test]
-fn a_life_becomes_spans_even_if_a_clock_is_behind() {
+fn events_become_spans_even_if_a_clock_is_behind() {
     let story = [
         (0, "queue", "held"),
         (5, "release", "pending"),
@@ -39,8 +40,8 @@ fn a_life_becomes_spans_even_if_a_clock_is_behind() {
         (50, "requeue", "pending"),
         (60, "start", "running"),
     ];
-    let lanes = lanes(id(), "", Shape::Single, &story.map(|it| event(id(), it)), at(70));
-    use Phase::*;
+    let lanes = lanes(id(), "", LaneKind::Single, &story.map(|it| event(id(), it)), at(70));
+    use Activity::*;
     let expected = [
         (Held, 0, 5),
         (Queued, 5, 5),
@@ -64,9 +65,9 @@ fn a_worker_that_has_not_started_has_a_lane() {
     let mut start = event(id(), (4, "start", "running"));
     start.worker = Some(1);
     let events = [event(id(), (0, "queue", "pending")), start];
-    let lanes = lanes(id(), "", Shape::Workers(2), &events, at(9));
-    assert_eq!(outline(&lanes[0]), [(Phase::Queued, 0, 9)]);
-    assert_eq!(outline(&lanes[1]), [(Phase::Queued, 0, 4), (Phase::Running, 4, 9)]);
+    let lanes = lanes(id(), "", LaneKind::Workers(2), &events, at(9));
+    assert_eq!(outline(&lanes[0]), [(Activity::Queued, 0, 9)]);
+    assert_eq!(outline(&lanes[1]), [(Activity::Queued, 0, 4), (Activity::Running, 4, 9)]);
     assert_eq!(lanes[1].label, "dcq3xk7m2a worker 1");
 }
 
@@ -75,7 +76,7 @@ fn a_name_stays_text_and_nothing_is_still_a_picture() {
     let name = "</text>&\x1b\u{ffff}";
     let svg = draw(
         name,
-        &lanes(id(), name, Shape::Single, &[event(id(), (0, "queue", "pending"))], at(0)),
+        &lanes(id(), name, LaneKind::Single, &[event(id(), (0, "queue", "pending"))], at(0)),
     );
     assert!(svg.contains(">&lt;/text&gt;&amp;\\u{1b}\u{fffd}<") && !svg.contains("NaN"), "{svg}");
     assert!(draw("", &[]).ends_with("</svg>\n"));
@@ -96,7 +97,7 @@ fn ten_thousand_items_make_a_small_picture_that_shows_one_failure() {
         story.push((end, "finish", if item == 7777 { "failed" } else { "completed" }));
         events.extend(story.into_iter().map(|it| event(id().item(item), it)));
     }
-    let svg = draw("sweep", &lanes(id(), "", Shape::Items(10_000), &events, at(99_999)));
+    let svg = draw("sweep", &lanes(id(), "", LaneKind::Items(10_000), &events, at(99_999)));
     assert!(svg.len() < 50_000, "{}", svg.len());
     // One is the legend's.
     assert_eq!(svg.matches("l6 6m0-6l-6 6").count(), 2);

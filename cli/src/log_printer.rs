@@ -1,4 +1,4 @@
-//! Printing the logs of a job or an array, from where the last look left off.
+//! Printing the logs of a job or an array, and following them as they grow.
 
 use std::{
     collections::HashMap,
@@ -9,46 +9,46 @@ use std::{
 use sendoff::{Handle, Job, JobId, Stream, Value};
 use serde::Serialize;
 
-use crate::{exit::Result, output, verbs::ls};
+use crate::{exit::Result, listing, output};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 /// A line is printed in parts beyond this, so that a log without newlines does not fill memory.
 const MAX_LINE_BYTES: usize = 1 << 20;
 
 /// Which logs to print, and how.
-pub struct Tails {
+pub struct LogPrinter {
     pub ranks: Vec<u32>,
-    /// With `None`, each stream goes to ours of the same name.
+    /// With `None`, the job's stdout goes to this program's stdout, and its stderr to stderr.
     pub stream: Option<Stream>,
     pub json: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize)]
-struct Source {
+struct LogId {
     job: JobId,
     rank: u32,
     stream: Stream,
 }
 
 #[derive(Default)]
-struct Place {
+struct LogPosition {
     offset: u64,
     /// The start of a line whose end has not been written.
-    begun: Vec<u8>,
+    partial_line: Vec<u8>,
 }
 
 #[derive(Serialize)]
-struct Line<'a> {
+struct LogLine<'a> {
     #[serde(flatten)]
-    source: Source,
+    source: LogId,
     line: &'a str,
 }
 
-impl Tails {
+impl LogPrinter {
     /// Prints what has been written, and with `follow` all the rest until the job has finished.
     pub fn print(&self, whole: &Handle, follow: bool) -> Result<()> {
-        let (mut places, mut pause) = (HashMap::new(), Duration::ZERO);
-        let mut items: Box<dyn Iterator<Item = Handle>> = ls::items(whole);
+        let (mut positions, mut pause) = (HashMap::new(), Duration::ZERO);
+        let mut items: Box<dyn Iterator<Item = Handle>> = listing::items(whole);
         let is_array = matches!(whole, Handle::Array(_));
         loop {
             // The end is seen before the logs are read, so that their last lines are not missed.
@@ -58,9 +58,16 @@ impl Tails {
                 let Handle::Job(job) = &item else { continue };
                 let is_last = is_over || is_array && job.state()?.is_finished();
                 for source in self.sources(job.id()) {
-                    let mut place = places.remove(&source).unwrap_or_default();
-                    self.catch_up(job, source, &mut place, self.label(source, is_array), is_last)?;
-                    places.extend((!is_last && place.offset > 0).then_some((source, place)));
+                    let mut position = positions.remove(&source).unwrap_or_default();
+                    self.print_new(
+                        job,
+                        source,
+                        &mut position,
+                        self.label(source, is_array),
+                        is_last,
+                    )?;
+                    positions
+                        .extend((!is_last && position.offset > 0).then_some((source, position)));
                 }
                 unfinished.extend((!is_last).then_some(item));
             }
@@ -73,16 +80,16 @@ impl Tails {
         }
     }
 
-    fn sources(&self, job: JobId) -> impl Iterator<Item = Source> {
+    fn sources(&self, job: JobId) -> impl Iterator<Item = LogId> {
         let streams = [Stream::Stdout, Stream::Stderr].into_iter();
         let streams = streams.filter(|stream| self.stream.is_none_or(|only| only == *stream));
         self.ranks
             .iter()
-            .flat_map(move |&rank| streams.clone().map(move |stream| Source { job, rank, stream }))
+            .flat_map(move |&rank| streams.clone().map(move |stream| LogId { job, rank, stream }))
     }
 
     /// What tells this log's lines from others. Without a label, a log is passed on byte for byte.
-    fn label(&self, source: Source, is_array: bool) -> Option<String> {
+    fn label(&self, source: LogId, is_array: bool) -> Option<String> {
         match (source.job.index().filter(|_| is_array), self.ranks.len() > 1) {
             (Some(index), true) => Some(format!("[{index}, rank {}] ", source.rank)),
             (Some(index), false) => Some(format!("[{index}] ")),
@@ -91,28 +98,31 @@ impl Tails {
         }
     }
 
-    fn catch_up(
+    fn print_new(
         &self,
         job: &Job<Value>,
-        source: Source,
-        place: &mut Place,
+        source: LogId,
+        position: &mut LogPosition,
         label: Option<String>,
         is_last: bool,
     ) -> Result<()> {
         loop {
-            let mut bytes = job.read_log(source.stream, source.rank, place.offset)?;
+            let mut bytes = job.read_log(source.stream, source.rank, position.offset)?;
             let is_at_end = bytes.is_empty();
-            place.offset += bytes.len() as u64;
+            position.offset += bytes.len() as u64;
             if let Some(label) = &label {
-                place.begun.append(&mut bytes);
-                let ready = match place.begun.iter().rposition(|byte| *byte == b'\n') {
+                position.partial_line.append(&mut bytes);
+                let ready = match position.partial_line.iter().rposition(|byte| *byte == b'\n') {
                     Some(last) => last + 1,
-                    None if is_at_end && is_last || place.begun.len() > MAX_LINE_BYTES => {
-                        place.begun.len()
+                    None if is_at_end && is_last
+                        || position.partial_line.len() > MAX_LINE_BYTES =>
+                    {
+                        position.partial_line.len()
                     }
                     None => 0,
                 };
-                bytes = self.lines(source, label, place.begun.drain(..ready).as_slice())?;
+                bytes =
+                    self.lines(source, label, position.partial_line.drain(..ready).as_slice())?;
             }
             match source.stream {
                 _ if bytes.is_empty() => {}
@@ -127,13 +137,13 @@ impl Tails {
         }
     }
 
-    fn lines(&self, source: Source, label: &str, bytes: &[u8]) -> Result<Vec<u8>> {
+    fn lines(&self, source: LogId, label: &str, bytes: &[u8]) -> Result<Vec<u8>> {
         let mut shown = Vec::new();
         for line in bytes.split_inclusive(|byte| *byte == b'\n') {
             let line = line.strip_suffix(b"\n").unwrap_or(line);
             match self.json {
                 true => shown.extend(
-                    output::to_json(&Line { source, line: &String::from_utf8_lossy(line) })?
+                    output::to_json(&LogLine { source, line: &String::from_utf8_lossy(line) })?
                         .bytes(),
                 ),
                 false => shown.extend(label.as_bytes().iter().chain(line)),

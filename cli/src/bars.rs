@@ -11,15 +11,14 @@ use sendoff::{Array, Handle, Info, JobId, State, Value};
 
 use crate::{output::BARS, show};
 
-/// An array's running items that get a bar.
+/// This many of an array's running items get a bar.
 const ITEMS_SHOWN: usize = 4;
-/// An array's items that are looked at for each picture, since it may have a million.
+/// Only this many of an array's items are checked for each redraw, since it may have a million.
 const ITEMS_SEARCHED: usize = 64;
-/// The rate is that of the last so many changes.
+/// The rate is that of this many of the latest changes.
 const CHANGES_KEPT: usize = 60;
 
-/// One line.
-struct Gauge {
+struct BarLine {
     /// `None` for the sum of all jobs.
     id: Option<JobId>,
     label: String,
@@ -29,9 +28,9 @@ struct Gauge {
 
 /// When the count of finished steps was seen to change, and to what.
 #[derive(Default)]
-struct Pace(VecDeque<(Instant, u64)>);
+struct RateMeter(VecDeque<(Instant, u64)>);
 
-impl Pace {
+impl RateMeter {
     /// The rate and the time left, once the count has been seen to change twice: the first
     /// change may have come after hours in the queue.
     fn forecast(&mut self, now: Instant, done: u64, total: u64) -> Option<String> {
@@ -57,8 +56,8 @@ impl Pace {
 #[derive(Default)]
 pub struct Bars {
     lines: Vec<ProgressBar>,
-    paces: HashMap<Option<JobId>, Pace>,
-    /// For each array, the items to look at first, and where the search for others goes on.
+    rates: HashMap<Option<JobId>, RateMeter>,
+    /// For each array, the items that have a bar, and the index at which the search for more goes on.
     searches: HashMap<JobId, (Vec<usize>, usize)>,
 }
 
@@ -72,23 +71,23 @@ impl Bars {
     pub fn draw(&mut self, unfinished: &[Handle], all: usize) {
         let (height, width) = Term::stderr().size();
         let room = usize::from(height).saturating_sub(2).max(1);
-        let mut gauges = Vec::new();
+        let mut bars = Vec::new();
         if all > 1 {
             let steps = Some(((all - unfinished.len()) as u64, all as u64));
-            gauges.push(Gauge { id: None, label: "jobs".into(), steps, words: String::new() });
+            bars.push(BarLine { id: None, label: "jobs".into(), steps, words: String::new() });
         }
         for job in unfinished.iter().take(room) {
             let Ok(info) = job.info() else { continue };
-            gauges.push(gauge(&info, format!("{} {}", info.id, show::title(&info))));
+            bars.push(bar_line(&info, format!("{} {}", info.id, show::title(&info))));
             if let (Handle::Array(array), State::Running) = (job, info.state) {
                 let items =
                     self.running_items(array).into_iter().filter(|item| item.progress.is_some());
-                gauges.extend(items.map(|item| gauge(&item, format!("  {}", item.id))));
+                bars.extend(items.map(|item| bar_line(&item, format!("  {}", item.id))));
             }
         }
-        gauges.truncate(room);
-        self.paces.retain(|id, _| gauges.iter().any(|gauge| gauge.id == *id));
-        self.show(gauges, width.into());
+        bars.truncate(room);
+        self.rates.retain(|id, _| bars.iter().any(|bar| bar.id == *id));
+        self.show(bars, width.into());
     }
 
     fn running_items(&mut self, array: &Array<Value>) -> Vec<Info> {
@@ -112,17 +111,17 @@ impl Bars {
         shown.iter().filter_map(|index| array.get(*index)?.info().ok()).collect()
     }
 
-    fn show(&mut self, gauges: Vec<Gauge>, width: usize) {
-        self.shrink_to(gauges.len());
-        self.lines.resize_with(gauges.len(), || BARS.add(ProgressBar::no_length()));
-        let longest = gauges.iter().map(|gauge| console::measure_text_width(&gauge.label)).max();
+    fn show(&mut self, bars: Vec<BarLine>, width: usize) {
+        self.shrink_to(bars.len());
+        self.lines.resize_with(bars.len(), || BARS.add(ProgressBar::no_length()));
+        let longest = bars.iter().map(|bar| console::measure_text_width(&bar.label)).max();
         let label_width = longest.unwrap_or(0).min(width / 4).max(16);
-        for (line, Gauge { id, label, steps, words }) in self.lines.iter().zip(gauges) {
+        for (line, BarLine { id, label, steps, words }) in self.lines.iter().zip(bars) {
             let mut parts = vec![words];
             let mut template = "{prefix} {wide_msg}".to_owned();
             if let Some((done, total)) = steps {
                 let forecast =
-                    self.paces.entry(id).or_default().forecast(Instant::now(), done, total);
+                    self.rates.entry(id).or_default().forecast(Instant::now(), done, total);
                 parts.splice(..0, std::iter::once(format!("{done}/{total}")).chain(forecast));
                 template = format!("{{prefix}} {{bar:{}.cyan}} {{wide_msg}}", (width / 8).min(30));
                 line.update(|state| {
@@ -138,7 +137,7 @@ impl Bars {
             line.set_prefix(pad_str(&label, label_width, Alignment::Left, cut).into_owned());
             line.set_message(parts.join(", "));
         }
-        // Drawing is rate limited, so without this the last lines could lag by a picture.
+        // Drawing is rate limited, so without this the last lines could lag by one redraw.
         self.lines.last().into_iter().for_each(ProgressBar::force_draw);
     }
 
@@ -150,7 +149,7 @@ impl Bars {
     }
 }
 
-fn gauge(info: &Info, label: String) -> Gauge {
+fn bar_line(info: &Info, label: String) -> BarLine {
     let (steps, words) = match (&info.counts, info.progress) {
         (Some(counts), _) if counts.running > 0 => {
             // The bar says how many have finished, and a narrow terminal cuts the end off.
@@ -169,7 +168,7 @@ fn gauge(info: &Info, label: String) -> Gauge {
         }
         (None, _) => (None, show::note(info)),
     };
-    Gauge { id: Some(info.id), label, steps, words }
+    BarLine { id: Some(info.id), label, steps, words }
 }
 
 #[cfg(test)]
@@ -178,8 +177,8 @@ mod tests {
 
     #[test]
     fn the_forecast_leaves_out_the_queue_and_starts_over_with_the_task() {
-        let (mut pace, began) = (Pace::default(), Instant::now());
-        let mut at = |seconds, done| pace.forecast(began + Duration::from_secs(seconds), done, 100);
+        let (mut rate, began) = (RateMeter::default(), Instant::now());
+        let mut at = |seconds, done| rate.forecast(began + Duration::from_secs(seconds), done, 100);
         assert_eq!([at(0, 40), at(3600, 40), at(3601, 42)], [None, None, None]);
         assert_eq!(at(3605, 50).unwrap(), "2.0/s, 25s left");
         assert_eq!(at(3617, 50).unwrap(), "30.0/min, 1m40s left");

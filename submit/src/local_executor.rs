@@ -1,0 +1,52 @@
+//! An executor's work on the machine that has the folder, which may be this one or a login node.
+
+use std::{path::PathBuf, sync::Arc};
+
+use sendoff_backend::{BackendKind, Settings};
+use sendoff_job::{NewJob, StoredJob, Work};
+use sendoff_store::{Folder, Result, sealed::Label};
+use serde::{Deserialize, Serialize};
+
+/// The types of a job's inputs and of its results.
+pub(crate) type Labels = (Label, Label);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct LocalExecutor {
+    pub root: PathBuf,
+    /// It is `None` for whichever back end is installed.
+    pub backend: Option<BackendKind>,
+    pub settings: Settings,
+}
+
+impl LocalExecutor {
+    pub fn folder(&self) -> Result<Folder> {
+        Folder::new(&self.root)
+    }
+
+    pub fn kind(&self) -> BackendKind {
+        self.backend.unwrap_or_else(BackendKind::detect)
+    }
+
+    /// Checks the settings. Nothing is written yet.
+    pub fn new_job(&self) -> Result<NewJob> {
+        let (kind, folder) = (self.kind(), self.folder()?);
+        kind.backend(&folder).require(&self.settings)?;
+        NewJob::new(&folder, kind, self.settings.clone())
+    }
+
+    /// Queues a job, and runs it now if it is an inline one.
+    pub fn submit(
+        &self,
+        work: Work,
+        key: Option<String>,
+        labels: Labels,
+    ) -> Result<Arc<StoredJob>> {
+        let job = self.new_job()?.submit(work, key, labels.0, labels.1)?;
+        sendoff_runner::inline::run(&job, &*job.first_batch()?).map(|()| job)
+    }
+
+    /// Asks the scheduler whether it would take a job, and returns its words.
+    pub fn check(&self) -> Result<String> {
+        self.kind().backend(&self.folder()?).check(&self.new_job()?.launch(None)?)
+    }
+}
