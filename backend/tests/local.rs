@@ -241,12 +241,13 @@ fn an_instant_control_is_not_lost(dir: &Path) {
 
 fn a_job_outlives_the_job_that_submitted_it(dir: &Path) {
     for round in 0..10 {
-        let line = format!("sleep 0.05; echo 1 >ran{round}");
+        let line = format!("until [ -e gate ]; do sleep 0.01; done; echo 1 >ran{round}");
         // In a queue of its own the child starts at once, so its shepherd is below the parent.
         let nested = dir.join(round.to_string());
         fs::create_dir(&nested).unwrap();
         let parent = submit(dir, &["submit", "now", &line], |launch| launch.cwd = nested.clone());
         reaches(dir, &parent, DONE);
+        fs::write(nested.join("gate"), "").unwrap();
         number_in(&nested, &format!("ran{round}"));
     }
 }

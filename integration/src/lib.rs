@@ -1,5 +1,6 @@
 //! What the conformance suite and the cluster tests share.
 
+mod lost_launches;
 pub mod many;
 mod node;
 pub mod pool;
@@ -14,6 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use lost_launches::expose_lost_launches;
 pub use node::{Nodes, cluster, slurm};
 use sendoff::{Executor, Options};
 

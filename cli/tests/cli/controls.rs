@@ -92,6 +92,7 @@ fn the_folders_events_include_later_jobs_and_restarts() {
 fn more_jobs_than_waiters_are_all_waited_for() {
     let desk = Desk::new();
     desk.json("sendoff --json submit -J a --hold --array 0-39 --workers 1 --slots 4 -- true");
-    let states = desk.json("(sleep 0.5; sendoff release a) & sendoff wait --json a_{0..39}");
+    let release = "until grep -qs 'is held' notices; do sleep 0.05; done; sendoff release a";
+    let states = desk.json(&format!("({release}) & sendoff wait --json a_{{0..39}} 2>notices"));
     assert_eq!(states.iter().filter(|job| job["state"] == "completed").count(), 40);
 }

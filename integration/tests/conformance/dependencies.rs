@@ -1,10 +1,8 @@
 //! Jobs that run after others, and jobs that submit jobs.
 
-use std::{thread::sleep, time::Duration};
-
 use anyhow::{Result, ensure};
 use sendoff::{ErrorKind, Executor, Failure, JobId, Options, State, task};
-use sendoff_integration::{Bed, many::*, on_every_back_end};
+use sendoff_integration::{Bed, many::*, on_every_back_end, until};
 
 on_every_back_end!(
     a_child_reads_its_parents_results,
@@ -113,8 +111,8 @@ fn parent_starts_twice(bed: &Bed, options: Options) -> Result<bool> {
             if ctx.attempt() == 1 {
                 return Err(ctx.stop());
             }
-            // Long enough for a child that was wrongly released to come first.
-            sleep(Duration::from_secs(2));
+            note("started-again", "");
+            await_notes("gate", 2);
             note("order", "parent");
             Ok(())
         }))?;
@@ -122,9 +120,23 @@ fn parent_starts_twice(bed: &Bed, options: Options) -> Result<bool> {
             note("order", "child");
             Ok(())
         }))?;
-        Ok((parent.id(), parent.scheduler_id()?, child.id()))
+        Ok((parent.id(), parent.scheduler_id()?, child.id(), child.scheduler_id()?))
     }))?;
-    let (parent, first_id, child) = submitter.result()?;
+    let (parent, first_id, child, childs_first_id) = submitter.result()?;
+    note(bed.path("gate"), "");
+    await_notes(bed.path("started-again"), 1);
+
+    // The scheduler has had its chance to start the child once it has run a younger job.
+    bed.command(["true"])?.result()?;
+    // These handles last only for one look, so that the pipeline goes on without a watcher.
+    let scheduler_id = |id| bed.attach::<()>(id).unwrap().scheduler_id().unwrap();
+    if scheduler_id(parent) != first_id {
+        until("the child, woken by the end of the first job, is queued again", || {
+            assert_eq!(notes(bed.path("order")), [""; 0], "the child came first");
+            scheduler_id(child) != childs_first_id
+        });
+    }
+    assert_eq!(bed.attach::<()>(child)?.state()?, State::Pending);
     note(bed.path("gate"), "");
     await_notes(bed.path("order"), 2);
     assert_eq!(notes(bed.path("order")), ["parent", "child"]);

@@ -239,28 +239,40 @@ impl log::Log for Verbatim {
 fn each_waiter_is_told_once_and_doubles_nothing(bed: &Bed) -> Result<()> {
     let job = bed.with(Options::new().begin("now+1hour")).command(bash("true"))?;
     job.hold()?;
+    // Its hold comes later, so a waiter that is told of that one has asked the scheduler again.
+    let later = bed.with(Options::new().begin("now+1hour")).command(bash("true"))?;
     let (name, folder, id) = (bed.name().to_owned(), bed.folder().to_owned(), job.id());
     let waiters = bed.map(
         0..2_u8,
-        task!([name, folder, id], |ctx, _| {
+        task!([name, folder, id, later = later.id()], |ctx, _| {
             log::set_logger(&Verbatim).unwrap();
             log::set_max_level(log::LevelFilter::Warn);
-            let job = Executor::named(&name, &folder)?.attach::<()>(id)?;
-            // Long enough for the scheduler to be asked again.
-            let pause = Duration::from_secs(if name == "local" { 1 } else { 7 });
-            job.wait_timeout(pause)?;
+            let executor = Executor::named(&name, &folder)?;
+            let (job, later) = (executor.attach::<()>(id)?, executor.attach::<()>(later)?);
+            std::thread::spawn(move || later.wait());
+            until("the scheduler has been asked again", || {
+                job.wait_timeout(Duration::from_secs(1)).unwrap();
+                fs::exists("asked-again").unwrap()
+            });
             ctx.save(&())?;
             Ok(job.wait()?)
         }),
     )?;
     let waiters: Vec<_> = (0..2).filter_map(|index| waiters.get(index)).collect();
+    let all_are_told_of = |id| {
+        waiters.iter().all(|waiter| waiter.stderr().unwrap().contains(&format!("{id} is held")))
+    };
+    until("each has been told", || all_are_told_of(id));
+    later.hold()?;
+    until("each has asked again", || all_are_told_of(later.id()));
+    fs::write(bed.path("asked-again"), "")?;
     for waiter in &waiters {
         until("it has waited, and been told", || {
             waiter.events().unwrap().iter().any(|event| event.event == EventKind::Checkpoint)
                 && waiter.stderr().unwrap().contains("is held")
         });
     }
-    let notice = format!("is held ({})", job.info()?.reason.unwrap());
+    let notice = format!("{id} is held ({})", job.info()?.reason.unwrap());
     job.cancel()?;
     for waiter in &waiters {
         assert_eq!(waiter.result()?, State::Cancelled);

@@ -20,6 +20,11 @@ on_every_back_end!(
     a_worker_runs_its_hooks_once,
 );
 
+/// Holds rank 1 in a hook until rank 0 has come to its own. Nothing shows that rank 0 then waits, so
+/// it also gets a second in which it could wrongly go on.
+const RANK_1_LAGS: &str = "if [ $SENDOFF_RANK = 0 ]; then touch ahead; \
+    else until [ -e ahead ]; do sleep 0.05; done; sleep 1; fi";
+
 fn trace(bed: &Bed) -> Vec<String> {
     fs::read_to_string(bed.path("trace")).unwrap_or_default().lines().map(Into::into).collect()
 }
@@ -34,7 +39,7 @@ fn hooks_run_in_order_and_hand_on_variables(bed: &Bed) -> Result<()> {
         .env("GIVEN", "x")
         .node_prolog("echo node >>trace\necho \"STAGED=$GIVEN y\" >>$SENDOFF_ENV")
         .rank_prolog("echo rank >>trace; echo \"OWN=$STAGED $SENDOFF_RANK\" >>$SENDOFF_ENV")
-        .rank_epilog("[ $SENDOFF_RANK = 0 ] || sleep 1; echo $OWN $SENDOFF_ENDING >>trace");
+        .rank_epilog(format!("{RANK_1_LAGS}; echo $OWN $SENDOFF_ENDING >>trace"));
     let job = bed.with(options.merge(telling())).submit(task!(|_| Ok(std::env::var("OWN")?)))?;
     assert_eq!(job.results()?, ["x y 0", "x y 1"]);
     let mut trace = trace(bed);
@@ -73,7 +78,7 @@ fn a_bad_prolog_keeps_the_task_from_running(bed: &Bed) -> Result<()> {
 
 fn one_ranks_prolog_stops_every_rank(bed: &Bed) -> Result<()> {
     let options =
-        telling().tasks_per_node(2).rank_prolog("[ $SENDOFF_RANK = 0 ] || { sleep 1; false; }");
+        telling().tasks_per_node(2).rank_prolog(format!("{RANK_1_LAGS}; [ $SENDOFF_RANK = 0 ]"));
     let error = bed.with(options).command(bash("touch ran"))?.result().unwrap_err().to_string();
     assert!(error.contains("rank 1") && error.contains("rank_prolog exited"), "{error}");
     assert!(!bed.path("ran").exists());

@@ -56,7 +56,15 @@ fn max_pending_spares_a_job_that_has_started(bed: &Bed) -> Result<()> {
     let job = bed.attach::<u32>(id)?;
     job.requeue_held()?;
     until("it is held", || job.state().unwrap() == State::Held);
-    assert_eq!(job.wait_timeout(Duration::from_secs(3))?, None);
+    // This one has waited for less time, so its end shows that the limit has been enforced since.
+    let impatient = Options::new().max_pending(Duration::from_secs(2)).hold(true);
+    let never_started = bed.with(impatient).command(["true"])?;
+    until("a job that never started has waited too long", || {
+        assert_eq!(job.wait_timeout(Duration::from_millis(100)).unwrap(), None);
+        never_started.state().unwrap().is_finished()
+    });
+    assert_eq!(failure_of(never_started.result()), Failure::PendingTooLong);
+    assert_eq!(job.state()?, State::Held);
     note(bed.path("gate"), "");
     job.release()?;
     assert_eq!(job.result()?, 2);

@@ -16,6 +16,7 @@ mod deadlines;
 mod doctor;
 mod faults;
 mod life;
+mod lost_launch;
 mod maps;
 mod outside;
 mod pitfalls;

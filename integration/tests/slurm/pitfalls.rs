@@ -63,17 +63,26 @@ on_slurm! {
     // A real controller cannot be made slow for one rank alone.
     fn a_rank_that_waits_for_the_controller_is_still_the_cause() {
         let bed = Bed::new("slurm");
-        let path = intercept(&bed, "squeue", r#"[ "$SLURM_PROCID" != 1 ] || sleep 4; real "$@""#);
+        // Rank 1 gets its answer a second after its peer, which could wrongly take the blame meanwhile.
+        let script = r#"
+            if [ "$SLURM_PROCID" = 1 ] && [ -e dying ]; then
+                touch asking; until [ -e answered ]; do sleep 0.05; done; sleep 1
+            fi
+            real "$@" || exit
+            if [ "$SLURM_PROCID" = 0 ] && [ -e failing ]; then touch answered; fi"#;
+        let path = intercept(&bed, "squeue", &format!("cd {:?}{script}", bed.path("")));
         let ranks = Options::new().tasks_per_node(2).env("PATH", path);
         let job = bed.with(ranks).submit(task!(|ctx| {
             if ctx.rank() == 1 {
                 fs::write("dying", "")?;
                 std::process::abort();
             }
-            until("its peer dies", || fs::exists("dying").unwrap());
+            until("its peer has died, and waits for the controller", || fs::exists("asking").unwrap());
+            fs::write("failing", "")?;
             Err::<(), _>(anyhow::anyhow!("Broken pipe"))
         }))?;
         assert_eq!(failure_of(&job), Failure::Signal { signal: 6 });
+        assert!(bed.path("answered").exists(), "rank 0 never came to ask");
         Ok(())
     }
 

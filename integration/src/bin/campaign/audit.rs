@@ -1,13 +1,13 @@
-//! Reads the ledger for broken promises.
+//! Reads the trace for violations of the guarantees.
 
 use std::collections::{HashMap, HashSet};
 
 use sendoff::{Failure, JobId};
 
 use crate::{
-    ledger::{Launch, Line, Start},
     plan::Shape,
-    work::{Answer, Chore},
+    trace::{Launch, Line, Start},
+    work::{Answer, Workload},
 };
 
 /// Each list describes the cases that were found.
@@ -24,13 +24,13 @@ pub struct Audit {
 
 type Outcome = Result<Vec<Answer>, Failure>;
 
-/// What the ledger has said of one unit so far.
+/// What the trace has said of one unit so far.
 #[derive(Default)]
-struct Story<'a> {
+struct History<'a> {
     job: Option<JobId>,
     starts: Vec<&'a Start>,
     /// For each process, the step that it had to resume from at the least.
-    floors: HashMap<u32, u64>,
+    least_steps: HashMap<u32, u64>,
     /// How many ranks of a launch have saved at a step.
     savers: HashMap<(&'a Launch, u64), u32>,
     saved: u64,
@@ -42,25 +42,26 @@ struct Story<'a> {
     cancelled: Option<Option<&'a Launch>>,
 }
 
-struct Reading<'a> {
-    chores: &'a [Chore],
-    stories: Vec<Story<'a>>,
+struct Auditor<'a> {
+    workloads: &'a [Workload],
+    histories: Vec<History<'a>>,
     killed: HashSet<u32>,
-    /// The processes whose last word was that their work is done.
+    /// The processes whose last line says that their work is done.
     idle: HashSet<u32>,
     scancelled: HashMap<&'a str, &'a Launch>,
     audit: Audit,
 }
 
 impl Audit {
-    pub fn of(chores: &[Chore], lines: &[Line]) -> Self {
-        let stories = chores.iter().map(|_| Story::default()).collect();
+    pub fn of(workloads: &[Workload], lines: &[Line]) -> Self {
+        let histories = workloads.iter().map(|_| History::default()).collect();
         let (killed, idle, scancelled, audit) = Default::default();
-        let mut reading = Reading { chores, stories, killed, idle, scancelled, audit };
-        lines.iter().for_each(|line| reading.read(line));
-        let open = reading.stories.iter().enumerate().filter(|(_, story)| story.outcome.is_none());
-        let hung = open.map(|(unit, story)| format!("unit {unit}: {:?}", story.job)).collect();
-        Self { hung, ..reading.audit }
+        let mut auditor = Auditor { workloads, histories, killed, idle, scancelled, audit };
+        lines.iter().for_each(|line| auditor.read(line));
+        let open =
+            auditor.histories.iter().enumerate().filter(|(_, history)| history.outcome.is_none());
+        let hung = open.map(|(unit, history)| format!("unit {unit}: {:?}", history.job)).collect();
+        Self { hung, ..auditor.audit }
     }
 
     pub fn findings(&self) -> [(&'static str, &[String]); 7] {
@@ -80,44 +81,45 @@ impl Audit {
     }
 }
 
-impl<'a> Reading<'a> {
+impl<'a> Auditor<'a> {
     fn read(&mut self, line: &'a Line) {
         match *line {
             Line::Start(ref start) => self.start(start),
             Line::Resumed { unit, pid, step } => {
-                let floor = self.stories[unit].floors[&pid];
-                let case = || format!("unit {unit}: at step {step}, after a save at {floor}");
-                self.audit.behind.extend((step < floor).then(case));
+                let least = self.histories[unit].least_steps[&pid];
+                let case = || format!("unit {unit}: at step {step}, after a save at {least}");
+                self.audit.behind.extend((step < least).then(case));
             }
             Line::Saved { unit, pid, step } => {
-                let story = &mut self.stories[unit];
+                let history = &mut self.histories[unit];
                 let start =
-                    story.starts.iter().rfind(|start| start.pid == pid).expect("it started");
-                let savers = story.savers.entry((&start.launch, step)).or_default();
+                    history.starts.iter().rfind(|start| start.pid == pid).expect("it started");
+                let savers = history.savers.entry((&start.launch, step)).or_default();
                 *savers += 1;
-                if *savers >= self.chores[unit].ranks() {
-                    story.saved = story.saved.max(step);
+                if *savers >= self.workloads[unit].ranks() {
+                    history.saved = history.saved.max(step);
                 }
             }
             Line::Submitted { unit, job, .. } => {
-                let earlier = self.stories[unit].job.replace(job).filter(|earlier| *earlier != job);
+                let earlier =
+                    self.histories[unit].job.replace(job).filter(|earlier| *earlier != job);
                 self.audit
                     .doubled
                     .extend(earlier.map(|earlier| format!("{earlier} is also {job}")));
             }
             Line::Outcome { unit, ref outcome } => self.outcome(unit, outcome),
             Line::Restart { unit } => {
-                let story = &mut self.stories[unit];
-                (story.outcome, story.cancelled, story.is_restarting) = (None, None, true);
+                let history = &mut self.histories[unit];
+                (history.outcome, history.cancelled, history.is_restarting) = (None, None, true);
             }
             Line::Done { pid, .. } => _ = self.idle.insert(pid),
             Line::Killing { pid } => _ = self.killed.insert(pid),
-            Line::Cancelling { unit } => self.stories[unit].may_be_cancelled = true,
+            Line::Cancelling { unit } => self.histories[unit].may_be_cancelled = true,
             Line::Cancelled { unit, ref last } => self.cancelled(unit, last.as_ref()),
             Line::Scancelled { unit, ref last } => {
                 self.scancelled.insert(&last.id, last);
                 // In a packed map it hits the worker, whose items go on in the others.
-                if self.chores[unit].shape != Shape::Packed {
+                if self.workloads[unit].shape != Shape::Packed {
                     self.cancelled(unit, Some(last));
                 }
             }
@@ -126,59 +128,59 @@ impl<'a> Reading<'a> {
     }
 
     fn cancelled(&mut self, unit: usize, last: Option<&'a Launch>) {
-        let story = &mut self.stories[unit];
-        story.cancelled = (!story.is_restarting).then_some(last);
+        let history = &mut self.histories[unit];
+        history.cancelled = (!history.is_restarting).then_some(last);
     }
 
     fn start(&mut self, start: &'a Start) {
         self.idle.remove(&start.pid);
-        let story = &mut self.stories[start.unit];
+        let history = &mut self.histories[start.unit];
         let case = || format!("unit {}: {} as {:?}", start.unit, start.job, start.launch);
-        let is_revived = story.cancelled.is_some_and(|last| last != Some(&start.launch))
+        let is_revived = history.cancelled.is_some_and(|last| last != Some(&start.launch))
             || self.scancelled.get(&*start.launch.id).is_some_and(|last| **last != start.launch);
         self.audit.revived.extend(is_revived.then(case));
-        let is_another_job = story.starts.first().is_some_and(|first| first.job != start.job);
-        let is_late = story.outcome.is_some_and(|outcome| *outcome != Err(Failure::Cancelled));
+        let is_another_job = history.starts.first().is_some_and(|first| first.job != start.job);
+        let is_late = history.outcome.is_some_and(|outcome| *outcome != Err(Failure::Cancelled));
         self.audit.doubled.extend((is_another_job || is_late).then(case));
-        story.floors.insert(start.pid, story.saved);
-        story.starts.push(start);
-        story.is_restarting = false;
+        history.least_steps.insert(start.pid, history.saved);
+        history.starts.push(start);
+        history.is_restarting = false;
     }
 
     fn outcome(&mut self, unit: usize, outcome: &'a Outcome) {
-        let (chore, job) = (&self.chores[unit], self.stories[unit].job);
+        let (workload, job) = (&self.workloads[unit], self.histories[unit].job);
         let case = format!("unit {unit}: {job:?} gave {outcome:?}");
-        match (self.stories[unit].outcome.replace(outcome), outcome) {
+        match (self.histories[unit].outcome.replace(outcome), outcome) {
             (Some(earlier), _) if earlier == outcome => {}
             (Some(earlier), _) => self.audit.doubled.push(format!("{case} after {earlier:?}")),
             (None, Ok(answers)) => {
-                let right = (0..chore.ranks()).map(|rank| chore.digest(rank));
+                let right = (0..workload.ranks()).map(|rank| workload.digest(rank));
                 let is_right = answers.iter().map(|answer| answer.digest).eq(right);
                 self.audit.wrong.extend((!is_right).then_some(case));
             }
-            (None, Err(failure)) if self.is_true(unit, failure) => {}
+            (None, Err(failure)) if self.is_true_cause(unit, failure) => {}
             (None, Err(_)) => self.audit.misexplained.push(case),
         }
     }
 
     /// No other failure can be true, since every other fault calls for another attempt.
-    fn is_true(&self, unit: usize, failure: &Failure) -> bool {
-        let story = &self.stories[unit];
+    fn is_true_cause(&self, unit: usize, failure: &Failure) -> bool {
+        let history = &self.histories[unit];
         match failure {
             Failure::Cancelled => {
-                story.may_be_cancelled
+                history.may_be_cancelled
                     || self
                         .in_its_map(unit, |start| self.scancelled.contains_key(&*start.launch.id))
             }
             // Slurm keeps no record of an array's item that is cancelled before it starts.
             Failure::Lost { message } if message.contains("cancelled while it waited") => {
-                story.may_be_cancelled && story.starts.is_empty()
+                history.may_be_cancelled && history.starts.is_empty()
             }
             Failure::Signal { signal: 9 } => {
-                let last = story.starts.last().map(|start| &start.launch);
-                let ranks = story.starts.iter().filter(|start| Some(&start.launch) == last);
+                let last = history.starts.last().map(|start| &start.launch);
+                let ranks = history.starts.iter().filter(|start| Some(&start.launch) == last);
                 let mut pids = ranks.flat_map(|rank| [rank.pid, rank.supervisor]);
-                // A slot may be killed with its next item in hand, before that can say so.
+                // A slot may be killed after it took its next item, before that item wrote its start.
                 let died_between_items = |start: &Start| {
                     self.killed.contains(&start.pid) && self.idle.contains(&start.pid)
                 };
@@ -191,9 +193,9 @@ impl<'a> Reading<'a> {
 
     /// Whether the unit is packed, and some start in its map is such.
     fn in_its_map(&self, unit: usize, is_such: impl Fn(&Start) -> bool) -> bool {
-        let map = self.stories[unit].job.map(|job| job.whole());
-        let mut starts = self.stories.iter().flat_map(|story| &story.starts);
-        self.chores[unit].shape == Shape::Packed
+        let map = self.histories[unit].job.map(|job| job.whole());
+        let mut starts = self.histories.iter().flat_map(|history| &history.starts);
+        self.workloads[unit].shape == Shape::Packed
             && starts.any(|start| Some(start.job.whole()) == map && is_such(start))
     }
 }
@@ -202,7 +204,7 @@ impl<'a> Reading<'a> {
 mod tests {
     use super::*;
 
-    const CHORE: Chore = Chore { unit: 0, shape: Shape::Single, steps: 9, saves: true };
+    const WORKLOAD: Workload = Workload { unit: 0, shape: Shape::Single, steps: 9, saves: true };
 
     fn launch(restarts: u32) -> Launch {
         Launch { id: "7".into(), restarts }
@@ -216,7 +218,7 @@ mod tests {
             job,
             rank: 0,
             pid: restarts,
-            birth: None,
+            start_ticks: None,
             supervisor: 99,
             node,
             partition,
@@ -230,13 +232,13 @@ mod tests {
 
     /// The positions in [`Audit::findings`] that have a case.
     fn found(lines: &[Line]) -> Vec<usize> {
-        let audit = Audit::of(&[CHORE], lines);
+        let audit = Audit::of(&[WORKLOAD], lines);
         (0..7).filter(|at| !audit.findings()[*at].1.is_empty()).collect()
     }
 
     #[test]
-    fn each_broken_promise_is_found() {
-        let right = || gave(CHORE.digest(0), 0);
+    fn each_violation_is_found() {
+        let right = || gave(WORKLOAD.digest(0), 0);
         let killed = || Line::Outcome { unit: 0, outcome: Err(Failure::Signal { signal: 9 }) };
         let saved = || Line::Saved { unit: 0, pid: 0, step: 5 };
         let resumed = |step| Line::Resumed { unit: 0, pid: 1, step };
@@ -246,7 +248,7 @@ mod tests {
             (vec![start(0), Line::Killing { pid: 99 }, killed()], vec![]),
             (vec![scancelled(), start(0), right()], vec![]),
             (vec![gave(1, 0)], vec![0]),
-            (vec![right(), gave(CHORE.digest(0), 1)], vec![1]),
+            (vec![right(), gave(WORKLOAD.digest(0), 1)], vec![1]),
             (vec![right(), start(1)], vec![1]),
             (vec![start(0), Line::Killing { pid: 0 }, start(1), killed()], vec![2]),
             (vec![start(0), scancelled(), start(1), right()], vec![3]),

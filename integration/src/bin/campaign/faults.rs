@@ -1,4 +1,4 @@
-//! The faults, and how each finds its victim.
+//! The faults, and how each finds its target.
 
 use std::{
     collections::HashSet, fmt, process::Command, sync::Mutex, thread::sleep, time::Duration,
@@ -8,20 +8,21 @@ use anyhow::Result;
 use nix::sys::signal::Signal;
 use sendoff::JobId;
 use sendoff_integration::{until, until_some};
+use sendoff_lab::{Cluster, Daemon};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    cluster::{self, Daemon, attempt},
-    conductor::Submitter,
-    ledger::{Ledger, Line, Start},
+    cluster::{self, try_slurm},
+    driver::Submitter,
     plan::{PARTITIONS, Shape},
-    shim::Misdeed,
-    work::Chore,
+    shim::CommandFault,
+    trace::{Line, Start, Trace},
+    work::Workload,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Fault {
-    /// In that one of [`PARTITIONS`].
+    /// Preempts a job in the partition that has this index in [`PARTITIONS`].
     Preempt(usize),
     Requeue,
     Cancel,
@@ -33,7 +34,7 @@ pub enum Fault {
     KillSlurmd,
     CrashNode,
     RestartController,
-    Command(Misdeed),
+    Command(CommandFault),
 }
 
 impl fmt::Display for Fault {
@@ -52,9 +53,9 @@ impl fmt::Display for Fault {
             Self::KillSlurmd => "SIGKILL of a slurmd",
             Self::CrashNode => "crash of a node",
             Self::RestartController => "restart of the controller",
-            Self::Command(Misdeed::Hang) => "a command hangs",
-            Self::Command(Misdeed::Fail) => "a command fails",
-            Self::Command(Misdeed::Disown) => "a command works and reports failure",
+            Self::Command(CommandFault::Hang) => "a command hangs",
+            Self::Command(CommandFault::Fail) => "a command fails",
+            Self::Command(CommandFault::WorkAndFail) => "a command works and reports failure",
         })
     }
 }
@@ -67,47 +68,49 @@ pub struct Target {
     pub scheduler_id: Option<String>,
 }
 
-/// Who there is to hit.
+/// The tasks and jobs that a fault may be aimed at.
 #[derive(Clone)]
-pub struct Victims {
+pub struct Candidates {
     pub running: Vec<Start>,
     pub unfinished: Vec<Target>,
 }
 
-impl Victims {
+impl Candidates {
     pub fn has_one_for(&self, fault: Fault) -> bool {
-        self.running.iter().any(|start| fault.can_hit(start))
+        self.running.iter().any(|start| fault.applies_to(start))
     }
 }
 
 impl Fault {
-    fn can_hit(self, start: &Start) -> bool {
+    fn applies_to(self, start: &Start) -> bool {
         !matches!(self, Self::Preempt(partition) if start.partition != PARTITIONS[partition])
     }
 }
 
-pub struct Saboteur<'a> {
-    pub ledger: &'a Ledger,
-    pub chores: &'a [Chore],
+pub struct Injector<'a> {
+    pub trace: &'a Trace,
+    pub workloads: &'a [Workload],
     pub submitter: &'a Submitter,
-    /// The nodes whose slurmd is down, and `None` while the controller is.
-    pub down: Mutex<HashSet<Option<String>>>,
+    pub cluster: Cluster,
+    /// The daemons that a fault has stopped, and not yet started again.
+    pub down: Mutex<HashSet<Daemon>>,
 }
 
-impl Saboteur<'_> {
-    /// `false` if it found no victim, or Slurm did not answer, and is to be tried again.
-    pub fn inflict(&self, fault: Fault, mut victims: Victims, seed: u64) -> Result<bool> {
+impl Injector<'_> {
+    /// Returns `false` if the fault found no target or Slurm did not answer, so that it is tried again.
+    pub fn inject(&self, fault: Fault, mut candidates: Candidates, seed: u64) -> Result<bool> {
         let mut random = fastrand::Rng::with_seed(seed);
-        victims.running.retain(|start| fault.can_hit(start));
-        let Some(task) = random.choice(&victims.running) else { return Ok(false) };
+        candidates.running.retain(|start| fault.applies_to(start));
+        let Some(task) = random.choice(&candidates.running) else { return Ok(false) };
         let running =
             Target { unit: task.unit, job: task.job, scheduler_id: Some(task.launch.id.clone()) };
-        let any = random.choice(&victims.unfinished).filter(|_| random.bool()).unwrap_or(&running);
+        let any =
+            random.choice(&candidates.unfinished).filter(|_| random.bool()).unwrap_or(&running);
         let pause = Duration::from_millis(random.u64(..4000));
-        let has_hit = match fault {
+        let took_effect = match fault {
             Fault::Preempt(_) => preempt(&task.node),
             Fault::Requeue => {
-                attempt(&["scontrol", "requeue", "Incomplete", &task.launch.id]).is_some()
+                try_slurm(&["scontrol", "requeue", "Incomplete", &task.launch.id]).is_some()
             }
             Fault::Cancel => self.cancel(any)?,
             Fault::Scancel => self.scancel(any),
@@ -120,78 +123,77 @@ impl Saboteur<'_> {
             Fault::KillTask => self.kill(task.pid),
             Fault::KillSupervisor => self.kill(task.supervisor),
             Fault::KillSubmitter => self.submitter.kill_and_rerun(pause)?,
-            Fault::KillSlurmd => self.outage(Some(&task.node), Signal::SIGKILL, || sleep(pause))?,
-            Fault::CrashNode => self.crash(&task.node, &victims.running, pause)?,
-            Fault::RestartController => self.outage(None, Signal::SIGTERM, || sleep(pause))?,
-            // It counts when a command takes it up.
-            Fault::Command(misdeed) => return misdeed.arm(self.ledger, &mut random).map(|()| true),
+            Fault::KillSlurmd => {
+                self.outage(Daemon::Node(task.node.clone()), Signal::SIGKILL, || sleep(pause))?
+            }
+            Fault::CrashNode => self.crash(&task.node, &candidates.running, pause)?,
+            Fault::RestartController => {
+                self.outage(Daemon::Controller, Signal::SIGTERM, || sleep(pause))?
+            }
+            // The command that misbehaves records the fault.
+            Fault::Command(fault) => return fault.schedule(self.trace, &mut random).map(|()| true),
         };
-        if has_hit {
-            self.ledger.write(Line::Fault(fault));
+        if took_effect {
+            self.trace.write(Line::Fault(fault));
         }
-        Ok(has_hit)
+        Ok(took_effect)
     }
 
     fn kill(&self, pid: u32) -> bool {
-        cluster::is_marked(self.ledger, pid) && {
-            self.ledger.write(Line::Killing { pid });
+        cluster::is_marked(self.trace, pid) && {
+            self.trace.write(Line::Killing { pid });
             cluster::send(pid, Signal::SIGKILL)
         }
     }
 
-    /// In a process of its own, since a handle here would be a second watcher.
+    /// Cancels in a process of its own, since a handle here would be a second watcher.
     fn cancel(&self, target: &Target) -> Result<bool> {
         let last = target.scheduler_id.as_deref().and_then(cluster::launch_of);
-        self.ledger.write(Line::Cancelling { unit: target.unit });
+        self.trace.write(Line::Cancelling { unit: target.unit });
         let mut cancel: Command = self.submitter.command("cancel")?;
         cancel.arg(target.job.to_string());
         until("the cancel succeeds", || cancel.status().is_ok_and(|status| status.success()));
-        self.ledger.write(Line::Cancelled { unit: target.unit, last });
+        self.trace.write(Line::Cancelled { unit: target.unit, last });
         Ok(true)
     }
 
     fn scancel(&self, target: &Target) -> bool {
         // A map whose workers are all cancelled has no items left to suffer faults.
-        let is_spared =
-            |id: &&str| self.chores[target.unit].shape == Shape::Packed && !id.ends_with("_0");
-        let id = target.scheduler_id.as_deref().filter(|id| !is_spared(id));
+        let is_exempt =
+            |id: &&str| self.workloads[target.unit].shape == Shape::Packed && !id.ends_with("_0");
+        let id = target.scheduler_id.as_deref().filter(|id| !is_exempt(id));
         let Some(last) = id.and_then(cluster::launch_of) else { return false };
-        self.ledger.write(Line::Cancelling { unit: target.unit });
+        self.trace.write(Line::Cancelling { unit: target.unit });
         // It exits 0 for a job that is ending already, and only says so if it is verbose.
-        let Some(said) = attempt(&["scancel", "--verbose", &last.id]) else { return false };
+        let Some(said) = try_slurm(&["scancel", "--verbose", &last.id]) else { return false };
         let is_taken = !said.contains("error");
         let taken = Line::Scancelled { unit: target.unit, last };
-        self.ledger.write(if is_taken { taken } else { Line::ScancelRefused });
+        self.trace.write(if is_taken { taken } else { Line::ScancelRefused });
         is_taken
     }
 
-    pub fn outage(
-        &self,
-        node: Option<&str>,
-        signal: Signal,
-        meanwhile: impl FnOnce(),
-    ) -> Result<bool> {
-        let name = node.map(String::from);
-        if !self.down.lock().unwrap().insert(name.clone()) {
+    /// Stops a daemon and starts it again. It returns `false` if another fault has it stopped.
+    pub fn outage(&self, daemon: Daemon, signal: Signal, meanwhile: impl FnOnce()) -> Result<bool> {
+        if !self.down.lock().unwrap().insert(daemon.clone()) {
             return Ok(false);
         }
-        Daemon(node).stop(signal)?;
+        self.cluster.stop(&daemon, signal)?;
         meanwhile();
-        Daemon(node).start()?;
-        self.down.lock().unwrap().remove(&name);
+        self.cluster.start(&daemon)?;
+        self.down.lock().unwrap().remove(&daemon);
         Ok(true)
     }
 
     /// The node is marked down by hand, as the controller would after SlurmdTimeout.
     fn crash(&self, node: &str, running: &[Start], pause: Duration) -> Result<bool> {
         let set = |state: &[&str]| {
-            attempt(&[&["scontrol", "update", &format!("NodeName={node}")], state].concat())
+            try_slurm(&[&["scontrol", "update", &format!("NodeName={node}")], state].concat())
         };
         let on_node = running.iter().filter(|start| start.node == node);
         let pids: Vec<u32> = on_node.flat_map(|start| [start.supervisor, start.pid]).collect();
-        let has_hit = self.outage(Some(node), Signal::SIGKILL, || {
+        let took_effect = self.outage(Daemon::Node(node.into()), Signal::SIGKILL, || {
             // Stopped first, since a node that dies does not report how its tasks ended.
-            for &pid in pids.iter().filter(|pid| cluster::is_marked(self.ledger, **pid)) {
+            for &pid in pids.iter().filter(|pid| cluster::is_marked(self.trace, **pid)) {
                 cluster::send(pid, Signal::SIGSTOP);
             }
             until_some("the node is down", || set(&["State=DOWN", "Reason=campaign"]));
@@ -200,11 +202,11 @@ impl Saboteur<'_> {
         })?;
         // It may be back by itself, and Slurm then refuses this.
         set(&["State=RESUME"]);
-        Ok(has_hit)
+        Ok(took_effect)
     }
 }
 
 fn preempt(node: &str) -> bool {
     let job = ["--output=/dev/null", "--chdir=/", "--no-requeue", "--wrap=true"];
-    attempt(&[&["sbatch", "-p", "high", "-w", node, "-c", "4"], &job[..]].concat()).is_some()
+    try_slurm(&[&["sbatch", "-p", "high", "-w", node, "-c", "4"], &job[..]].concat()).is_some()
 }

@@ -7,33 +7,33 @@
 mod administrator;
 mod audit;
 mod cluster;
-mod conductor;
+mod driver;
 mod faults;
-mod ledger;
 mod plan;
 mod report;
 mod shim;
 mod submitter;
+mod trace;
 mod work;
 
 use std::{env, process::ExitCode};
 
 use anyhow::{Result, bail};
-use ledger::Ledger;
 use plan::Plan;
+use trace::Trace;
 
 fn main() -> Result<ExitCode> {
     sendoff::init();
     let args: Vec<String> = env::args().skip(1).collect();
     let args: Vec<&str> = args.iter().map(String::as_str).collect();
     match args[..] {
-        ["run", seed, scale] => return conductor::run(Plan::new(seed.parse()?, scale.parse()?)),
+        ["run", seed, scale] => return driver::run(Plan::new(seed.parse()?, scale.parse()?)),
         ["submit", dir, seed, scale] => {
-            submitter::run(&Ledger::at(dir), &Plan::new(seed.parse()?, scale.parse()?))?
+            submitter::run(&Trace::at(dir), &Plan::new(seed.parse()?, scale.parse()?))?
         }
-        ["cancel", dir, id] => submitter::executor(&Ledger::at(dir))?.find(id)?.cancel()?,
+        ["cancel", dir, id] => submitter::executor(&Trace::at(dir))?.find(id)?.cancel()?,
         ["shim", dir, program, ref words @ ..] => {
-            return shim::run(&Ledger::at(dir), program.as_ref(), words);
+            return shim::run(&Trace::at(dir), program.as_ref(), words);
         }
         _ => bail!("start the campaign with integration/campaign"),
     }

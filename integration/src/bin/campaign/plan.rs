@@ -5,7 +5,7 @@ use std::{iter::repeat_n, ops::Range};
 use sendoff::Options;
 use serde::{Deserialize, Serialize};
 
-use crate::{faults::Fault, shim::Misdeed, work::Chore};
+use crate::{faults::Fault, shim::CommandFault, work::Workload};
 
 /// Both modes of preemption, with and without a grace time.
 pub const PARTITIONS: [&str; 4] = ["low", "low-nograce", "scavenge", "scavenge-nograce"];
@@ -29,7 +29,7 @@ pub struct Plan {
     pub seed: u64,
     pub scale: usize,
     pub submissions: Vec<Submission>,
-    pub chores: Vec<Chore>,
+    pub workloads: Vec<Workload>,
     pub faults: Vec<Fault>,
 }
 
@@ -55,9 +55,9 @@ fn faults_of_one_step() -> impl Iterator<Item = Fault> {
         (Fault::KillSlurmd, 1),
         (Fault::CrashNode, 1),
         (Fault::RestartController, 1),
-        (Fault::Command(Misdeed::Hang), 2),
-        (Fault::Command(Misdeed::Fail), 5),
-        (Fault::Command(Misdeed::Disown), 4),
+        (Fault::Command(CommandFault::Hang), 2),
+        (Fault::Command(CommandFault::Fail), 5),
+        (Fault::Command(CommandFault::WorkAndFail), 4),
     ];
     preemptions.chain(others).flat_map(|(fault, count)| repeat_n(fault, count))
 }
@@ -67,10 +67,10 @@ impl Plan {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut work: Vec<_> = WORK.iter().flat_map(|row| repeat_n(row, row.1 * scale)).collect();
         random.shuffle(&mut work);
-        let (mut submissions, mut chores) = (Vec::new(), Vec::new());
+        let (mut submissions, mut workloads) = (Vec::new(), Vec::new());
         for (number, &(shape, _, count, ref steps)) in work.into_iter().enumerate() {
-            let units = chores.len()..chores.len() + count;
-            chores.extend(units.clone().map(|unit| Chore {
+            let units = workloads.len()..workloads.len() + count;
+            workloads.extend(units.clone().map(|unit| Workload {
                 unit,
                 shape,
                 steps: random.u64(steps.clone()),
@@ -93,6 +93,6 @@ impl Plan {
         }
         let mut faults: Vec<_> = (0..scale).flat_map(|_| faults_of_one_step()).collect();
         random.shuffle(&mut faults);
-        Self { seed, scale, submissions, chores, faults }
+        Self { seed, scale, submissions, workloads, faults }
     }
 }

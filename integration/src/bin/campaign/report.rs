@@ -7,10 +7,10 @@ use sendoff::{EventKind, Failure};
 
 use crate::{
     audit::Audit,
-    cluster::attempt,
-    ledger::{Ledger, Line},
+    cluster::try_slurm,
     plan::Plan,
     submitter,
+    trace::{Line, Trace},
 };
 
 /// So many cases of one finding are shown.
@@ -25,15 +25,15 @@ fn table<K: Ord + Display>(title: &str, keys: impl IntoIterator<Item = K>) {
 
 pub fn print(
     plan: &Plan,
-    ledger: &Ledger,
+    trace: &Trace,
     lines: &[Line],
     audit: &Audit,
     took: Duration,
 ) -> Result<()> {
-    let slurm = attempt(&["sinfo", "--version"]).unwrap_or_default();
+    let slurm = try_slurm(&["sinfo", "--version"]).unwrap_or_default();
     println!("Seed {}, scale {}, {slurm}, {} s", plan.seed, plan.scale, took.as_secs());
-    let kinds = plan.chores.iter().map(|chore| {
-        format!("{:?}, {}", chore.shape, if chore.saves { "checkpointing" } else { "plain" })
+    let kinds = plan.workloads.iter().map(|workload| {
+        format!("{:?}, {}", workload.shape, if workload.saves { "checkpointing" } else { "plain" })
     });
     table("Jobs and items", kinds);
     table(
@@ -44,7 +44,7 @@ pub fn print(
     );
 
     let mut interruptions = Vec::new();
-    for job in submitter::executor(ledger)?.jobs() {
+    for job in submitter::executor(trace)?.jobs() {
         let events = job?.events()?.into_iter().filter(|event| event.event == EventKind::Interrupt);
         interruptions.extend(events.filter_map(|event| Some(event.cause?.to_string())));
     }

@@ -11,9 +11,9 @@ use anyhow::{Context, Result};
 use sendoff::{Executor, Failure, Job, task};
 
 use crate::{
-    ledger::{Ledger, Line},
     plan::{Plan, Shape, Submission},
-    work::{Answer, Chore},
+    trace::{Line, Trace},
+    work::{Answer, Workload},
 };
 
 /// More than the cluster runs at once, and so few that submitting goes on for most of the campaign.
@@ -22,12 +22,12 @@ const AFTER_AN_ERROR: Duration = Duration::from_secs(2);
 /// A unit that fails more often than this is left failed, for the audit to explain.
 const MAX_RESTARTS: usize = 8;
 
-pub fn executor(ledger: &Ledger) -> Result<Executor> {
-    Ok(Executor::slurm(ledger.dir.join("logs"))?)
+pub fn executor(trace: &Trace) -> Result<Executor> {
+    Ok(Executor::slurm(trace.dir.join("logs"))?)
 }
 
-pub fn run(ledger: &Ledger, plan: &Plan) -> Result<()> {
-    let executor = executor(ledger)?;
+pub fn run(trace: &Trace, plan: &Plan) -> Result<()> {
+    let executor = executor(trace)?;
     let (in_flight, has_room) = (Mutex::new(0), Condvar::new());
     thread::scope(|scope| {
         for (number, submission) in plan.submissions.iter().enumerate() {
@@ -37,8 +37,8 @@ pub fn run(ledger: &Ledger, plan: &Plan) -> Result<()> {
             let executor = executor.with(submission.options.clone()).with_key(number.to_string());
             let (in_flight, has_room) = (&in_flight, &has_room);
             scope.spawn(move || {
-                let jobs = persist(ledger, || submit(&executor, ledger, plan, submission));
-                see_through(ledger, submission, &jobs);
+                let jobs = retry(trace, || submit(&executor, trace, plan, submission));
+                wait_and_restart(trace, submission, &jobs);
                 *in_flight.lock().unwrap() -= 1;
                 has_room.notify_one();
             });
@@ -48,11 +48,11 @@ pub fn run(ledger: &Ledger, plan: &Plan) -> Result<()> {
 }
 
 /// Makes a call again after an error, as a user would once the scheduler is back.
-fn persist<T>(ledger: &Ledger, mut call: impl FnMut() -> Result<T>) -> T {
+fn retry<T>(trace: &Trace, mut call: impl FnMut() -> Result<T>) -> T {
     loop {
         match call() {
             Ok(value) => return value,
-            Err(error) => ledger.write(Line::Error(format!("{error:#}"))),
+            Err(error) => trace.write(Line::Error(format!("{error:#}"))),
         }
         thread::sleep(AFTER_AN_ERROR);
     }
@@ -60,47 +60,49 @@ fn persist<T>(ledger: &Ledger, mut call: impl FnMut() -> Result<T>) -> T {
 
 fn submit(
     executor: &Executor,
-    ledger: &Ledger,
+    trace: &Trace,
     plan: &Plan,
     submission: &Submission,
 ) -> Result<Vec<Job<Answer>>> {
-    let chores = &plan.chores[submission.units.clone()];
+    let workloads = &plan.workloads[submission.units.clone()];
     let jobs: Vec<Job<Answer>> = if matches!(submission.shape, Shape::Single | Shape::Ranks) {
-        let task =
-            task!([chore = chores[0], ledger = ledger.clone()], |ctx| chore.run(ctx, &ledger));
+        let task = task!([workload = workloads[0], trace = trace.clone()], |ctx| workload
+            .run(ctx, &trace));
         vec![executor.submit(task)?]
     } else {
-        let task = task!([ledger = ledger.clone()], |ctx, chore: Chore| chore.run(ctx, &ledger));
-        let array = executor.map(chores.iter().copied(), task)?;
-        let items = (0..chores.len()).map(|index| array.get(index).context("an item is missing"));
+        let task =
+            task!([trace = trace.clone()], |ctx, workload: Workload| workload.run(ctx, &trace));
+        let array = executor.map(workloads.iter().copied(), task)?;
+        let items =
+            (0..workloads.len()).map(|index| array.get(index).context("an item is missing"));
         items.collect::<Result<_>>()?
     };
     for (unit, job) in submission.units.clone().zip(&jobs) {
-        ledger.write(Line::Submitted { unit, job: job.id(), scheduler_id: job.scheduler_id()? });
+        trace.write(Line::Submitted { unit, job: job.id(), scheduler_id: job.scheduler_id()? });
     }
     Ok(jobs)
 }
 
 /// Waits for every unit, and restarts those that fail until they complete or are cancelled.
-fn see_through(ledger: &Ledger, submission: &Submission, jobs: &[Job<Answer>]) {
+fn wait_and_restart(trace: &Trace, submission: &Submission, jobs: &[Job<Answer>]) {
     let mut open: Vec<_> = submission.units.clone().zip(jobs).collect();
     for restarts in 0..=MAX_RESTARTS {
         open.retain(|&(unit, job)| {
-            let outcome = persist(ledger, || match job.results() {
+            let outcome = retry(trace, || match job.results() {
                 Ok(answers) => Ok(Ok(answers)),
                 Err(error) => Ok(Err(error.failure().cloned().ok_or(error)?)),
             });
             let may_be_cancelled =
                 matches!(outcome, Err(Failure::Cancelled | Failure::Lost { .. }));
             let has_failed = outcome.is_err() && !may_be_cancelled;
-            ledger.write(Line::Outcome { unit, outcome });
+            trace.write(Line::Outcome { unit, outcome });
             has_failed && restarts < MAX_RESTARTS
         });
         for &(unit, job) in &open {
-            ledger.write(Line::Restart { unit });
+            trace.write(Line::Restart { unit });
             // After an error the next wait shows whether it took.
             if let Err(error) = job.restart() {
-                ledger.write(Line::Error(error.to_string()));
+                trace.write(Line::Error(error.to_string()));
                 thread::sleep(AFTER_AN_ERROR);
             }
         }

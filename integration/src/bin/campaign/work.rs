@@ -22,15 +22,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     cluster,
-    ledger::{Launch, Ledger, Line, Start},
     plan::Shape,
+    trace::{Launch, Line, Start, Trace},
 };
 
 const STEP: Duration = Duration::from_millis(100);
 const STEPS_PER_SAVE: u64 = 15;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Chore {
+pub struct Workload {
     pub unit: usize,
     pub shape: Shape,
     pub steps: u64,
@@ -44,7 +44,7 @@ pub struct Answer {
     pub pid: u32,
 }
 
-impl Chore {
+impl Workload {
     pub fn ranks(&self) -> u32 {
         if self.shape == Shape::Ranks { 2 } else { 1 }
     }
@@ -59,13 +59,13 @@ impl Chore {
         (0..self.steps).fold(0, |digest, step| self.advance(digest, step, rank))
     }
 
-    pub fn run(&self, ctx: &Context, ledger: &Ledger) -> Result<Answer> {
+    pub fn run(&self, ctx: &Context, trace: &Trace) -> Result<Answer> {
         let (unit, pid) = (self.unit, process::id());
-        ledger.write(Line::Start(self.start(ctx)?));
+        trace.write(Line::Start(self.start(ctx)?));
         let restored = if self.saves { ctx.restore()? } else { None };
         let (mut step, mut digest): (u64, u64) = restored.unwrap_or_default();
-        ledger.write(Line::Resumed { unit, pid, step });
-        let mut peer = (self.ranks() > 1).then(|| meet(ctx)).transpose()?;
+        trace.write(Line::Resumed { unit, pid, step });
+        let mut peer = (self.ranks() > 1).then(|| connect_ranks(ctx)).transpose()?;
         while step < self.steps {
             sleep(STEP);
             if let Some(peer) = &mut peer {
@@ -77,17 +77,17 @@ impl Chore {
             }
             if step % STEPS_PER_SAVE == 0 {
                 ctx.save(&(step, digest))?;
-                ledger.write(Line::Saved { unit, pid, step });
+                trace.write(Line::Saved { unit, pid, step });
             }
             if let Err(stop) = ctx.checkpoint(&(step, digest)) {
                 // Several ranks may stop without a save, if one of them is gone.
                 if peer.is_none() {
-                    ledger.write(Line::Saved { unit, pid, step });
+                    trace.write(Line::Saved { unit, pid, step });
                 }
                 return Err(stop.into());
             }
         }
-        ledger.write(Line::Done { unit, pid });
+        trace.write(Line::Done { unit, pid });
         Ok(Answer { digest, pid })
     }
 
@@ -102,7 +102,7 @@ impl Chore {
             job: ctx.job_id(),
             rank: ctx.rank(),
             pid: process::id(),
-            birth: cluster::birth(process::id()),
+            start_ticks: cluster::start_ticks(process::id()),
             supervisor: parent_id(),
             node: env::var("SLURMD_NODENAME")?,
             partition: env::var("SLURM_JOB_PARTITION")?,
@@ -112,7 +112,7 @@ impl Chore {
 }
 
 /// The nodes are all one host, where a port could be taken by any other job.
-fn meet(ctx: &Context) -> Result<UnixStream> {
+fn connect_ranks(ctx: &Context) -> Result<UnixStream> {
     let name = format!("sendoff-campaign.{}.{}", ctx.job_id(), ctx.attempt());
     let address = SocketAddr::from_abstract_name(name)?;
     Ok(match ctx.rank() {

@@ -86,6 +86,11 @@ impl Suite<'_> {
             .with_context(|| format!("cannot list the tests of {name}"))?;
         let tests = listed.lines().filter_map(|line| line.strip_suffix(": test"));
         let mut tests: Vec<String> = tests.map(String::from).collect();
+        if name == "released" && !tests.is_empty() && self.schedulers.setting("RELEASED").is_none()
+        {
+            say("The tests of a released command's jobs are left out; .ci/released runs them.");
+            tests.clear();
+        }
         self.leave_out_what_cannot_run(&mut tests);
         let (on_flux, on_slurm) = tests.into_iter().partition(|test| needs_flux(name, test));
         Ok(Selection { name, binary, on_slurm, on_flux })

@@ -1,6 +1,7 @@
 //! Runs the submitter to its end, and spreads the faults over its work.
 
 use std::{
+    cell::LazyCell,
     collections::{BTreeMap, HashMap, HashSet, VecDeque},
     env,
     fs::{self, File},
@@ -17,23 +18,23 @@ use sendoff_integration::{PATIENCE, setting};
 use crate::{
     administrator::administer,
     audit::Audit,
-    cluster::{self, attempt},
-    faults::{Fault, Saboteur, Target, Victims},
-    ledger::{Ledger, Line, Reader},
+    cluster::{self, try_slurm},
+    faults::{Candidates, Fault, Injector, Target},
     plan::Plan,
     report, shim,
+    trace::{Line, Reader, Trace},
 };
 
 const BETWEEN_FAULTS: Duration = Duration::from_millis(250);
-/// For catching up, on a machine so busy that the faults have fallen behind the work.
+/// Several faults may start at once, to catch up when a busy machine has left them behind the work.
 const MOST_AT_ONCE: usize = 3;
 const BETWEEN_ROUNDS_OF_UPKEEP: Duration = Duration::from_secs(5);
-/// The last fault is due when this share of the work has begun, so that it still finds a victim.
+/// The last fault is due when this share of the work has begun, so that it still finds a target.
 const FAULTY_SHARE: f64 = 0.9;
 
-/// The user's program, in its current life.
+/// The process of the user's program, which a fault may kill and start again.
 pub struct Submitter {
-    ledger: Ledger,
+    trace: Trace,
     path: String,
     plan: [String; 2],
     process: Mutex<Option<Child>>,
@@ -42,7 +43,7 @@ pub struct Submitter {
 impl Submitter {
     /// This program in one of its roles, with the scheduler commands that may misbehave.
     pub fn command(&self, role: &str) -> Result<Command> {
-        let dir = &self.ledger.dir;
+        let dir = &self.trace.dir;
         let log = File::options().create(true).append(true).open(dir.join("submitter.log"))?;
         let mut command = Command::new(env::current_exe()?);
         command.arg(role).arg(dir).current_dir(dir).env("PATH", &self.path).env(cluster::MARK, dir);
@@ -65,9 +66,9 @@ impl Submitter {
         if self.process.lock().unwrap().is_none() {
             return Ok(false);
         }
-        let has_hit = self.kill()?;
+        let took_effect = self.kill()?;
         sleep(pause);
-        self.start().map(|()| has_hit)
+        self.start().map(|()| took_effect)
     }
 
     fn has_ended(&self) -> Result<bool> {
@@ -80,80 +81,90 @@ impl Submitter {
 
 pub fn run(plan: Plan) -> Result<ExitCode> {
     let folder = setting("FOLDER").context("start the campaign with integration/campaign")?;
-    let ledger = Ledger::at(Path::new(&folder).join("campaign"));
-    fs::create_dir(&ledger.dir)?;
+    let trace = Trace::at(Path::new(&folder).join("campaign"));
+    fs::create_dir(&trace.dir)?;
     let submitter = Submitter {
-        path: shim::install(&ledger)?,
+        path: shim::install(&trace)?,
         plan: [plan.seed.to_string(), plan.scale.to_string()],
-        ledger: ledger.clone(),
+        trace: trace.clone(),
         process: Mutex::new(None),
     };
-    let (began, mut reader) = (Instant::now(), ledger.reader());
+    let (began, mut reader) = (Instant::now(), trace.reader());
+    let (workloads, cluster, down) =
+        (&plan.workloads, sendoff_integration::cluster(), Mutex::default());
     submitter.start()?;
-    let (chores, down) = (&plan.chores, Mutex::default());
-    let saboteur = Saboteur { ledger: &ledger, chores, submitter: &submitter, down };
-    let endured = endure(&plan, &saboteur, &mut reader, true).and_then(|has_ended| {
-        // A last life reads every outcome once more, so that one which was replaced shows.
+    let injector = Injector { trace: &trace, workloads, submitter: &submitter, cluster, down };
+    let watched = watch_submitter(&plan, &injector, &mut reader, true).and_then(|has_ended| {
+        // The submitter runs once more and reads every outcome again, so that one which was replaced shows.
         Ok(has_ended
-            && submitter.start().and_then(|()| endure(&plan, &saboteur, &mut reader, false))?)
+            && submitter
+                .start()
+                .and_then(|()| watch_submitter(&plan, &injector, &mut reader, false))?)
     });
     submitter.kill()?;
-    let has_ended = endured?;
-    let left = leftovers(&saboteur)?;
-    let mut audit = Audit::of(&plan.chores, reader.lines()?);
+    let has_ended = watched?;
+    let left = leftovers(&injector)?;
+    let mut audit = Audit::of(&plan.workloads, reader.lines()?);
     audit.left = left;
     audit.hung.extend((!has_ended).then(|| "the submitter did not end".into()));
-    report::print(&plan, &ledger, reader.lines()?, &audit, began.elapsed())?;
+    report::print(&plan, &trace, reader.lines()?, &audit, began.elapsed())?;
     Ok(if audit.is_clean() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// Returns once the submitter has ended, or with `false` once nothing has happened for too long.
-fn endure(plan: &Plan, saboteur: &Saboteur, reader: &mut Reader, has_faults: bool) -> Result<bool> {
-    let Saboteur { ledger, submitter, .. } = saboteur;
+fn watch_submitter(
+    plan: &Plan,
+    injector: &Injector,
+    reader: &mut Reader,
+    has_faults: bool,
+) -> Result<bool> {
+    let Injector { trace, submitter, .. } = injector;
     let mut faults: VecDeque<_> = plan.faults.iter().copied().filter(|_| has_faults).collect();
     let mut random = fastrand::Rng::with_seed(plan.seed);
-    let (mut stirred, mut tended, mut known) = (Instant::now(), Instant::now(), 0);
+    let (mut last_progress, mut last_upkeep, mut known) = (Instant::now(), Instant::now(), 0);
     thread::scope(|scope| {
-        let mut striking: Vec<(Fault, thread::ScopedJoinHandle<Result<bool>>)> = Vec::new();
+        let mut injecting: Vec<(Fault, thread::ScopedJoinHandle<Result<bool>>)> = Vec::new();
         loop {
             sleep(BETWEEN_FAULTS);
-            for (fault, thread) in striking.extract_if(.., |(_, thread)| thread.is_finished()) {
+            for (fault, thread) in injecting.extract_if(.., |(_, thread)| thread.is_finished()) {
                 if !thread.join().expect("a fault does not panic")? {
                     faults.insert(faults.len().min(8), fault);
                 }
             }
-            if striking.is_empty() && submitter.has_ended()? {
+            if injecting.is_empty() && submitter.has_ended()? {
                 return Ok(true);
             }
             let lines = reader.lines()?;
             if lines[known..].iter().any(|line| !matches!(line, Line::Error(_))) {
-                stirred = Instant::now();
-            } else if stirred.elapsed() > PATIENCE {
+                last_progress = Instant::now();
+            } else if last_progress.elapsed() > PATIENCE {
                 return Ok(false);
             }
             known = lines.len();
             let due = plan.faults.len() as f64 * share_begun(plan, lines) / FAULTY_SHARE;
-            let victims = victims(ledger, lines);
+            // Finding them reads the whole trace and /proc, so it waits until a fault is due.
+            let candidates = LazyCell::new(|| find_candidates(trace, lines));
             let mut budget = 0..MOST_AT_ONCE;
             while ((plan.faults.len() - faults.len()) as f64) < due
                 && budget.next().is_some()
-                && let Some(at) = faults.iter().position(|fault| victims.has_one_for(*fault))
+                && let Some(at) = faults.iter().position(|fault| candidates.has_one_for(*fault))
                 && let Some(fault) = faults.remove(at)
             {
-                let (victims, seed) = (victims.clone(), random.u64(..));
-                striking.push((fault, scope.spawn(move || saboteur.inflict(fault, victims, seed))));
+                let (candidates, seed) = (Candidates::clone(&candidates), random.u64(..));
+                injecting
+                    .push((fault, scope.spawn(move || injector.inject(fault, candidates, seed))));
             }
-            if tended.elapsed() > BETWEEN_ROUNDS_OF_UPKEEP
-                && saboteur.down.lock().unwrap().is_empty()
+            if last_upkeep.elapsed() > BETWEEN_ROUNDS_OF_UPKEEP
+                && injector.down.lock().unwrap().is_empty()
             {
-                administer(saboteur)?;
-                tended = Instant::now();
+                administer(injector)?;
+                last_upkeep = Instant::now();
             }
         }
     })
 }
 
-/// By the CPU time that the work takes.
+/// The share of the work that has begun, weighted by the CPU time that it takes.
 fn share_begun(plan: &Plan, lines: &[Line]) -> f64 {
     let begun: HashSet<usize> = lines
         .iter()
@@ -163,11 +174,11 @@ fn share_begun(plan: &Plan, lines: &[Line]) -> f64 {
         })
         .collect();
     let weight =
-        |unit: usize| (plan.chores[unit].steps * u64::from(plan.chores[unit].ranks())) as f64;
-    begun.into_iter().map(weight).sum::<f64>() / (0..plan.chores.len()).map(weight).sum::<f64>()
+        |unit: usize| (plan.workloads[unit].steps * u64::from(plan.workloads[unit].ranks())) as f64;
+    begun.into_iter().map(weight).sum::<f64>() / (0..plan.workloads.len()).map(weight).sum::<f64>()
 }
 
-fn victims(ledger: &Ledger, lines: &[Line]) -> Victims {
+fn find_candidates(trace: &Trace, lines: &[Line]) -> Candidates {
     let (mut running, mut unfinished) = (HashMap::new(), BTreeMap::new());
     for line in lines {
         match line {
@@ -188,22 +199,22 @@ fn victims(ledger: &Ledger, lines: &[Line]) -> Victims {
     }
     let mut running: Vec<_> = running
         .into_values()
-        .filter(|start| cluster::birth(start.pid) == start.birth)
-        .filter(|start| cluster::is_marked(ledger, start.pid))
+        .filter(|start| cluster::start_ticks(start.pid) == start.start_ticks)
+        .filter(|start| cluster::is_marked(trace, start.pid))
         .cloned()
         .collect();
     running.sort_by_key(|start| (start.unit, start.rank));
-    Victims { running, unfinished: unfinished.into_values().collect() }
+    Candidates { running, unfinished: unfinished.into_values().collect() }
 }
 
 /// The jobs and processes that do not go by themselves.
-fn leftovers(saboteur: &Saboteur) -> Result<Vec<String>> {
+fn leftovers(injector: &Injector) -> Result<Vec<String>> {
     let began = Instant::now();
     loop {
-        administer(saboteur)?;
+        administer(injector)?;
         let queue =
-            attempt(&["squeue", "-h", "-o", "job %i: %T %r %o"]).context("squeue failed")?;
-        let mut left = cluster::processes(saboteur.ledger)?;
+            try_slurm(&["squeue", "-h", "-o", "job %i: %T %r %o"]).context("squeue failed")?;
+        let mut left = cluster::processes(injector.trace)?;
         left.extend(queue.lines().map(String::from));
         if left.is_empty() || began.elapsed() > PATIENCE / 2 {
             return Ok(left);

@@ -28,7 +28,8 @@ pub struct Start {
     pub job: JobId,
     pub rank: u32,
     pub pid: u32,
-    pub birth: Option<u64>,
+    /// With the pid, this tells the process from a later one.
+    pub start_ticks: Option<u64>,
     pub supervisor: u32,
     pub node: String,
     pub partition: String,
@@ -59,7 +60,7 @@ pub enum Line {
         job: JobId,
         scheduler_id: Option<String>,
     },
-    /// What a wait ended with. Each life of the submitter waits for everything.
+    /// What a wait ended with. Each run of the submitter waits for everything.
     Outcome {
         unit: usize,
         outcome: Result<Vec<Answer>, Failure>,
@@ -101,23 +102,23 @@ pub enum Line {
 
 /// The campaign's folder.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Ledger {
+pub struct Trace {
     pub dir: PathBuf,
 }
 
-impl Ledger {
+impl Trace {
     pub fn at(dir: impl Into<PathBuf>) -> Self {
         Self { dir: dir.into() }
     }
 
     fn open(&self) -> File {
-        let path = self.dir.join("ledger.jsonl");
-        File::options().create(true).read(true).append(true).open(path).expect("the ledger opens")
+        let path = self.dir.join("trace.jsonl");
+        File::options().create(true).read(true).append(true).open(path).expect("the trace opens")
     }
 
     pub fn write(&self, line: Line) {
         let text = serde_json::to_string(&line).expect("a line is JSON") + "\n";
-        self.open().write_all(text.as_bytes()).expect("the ledger has room");
+        self.open().write_all(text.as_bytes()).expect("the trace has room");
     }
 
     pub fn reader(&self) -> Reader {
