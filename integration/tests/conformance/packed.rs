@@ -8,7 +8,7 @@ use nix::{
     unistd::getppid,
 };
 use sendoff::{Context, ErrorKind, Failure, Memory, Options, State, task};
-use sendoff_integration::{Bed, many::*, on_every_back_end, until};
+use sendoff_integration::{Bed, PATIENCE, many::*, on_every_back_end, until};
 
 on_every_back_end!(
     many_items_take_few_jobs_and_few_files,
@@ -16,6 +16,8 @@ on_every_back_end!(
     workers_that_never_start_are_dismissed,
     the_submitter_may_exit,
     a_crash_fails_one_item_alone,
+    the_wording_of_an_error_does_not_slow_a_worker_down,
+    an_item_whose_subprocess_is_stopped_first_runs_again,
     a_requeued_worker_resumes_each_item,
     a_worker_out_of_time_goes_on,
     a_killed_worker_loses_no_result,
@@ -128,6 +130,36 @@ fn a_crash_fails_one_item_alone(bed: &Bed) -> Result<()> {
     }
     assert_eq!(item(305).stderr()?, "err 305\n");
     assert_eq!(notes(bed.path("ran")).len(), 2000);
+    Ok(())
+}
+
+fn the_wording_of_an_error_does_not_slow_a_worker_down(bed: &Bed) -> Result<()> {
+    let task = task!(|_, n: u32| {
+        ensure!(n == 0, "row 143 has no signal");
+        Ok(n)
+    });
+    // If each failure waited to see whether a stop follows, these would take over six minutes.
+    let array = bed.with(Options::new().workers(1)).map(0..2000, task)?;
+    assert_eq!(array.wait_timeout(PATIENCE)?, Some(State::Failed));
+    assert_eq!(array.counts()?.failed, 1999);
+    Ok(())
+}
+
+fn an_item_whose_subprocess_is_stopped_first_runs_again(bed: &Bed) -> Result<()> {
+    let task = task!(|ctx, _n: u32| {
+        if ctx.attempt() == 1 {
+            let solver = std::process::Command::new("sh").args(["-c", "kill $$"]).status()?;
+            // A scheduler signals one process after another, and reaches these two a moment later.
+            std::thread::spawn(|| {
+                sleep(Duration::from_millis(20));
+                kill(getppid(), Signal::SIGTERM).and(raise(Signal::SIGTERM))
+            });
+            ensure!(solver.success(), "the solver gave up");
+        }
+        Ok(ctx.attempt())
+    });
+    let array = bed.with(Options::new().workers(1)).map(0..1, task)?;
+    assert_eq!(array.get(0).unwrap().result()?, 2);
     Ok(())
 }
 

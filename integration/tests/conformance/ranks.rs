@@ -16,6 +16,7 @@ on_every_back_end!(
     ranks_in_lockstep_resume_at_the_same_step,
     a_rank_does_not_save_at_a_step_that_a_finished_one_passed,
     the_first_failure_ends_the_job_and_is_its_cause,
+    the_wording_of_an_error_does_not_decide_which_rank_is_blamed,
     a_killed_supervisor_ends_the_job_and_is_its_cause,
     a_result_needs_every_rank_of_one_attempt,
 );
@@ -100,6 +101,18 @@ fn the_first_failure_ends_the_job_and_is_its_cause(bed: &Bed) -> Result<()> {
         matches!(error.failure(), Some(Failure::Panic { message, .. }) if message == "rank two gives up")
     );
     assert_eq!(job.read_log(Stream::Stderr, 1, 0)?, b"", "rank 1 was left to wait");
+    Ok(())
+}
+
+fn the_wording_of_an_error_does_not_decide_which_rank_is_blamed(bed: &Bed) -> Result<()> {
+    let job = bed.with(Options::new().tasks_per_node(2)).submit(task!(|ctx| {
+        let mut peers = meet(ctx)?;
+        ensure!(ctx.rank() == 0, "the geofence is empty");
+        let reword = |cause: std::io::Error| std::io::Error::new(cause.kind(), "my peer has left");
+        Ok(peers[0].read_exact(&mut [0]).map_err(reword)?)
+    }))?;
+    let error = job.result().unwrap_err().to_string();
+    assert!(error.contains("in rank 1") && error.contains("the geofence is empty"), "{error}");
     Ok(())
 }
 

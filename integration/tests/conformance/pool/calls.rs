@@ -22,6 +22,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 on_every_back_end!(
     results_come_back_from_one_warm_process,
     each_failure_is_a_jobs_and_fails_alone,
+    an_exit_code_means_what_it_does_in_a_job,
     a_map_is_ordered_and_its_captures_are_decoded_once,
     calls_share_a_worker_within_its_cpus_and_memory,
     each_call_sees_only_its_own_gpus,
@@ -110,6 +111,22 @@ fn each_failure_is_a_jobs_and_fails_alone(bed: &Bed) -> Result<()> {
     let log = bed.attach::<()>(job)?.paths()?.stderr;
     for part in [&job.to_string(), "SIGSEGV", log.to_str().unwrap(), "last words of 40"] {
         assert!(message.contains(part), "{part} is not in: {message}");
+    }
+    Ok(())
+}
+
+fn an_exit_code_means_what_it_does_in_a_job(bed: &Bed) -> Result<()> {
+    // This is how a shell reports that its child has aborted.
+    let abort = || -> sendoff::Task<()> {
+        task!(|_| {
+            let _ = std::panic::catch_unwind(|| panic!("broken"));
+            std::process::exit(134)
+        })
+    };
+    let call = open(bed, [single(1)])?.submit(abort(), Needs::new())?.result();
+    for result in [bed.with(Options::new()).submit(abort())?.result(), call] {
+        let error = result.unwrap_err();
+        assert!(matches!(error.failure(), Some(Failure::Panic { .. })), "{error}");
     }
     Ok(())
 }
