@@ -73,6 +73,10 @@ impl Backend for Inline {
         Ok(jobs.iter().map(report).collect())
     }
 
+    fn element_id(&self, array: &SchedulerId, slot: u64) -> Option<SchedulerId> {
+        Some(SchedulerId { id: format!("{array}_{slot}"), ..array.clone() })
+    }
+
     fn pace(&self) -> Duration {
         Duration::from_millis(250)
     }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use sendoff_store::{Cause, Result};
+use serde::{Deserialize, Serialize};
 
 use crate::SchedulerId;
 
@@ -38,9 +39,9 @@ pub trait Allocation: Send + Sync {
 }
 
 /// A rank's place in its job.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RankInfo {
-    /// The same as `Receipt::slot` gives for this slot.
+    /// The id that the submission's receipt gives for this slot.
     pub id: SchedulerId,
     /// How often the scheduler has requeued this job.
     pub restarts: u32,
@@ -59,9 +60,29 @@ pub struct RankInfo {
     pub address: String,
 }
 
+impl RankInfo {
+    /// The one rank of a plain job that has not been requeued.
+    pub fn alone(id: SchedulerId, host: String) -> Self {
+        let (restarts, slot, rank, local_rank, node_rank) = Default::default();
+        let (world_size, local_size, hosts, address) = (1, 1, vec![host], "127.0.0.1".into());
+        Self {
+            id,
+            restarts,
+            slot,
+            rank,
+            local_rank,
+            world_size,
+            local_size,
+            node_rank,
+            hosts,
+            address,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AllocationStatus {
-    pub verdict: AllocationState,
+    pub state: AllocationState,
     /// The job's time limit and what is left of it, both by the scheduler's clock.
     pub limit: Option<Duration>,
     pub left: Option<Duration>,

@@ -19,6 +19,7 @@ mod scope;
 mod script;
 pub mod slurm;
 pub mod tree;
+mod wakeup;
 
 pub use environment::without_parent_job;
 pub use inside::{Allocation, AllocationState, AllocationStatus, RankInfo, Requeue};
@@ -27,6 +28,8 @@ pub use notifications::{HoldNews, Notifications};
 pub use outside::{
     Backend, Control, End, Launch, Phase, Queued, Receipt, Report, SchedulerId, Status, Submitted,
 };
-pub use program::{Program, ROLE_MARKER};
+pub use program::{LOCAL_ROLE, Program, ROLE_MARKER};
+pub use script::bash;
 pub use sendoff_options::{License, Memory, Options, Settings, Signal, Span, options_of};
 pub use slurm::{HELD_BY_USER, Slurm, validate, validate_values};
+pub use wakeup::Wakeup;

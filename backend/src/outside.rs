@@ -70,9 +70,9 @@ pub trait Backend: Send + Sync {
         false
     }
 
-    /// The id of one element of a submission whose receipt is [`Receipt::Array`].
-    fn element_id(&self, array: &SchedulerId, slot: u64) -> SchedulerId {
-        SchedulerId { id: format!("{array}_{slot}"), ..array.clone() }
+    /// The id of one element of an array. A back end that gives no [`Receipt::Array`] has none.
+    fn element_id(&self, _array: &SchedulerId, _slot: u64) -> Option<SchedulerId> {
+        None
     }
 
     /// The notifications about `owner`'s jobs, if these settings name a source of them.
@@ -156,7 +156,7 @@ impl fmt::Display for SchedulerId {
 pub enum Receipt {
     /// An id for each slot; a plain job has one. If the last slots have none, they are not queued.
     Jobs(Vec<SchedulerId>),
-    /// An array whose slot `n` is `ID_n`.
+    /// One id for all slots. [`Backend::element_id`] gives the id of each.
     Array(SchedulerId),
 }
 

@@ -7,6 +7,12 @@ use serde::{Deserialize, Serialize};
 /// The argument that comes before a role's name. Children do not inherit arguments.
 pub const ROLE_MARKER: &str = "sendoff-role";
 
+/// The first word of the local queue's roles, and the second words of its detached processes. Any
+/// build may have to start or recognise another build's, so these never change.
+pub const LOCAL_ROLE: &str = "local";
+pub(crate) const MONITOR_ROLE: &str = "shepherd";
+pub(crate) const ALARM_ROLE: &str = "alarm";
+
 /// A program that calls `init`, and what it takes to get there.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Program {

@@ -3,7 +3,14 @@
 #[cfg(test)]
 mod properties;
 
+use std::{path::Path, process::Command};
+
 use crate::Launch;
+
+/// Starts bash without depending on the job's `PATH`, where that can be done.
+pub fn bash() -> Command {
+    Command::new(if Path::new("/bin/bash").exists() { "/bin/bash" } else { "bash" })
+}
 
 /// One shell word that stands for `text`. No word can hold a zero byte, so those are dropped.
 pub(crate) fn quote(text: &str) -> String {

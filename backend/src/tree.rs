@@ -1,27 +1,31 @@
 //! The processes below this one: finding, signalling, killing and weighing them.
 //!
-//! Local shepherds and all below them are left out, so a job may submit a local job and then end.
+//! The job monitors of a local queue and all below them are left out, so a job may submit a local job and then end.
 
 use std::{
     collections::{HashMap, HashSet},
-    fs, thread,
+    fs,
+    os::unix::process::ExitStatusExt,
+    process::ExitStatus,
+    thread,
     time::{Duration, Instant},
 };
 
 use nix::{
-    errno::Errno,
-    sys::{
-        signal::{Signal, kill},
-        wait::{WaitPidFlag, WaitStatus, waitpid},
-    },
+    sys::signal::{Signal, kill, killpg},
     unistd::Pid,
 };
+use rustix::{
+    io::retry_on_intr,
+    process::{WaitId, WaitIdOptions, WaitOptions, wait, waitid},
+};
+use sendoff_store::process::Stat;
 
-use crate::{ROLE_MARKER, local};
+use crate::program::{ALARM_ROLE, LOCAL_ROLE, MONITOR_ROLE, ROLE_MARKER};
 
 /// A process that is stuck in the kernel outlasts SIGKILL, and must not hold up its killer.
 const KILL_DEADLINE: Duration = Duration::from_secs(5);
-/// How long one scan waits for new processes to show whether they are shepherds.
+/// How long one scan waits for new processes to show whether they are job monitors.
 const EXEC_WAIT: Duration = Duration::from_millis(200);
 /// A process that is older than this, in seconds, is not on its way to `exec`.
 const EXEC_AGE: f64 = 2.0;
@@ -45,8 +49,12 @@ pub fn signal_all(signal: i32) {
 
 /// Kills every descendant, and reaps every child: take the exit statuses that matter first.
 pub fn kill_all() {
-    kill_each(|| if reap(|_, _| ()) { descendants() } else { Vec::new() });
-    reap(|_, _| ());
+    let reap_all = || while reap(false).is_some() {};
+    kill_each(|| {
+        reap_all();
+        if has_children() { descendants() } else { Vec::new() }
+    });
+    reap_all();
 }
 
 /// The anonymous and shared memory that the descendants have in RAM.
@@ -55,10 +63,10 @@ pub fn resident_bytes() -> u64 {
 }
 
 /// The child that, with its own descendants, has the most memory in RAM.
-pub fn greediest_of(children: &[u32]) -> Option<u32> {
+pub fn largest_of(children: &[u32]) -> Option<u32> {
     let processes = resident();
     children.iter().copied().max_by_key(|child| {
-        let mut family = std::collections::HashSet::from([*child]);
+        let mut family = HashSet::from([*child]);
         let own = processes.iter().filter(|(process, _)| {
             process.pid == *child || family.contains(&process.parent) && family.insert(process.pid)
         });
@@ -66,7 +74,7 @@ pub fn greediest_of(children: &[u32]) -> Option<u32> {
     })
 }
 
-fn resident() -> Vec<(Process, u64)> {
+fn resident() -> Vec<(Stat, u64)> {
     let processes = own(Duration::ZERO);
     // Proportional sizes are slow to read, but do not count a forked child's pages twice.
     let are_several = processes.len() > 1;
@@ -87,27 +95,35 @@ fn bytes(pid: u32, file: &str, fields: [&str; 2]) -> Option<u64> {
     fields.into_iter().map(|field| kib(field).map(|kib: u64| kib * 1024)).sum()
 }
 
-pub(crate) fn send(pid: u32, signal: Signal) {
+pub fn send(pid: u32, signal: Signal) {
     // Zero and negative numbers stand for groups of processes.
     if let Ok(pid @ 1..) = i32::try_from(pid) {
         let _ = kill(Pid::from_raw(pid), signal);
     }
 }
 
-/// Reaps the children that have ended, gives each one's pid and code, and says whether any is left.
-pub(crate) fn reap(mut ended: impl FnMut(u32, i32)) -> bool {
-    loop {
-        match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
-            Ok(WaitStatus::StillAlive) => return true,
-            Ok(WaitStatus::Exited(pid, code)) => ended(pid.as_raw() as u32, code),
-            Ok(WaitStatus::Signaled(pid, signal, _)) => {
-                ended(pid.as_raw() as u32, 128 + signal as i32)
-            }
-            // nix answers EINVAL after reaping a child that a real-time signal killed.
-            Ok(_) | Err(Errno::EINTR | Errno::EINVAL) => {}
-            Err(_) => return false,
-        }
-    }
+/// Signals the process group that `pid` leads, and says whether there is such a group.
+pub fn send_to_group(pid: u32, signal: Option<Signal>) -> bool {
+    matches!(i32::try_from(pid), Ok(pid @ 2..) if killpg(Pid::from_raw(pid), signal).is_ok())
+}
+
+/// Reaps the next child that has ended. With `block`, `None` means that there is no child.
+pub fn reap(block: bool) -> Option<(u32, ExitStatus)> {
+    // nix's `waitpid` reaps a child that a real-time signal killed, and does not say which it was.
+    let options = if block { WaitOptions::empty() } else { WaitOptions::NOHANG };
+    let (pid, status) = retry_on_intr(|| wait(options)).ok()??;
+    Some((pid.as_raw_nonzero().get() as u32, ExitStatus::from_raw(status.as_raw())))
+}
+
+/// The code that a shell would give: the process's own, or 128 plus the signal that killed it.
+pub fn exit_code(status: ExitStatus) -> i32 {
+    status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
+}
+
+/// Asks the kernel, which is much quicker than a scan of `/proc`.
+pub(crate) fn has_children() -> bool {
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    retry_on_intr(|| waitid(WaitId::All, options)).is_ok()
 }
 
 fn kill_each(mut remaining: impl FnMut() -> Vec<u32>) {
@@ -124,10 +140,10 @@ fn kill_each(mut remaining: impl FnMut() -> Vec<u32>) {
     }
 }
 
-/// Kills a job that has lost its shepherd: whatever has `variable` (`NAME=VALUE`) in its
-/// environment, whatever shares the shepherd's session with those, and their descendants.
-pub(crate) fn kill_strays(variable: &str, shepherd: u32) {
-    let has_variable = |process: &&Process| {
+/// Kills a job that has lost its monitor: whatever has `variable` (`NAME=VALUE`) in its
+/// environment, whatever shares the monitor's session with those, and their descendants.
+pub(crate) fn kill_strays(variable: &str, monitor: u32) {
+    let has_variable = |process: &&Stat| {
         let environment = fs::read(format!("/proc/{}/environ", process.pid)).unwrap_or_default();
         environment.split(|byte| *byte == 0).any(|entry| entry == variable.as_bytes())
     };
@@ -135,93 +151,52 @@ pub(crate) fn kill_strays(variable: &str, shepherd: u32) {
     kill_each(|| {
         let all = everyone();
         // A dying process has no environment, so each is remembered until it has gone.
-        known.extend(all.iter().filter(has_variable).map(Process::identity));
+        known.extend(all.iter().filter(has_variable).map(identity));
         // Only a known member proves that the session's number has not been reused.
         let has_session = all
             .iter()
-            .any(|process| process.session == shepherd && known.contains(&process.identity()));
-        let is_stray = |process: &Process| {
-            known.contains(&process.identity()) || (has_session && process.session == shepherd)
+            .any(|process| process.session == monitor && known.contains(&identity(process)));
+        let is_stray = |process: &Stat| {
+            known.contains(&identity(process)) || (has_session && process.session == monitor)
         };
         let strays = subtrees(&all, is_stray, EXEC_WAIT);
-        known.extend(strays.iter().map(Process::identity));
+        known.extend(strays.iter().map(identity));
         strays.iter().map(|process| process.pid).filter(|pid| *pid != std::process::id()).collect()
     });
 }
 
-/// What `/proc` says of a living process.
-#[derive(Clone, Copy)]
-pub(crate) struct Process {
-    pub pid: u32,
-    parent: u32,
-    session: u32,
-    flags: u64,
-    /// In hundredths of a second since the boot.
-    started: u64,
-    blocked: u64,
-    caught: u64,
+fn identity(process: &Stat) -> (u32, u64) {
+    (process.pid, process.started)
 }
 
-impl Process {
-    fn read(pid: u32) -> Option<Self> {
-        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        let stat = String::from_utf8_lossy(&stat);
-        let fields: Vec<&str> = stat.rsplit_once(") ")?.1.split(' ').collect();
-        // Numbered as in proc_pid_stat(5).
-        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
-        // A main thread that has ended shows as a zombie while other threads still run.
-        if matches!(fields[0], "Z" | "X") && field(20)? <= 1 {
-            return None;
-        }
-        let (parent, session) = (field(4)? as u32, field(6)? as u32);
-        Some(Self {
-            pid,
-            parent,
-            session,
-            flags: field(9)?,
-            started: field(22)?,
-            blocked: field(32)?,
-            caught: field(34)?,
-        })
-    }
+fn command_line(process: &Stat) -> Vec<u8> {
+    fs::read(format!("/proc/{}/cmdline", process.pid)).unwrap_or_default()
+}
 
-    fn identity(&self) -> (u32, u64) {
-        (self.pid, self.started)
-    }
+/// The words after [`ROLE_MARKER`] in the process's command line, if there are any.
+pub(crate) fn role_of(process: &Stat) -> Vec<String> {
+    role_in(&command_line(process))
+}
 
-    pub fn catches(&self, signal: Signal) -> bool {
-        self.caught >> (signal as i32 - 1) & 1 == 1
-    }
-
-    fn command_line(&self) -> Vec<u8> {
-        fs::read(format!("/proc/{}/cmdline", self.pid)).unwrap_or_default()
-    }
-
-    /// The words after [`ROLE_MARKER`], if there are any.
-    pub fn role(&self) -> Vec<String> {
-        role_in(&self.command_line())
-    }
-
-    /// `None` for what may be a shepherd whose `exec` is not complete.
-    fn is_shepherd(&self) -> Option<bool> {
-        const EXITING: u64 = 0x4;
-        const FORKED_WITHOUT_EXEC: u64 = 0x40;
-        let leads = self.session == self.pid;
-        let is_unborn = if self.flags & FORKED_WITHOUT_EXEC != 0 {
-            // posix_spawn blocks every signal until after it has made the session.
-            leads || self.blocked.count_ones() >= 28
-        } else if leads {
-            let line = self.command_line();
-            if !line.is_empty() {
-                return Some(local::is_detached(&role_in(&line)));
-            }
-            true
-        } else {
-            false
-        };
-        let is_young = || uptime().is_some_and(|now| now - self.started as f64 / 100.0 < EXEC_AGE);
-        if is_unborn && self.flags & EXITING == 0 && is_young() { None } else { Some(false) }
-    }
+/// True if the process belongs to a local queue, and not to the job that happened to start it.
+/// It is `None` for what may be such a process before its `exec` is complete.
+fn is_detached(process: &Stat) -> Option<bool> {
+    const EXITING: u64 = 0x4;
+    const FORKED_WITHOUT_EXEC: u64 = 0x40;
+    let leads = process.session == process.pid;
+    let is_starting = if process.flags & FORKED_WITHOUT_EXEC != 0 {
+        // posix_spawn blocks every signal until after it has made the session.
+        leads || process.blocked.count_ones() >= 28
+    } else if leads && let line @ [_, ..] = &command_line(process)[..] {
+        let is_ours = |role: &str| role == MONITOR_ROLE || role == ALARM_ROLE;
+        return Some(
+            matches!(&role_in(line)[..], [first, role, ..] if first == LOCAL_ROLE && is_ours(role)),
+        );
+    } else {
+        leads
+    };
+    let is_young = || uptime().is_some_and(|now| now - process.started as f64 / 100.0 < EXEC_AGE);
+    if is_starting && process.flags & EXITING == 0 && is_young() { None } else { Some(false) }
 }
 
 fn role_in(command_line: &[u8]) -> Vec<String> {
@@ -234,21 +209,21 @@ fn uptime() -> Option<f64> {
     fs::read_to_string("/proc/uptime").ok()?.split(' ').next()?.parse().ok()
 }
 
-pub(crate) fn everyone() -> Vec<Process> {
+pub(crate) fn everyone() -> Vec<Stat> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| Process::read(entry.file_name().to_str()?.parse().ok()?)).collect()
+    entries.filter_map(|entry| Stat::of(entry.file_name().to_str()?.parse().ok()?)).collect()
 }
 
-fn own(patience: Duration) -> Vec<Process> {
+fn own(patience: Duration) -> Vec<Stat> {
     let me = std::process::id();
     subtrees(&everyone(), |process| process.parent == me, patience)
 }
 
 /// The descendants that play `role`, and then the same with everything below them.
-pub(crate) fn playing(role: &[String]) -> (Vec<Process>, Vec<Process>) {
+pub(crate) fn playing(role: &[String]) -> (Vec<Stat>, Vec<Stat>) {
     let all = own(EXEC_WAIT);
-    let players: Vec<Process> =
-        all.iter().filter(|process| process.role() == role).copied().collect();
+    let players: Vec<Stat> =
+        all.iter().filter(|process| role_of(process) == role).copied().collect();
     let whole = subtrees(
         &all,
         |process| players.iter().any(|player| player.pid == process.pid),
@@ -257,25 +232,21 @@ pub(crate) fn playing(role: &[String]) -> (Vec<Process>, Vec<Process>) {
     (players, whole)
 }
 
-/// The roots and all below them, without shepherds. With no patience, a doubtful process is left out.
-fn subtrees(
-    all: &[Process],
-    is_root: impl Fn(&Process) -> bool,
-    patience: Duration,
-) -> Vec<Process> {
+/// The roots and all below them, without job monitors. With no patience, a doubtful process is left out.
+fn subtrees(all: &[Stat], is_root: impl Fn(&Stat) -> bool, patience: Duration) -> Vec<Stat> {
     let deadline = Instant::now() + patience;
-    let belongs = |mut process: Process| loop {
-        match process.is_shepherd() {
-            Some(is_shepherd) => return !is_shepherd,
+    let belongs = |mut process: Stat| loop {
+        match is_detached(&process) {
+            Some(is_detached) => return !is_detached,
             None if Instant::now() >= deadline => return !patience.is_zero(),
             None => thread::sleep(Duration::from_millis(1)),
         }
-        match Process::read(process.pid) {
+        match Stat::of(process.pid) {
             Some(now) => process = now,
             None => return true,
         }
     };
-    let mut children: HashMap<u32, Vec<Process>> = HashMap::new();
+    let mut children: HashMap<u32, Vec<Stat>> = HashMap::new();
     let mut waiting = Vec::new();
     for process in all {
         if is_root(process) { &mut waiting } else { children.entry(process.parent).or_default() }

@@ -63,7 +63,7 @@ fn main() -> ExitCode {
 fn play(role: &[String]) -> i32 {
     let here = env::current_dir().unwrap();
     match role.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        [local::ROLE, ..] => return local::main(&role[1..]),
+        [sendoff_backend::LOCAL_ROLE, ..] => return local::main(&role[1..]).unwrap_or(1),
         ["shell", line] => panic!("{}", Command::new("bash").args(["-c", line]).exec()),
         ["submit", begin, line] => {
             drop(submit(&here, &["shell", line], |launch| {

@@ -51,7 +51,8 @@ fn newest_parts(folder: &Folder, ids: Vec<JobId>) -> Vec<Vec<JobId>> {
     if ids.len() <= PART {
         return vec![ids];
     }
-    let mut dated: Vec<_> = ids.into_iter().map(|id| (JobDir::at(&folder.job_dir(id)).described_at(), id)).collect();
+    let mut dated: Vec<_> =
+        ids.into_iter().map(|id| (JobDir::at(&folder.job_dir(id)).described_at(), id)).collect();
     dated.sort_unstable_by(|one, other| other.cmp(one));
     let mut parts = vec![Vec::new()];
     // A file system's clock is coarse, so what it cannot tell apart stays together.

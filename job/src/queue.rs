@@ -54,7 +54,7 @@ impl StoredJob {
     pub(crate) fn id_in_part(&self, part: &Part, slot: u64) -> Option<SchedulerId> {
         match &part.receipt {
             Receipt::Jobs(ids) => ids.get(slot as usize).cloned(),
-            Receipt::Array(array) => Some(self.backend.element_id(array, slot)),
+            Receipt::Array(array) => self.backend.element_id(array, slot),
         }
         .filter(|_| slot < part.count)
     }

@@ -142,18 +142,6 @@ impl StoredJob {
         Ok(self.storage.first_unfinished(std::slice::from_ref(&items))? == [items.end])
     }
 
-    pub fn task_path(&self) -> PathBuf {
-        self.paths.task()
-    }
-
-    pub fn inputs_path(&self) -> PathBuf {
-        self.paths.inputs()
-    }
-
-    pub fn log_dir(&self) -> PathBuf {
-        self.paths.log_dir()
-    }
-
     /// Where the scheduler, the script and the supervisor print.
     pub fn scheduler_log(&self, scheduler_id: &str) -> PathBuf {
         job_dir::scheduler_log(&self.paths.log_dir(), scheduler_id)

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use sendoff_store::unit::Stream;
+
 use crate::table::Settings;
 
 /// A job may set only one of these.
@@ -96,6 +98,11 @@ impl Settings {
     /// The most scheduler jobs that one map may queue.
     pub fn jobs_allowed(&self) -> u64 {
         self.max_jobs.unwrap_or(MAX_JOBS)
+    }
+
+    /// The log that a task's standard error goes to.
+    pub fn error_stream(&self) -> Stream {
+        if self.merge_stderr == Some(true) { Stream::Stdout } else { Stream::Stderr }
     }
 
     pub fn is_resumable(&self) -> bool {

@@ -15,7 +15,7 @@ use std::{
 use sendoff_store::{Error, ErrorKind, Failure, Result, error, lock};
 
 use crate::{
-    messages::{HubEvent, HubRequest},
+    requests::{HubEvent, HubRequest},
     status::{PoolEvent, PoolEventKind, PoolStatus},
     wire::Blob,
 };

@@ -4,17 +4,19 @@
 
 mod client;
 mod hub;
-mod messages;
 mod needs;
 mod profile;
+mod requests;
 mod status;
-use sendoff_runner::pool::{channel, secret, wire, worker};
+mod wire;
+mod worker;
 
 pub use client::{CallPromise, HubClient};
 pub use hub::Hub;
-pub use messages::{HubConfig, HubEvent, HubRequest};
 pub use needs::Needs;
 pub use profile::{ProfileSpec, ResolvedProfile, smallest_covering};
-pub use sendoff_runner::pool::MAX_VALUE_BYTES;
+pub use requests::{HubConfig, HubEvent, HubRequest};
+pub use sendoff_runner::wire::MAX_VALUE_BYTES;
 pub use status::{PoolEvent, PoolEventKind, PoolStatus, ProfileStatus, WorkerStatus};
 pub use wire::Blob;
+pub use worker::CALLS_ROLE;

@@ -2,10 +2,10 @@
 //!
 //! # Safety argument
 //!
-//! A [`Code`] is made in two ways. [`Code::of`] takes two functions whose types agree, and both are
+//! A `Code` is made in two ways. `Code::of` takes two functions whose types agree, and both are
 //! in the program's own file, at a distance from `ANCHOR` that is the same in every process of this
-//! build. [`Code::read`] takes bytes that a `Code` once wrote: every caller has them from a file or
-//! a record whose checksum held, and `read` refuses those of any other build. Someone who forges
+//! build. [`load`] takes bytes that a `Code` once wrote: every caller has them from a file or
+//! a record whose checksum held, and `load` refuses those of any other build. Someone who forges
 //! such a file can also replace the snapshot beside it, so that is no new power.
 //!
 //! A pool's calls come from no file. They reach the worker over TLS, which guards them as a
@@ -13,12 +13,38 @@
 //! process over a socket pair. The secret is in a file that only the owner of the snapshot can read.
 #![allow(unsafe_code)]
 
-use std::io::{Read, Write};
+use std::{
+    io::{Read, Write},
+    path::Path,
+};
 
 use sendoff_job::build;
-use sendoff_store::{ErrorKind, Result, error, sealed::Label};
+use sendoff_store::{
+    Codec, ErrorKind, Result, codec, error,
+    sealed::{self, Label},
+};
+use serde::Serialize;
 
-use crate::task::Body;
+use crate::Context;
+
+/// A rebuilt closure. It takes an encoded input, and delivers its own result.
+pub type Body = Box<dyn FnMut(&Context, &[u8], Delivery<'_>) -> anyhow::Result<()>>;
+
+/// Where a result goes.
+pub enum Delivery<'a> {
+    File(&'a Path),
+    Buffer(&'a mut Vec<u8>),
+}
+
+impl Delivery<'_> {
+    pub(crate) fn deliver<R: Serialize>(self, codec: Codec, result: &R) -> Result<()> {
+        match self {
+            Self::File(path) => sealed::write(path, codec, result),
+            Self::Buffer(buffer) => codec::encode(codec, result, buffer)
+                .map_err(|why| Label::of::<R>(codec).cannot_encode(&why)),
+        }
+    }
+}
 
 /// A static, since a small function can have two addresses in a release build.
 static ANCHOR: u8 = 0;
@@ -53,34 +79,28 @@ impl Code {
         }
         to.write_all(&bytes).map_err(|why| why.to_string())
     }
+}
 
-    /// `from` must have passed its checksum, or have come over a pool's authenticated channel.
-    pub fn read(from: &mut dyn Read) -> Result<Self> {
-        let (mut identity, mut offsets) = ([0; 32], [[0; 8]; 2]);
-        let read = from
-            .read_exact(&mut identity)
-            .and_then(|()| from.read_exact(offsets.as_flattened_mut()));
-        let [entry, rebuild] =
-            offsets.map(|offset| anchor().wrapping_add(u64::from_le_bytes(offset) as usize));
-        if read.is_err() || identity != build::identity()? {
-            let message = "the task is from another build than the program that was started for it; \
-                           submit it again, with resume_from to keep its checkpoint";
-            return Err(error::new(ErrorKind::Data, message));
-        }
-        Ok(Self { entry, rebuild })
+/// Rebuilds a closure from its code and its captures. `from` must have passed its checksum, or have
+/// come over a pool's authenticated channel.
+pub fn load(label: &Label, from: &mut dyn Read) -> Result<Body> {
+    let (mut identity, mut offsets) = ([0; 32], [[0; 8]; 2]);
+    let read =
+        from.read_exact(&mut identity).and_then(|()| from.read_exact(offsets.as_flattened_mut()));
+    if read.is_err() || identity != build::identity()? {
+        let message = "the task is from another build than the program that was started for it; \
+                       submit it again, with resume_from to keep its checkpoint";
+        return Err(error::new(ErrorKind::Data, message));
     }
-
-    pub fn enter(self, label: &Label, captures: &mut dyn Read) -> Result<Body> {
-        let [entry, rebuild] =
-            [self.entry, self.rebuild].map(std::ptr::with_exposed_provenance::<()>);
-        // SAFETY: both addresses are functions of this build, as argued above. `entry` takes
-        // `rebuild` at its true type, and all Rust function pointers are ABI-compatible as arguments.
-        let (entry, rebuild) = unsafe {
-            (
-                std::mem::transmute::<*const (), Entry<fn()>>(entry),
-                std::mem::transmute::<*const (), fn()>(rebuild),
-            )
-        };
-        entry(rebuild, label, captures)
-    }
+    let address = |offset| anchor().wrapping_add(u64::from_le_bytes(offset) as usize);
+    let [entry, rebuild] = offsets.map(address).map(std::ptr::with_exposed_provenance::<()>);
+    // SAFETY: both addresses are functions of this build, as argued above. `entry` takes
+    // `rebuild` at its true type, and all Rust function pointers are ABI-compatible as arguments.
+    let (entry, rebuild) = unsafe {
+        (
+            std::mem::transmute::<*const (), Entry<fn()>>(entry),
+            std::mem::transmute::<*const (), fn()>(rebuild),
+        )
+    };
+    entry(rebuild, label, from)
 }

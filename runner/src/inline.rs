@@ -2,21 +2,20 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
-use sendoff_backend::BackendKind;
+use sendoff_backend::{BackendKind, RankInfo};
 use sendoff_job::{Batch, NextStep, Parents, StoredJob, UnitView};
 use sendoff_store::{
     Result, error,
-    journal::{Ending, Entry, JournalWriter},
+    journal::{Entry, JournalWriter},
     process::{Process, host},
-    unit::Attempt,
 };
 
 use crate::{
     Context,
-    child::{self, wire::Note, work::Work},
+    child::LoadedTask,
     context::Shared,
-    supervisor::admission::free_port,
+    supervisor::next_attempt,
+    wire::{FromTask, TaskSetup},
 };
 
 /// Runs the units of a batch that this process has just submitted, if its job is an inline one.
@@ -48,53 +47,42 @@ pub fn run(job: &Arc<StoredJob>, batch: &Batch) -> Result<()> {
     Ok(())
 }
 
-fn attempt(job: &Arc<StoredJob>, view: &UnitView, loaded: &mut Option<Work>) -> Result<NextStep> {
-    let queued = job.scheduler_job(view)?.map(|place| place.queued);
-    let queued = queued.ok_or_else(|| error::damaged(job.dir(), "its receipt is missing"))?;
-    let attempt = Attempt {
-        number: view.attempts() + 1,
-        run: view.submission.run,
-        generation: view.submission.generation,
-        submission: view.submission_number,
-        scheduler_id: queued.id.id,
-        cluster: queued.id.cluster,
-        script: queued
-            .script
-            .strip_prefix(job.dir())
-            .unwrap_or(&queued.script)
-            .to_string_lossy()
-            .into_owned(),
-        restarts: 0,
-        hosts: vec![host().to_owned()],
-        world_size: 1,
-        rendezvous: ("127.0.0.1".into(), free_port()),
-        time: Timestamp::now(),
-    };
-    let number = attempt.number;
+fn attempt(
+    job: &Arc<StoredJob>,
+    view: &UnitView,
+    loaded: &mut Option<LoadedTask>,
+) -> Result<NextStep> {
+    let missing = || error::damaged(job.dir(), "its receipt is missing");
+    let queued = job.scheduler_job(view)?.ok_or_else(missing)?.queued;
+    let script = queued.script.strip_prefix(job.dir()).unwrap_or(&queued.script).to_string_lossy();
+    let rank = RankInfo::alone(queued.id, host().to_owned());
+    let attempt = next_attempt(view, &rank, &script);
+    let (number, unit, settings) = (attempt.number, view.index, job.settings(view)?);
     view.unit.claim(number, &attempt)?;
     let journal = Arc::new(JournalWriter::open(&view.unit.journal(number, 0))?);
     let listener = journal.clone();
-    let tell = move |note: &Note| {
-        if matches!(note, Note::Saved) {
+    let setup = TaskSetup {
+        folder: job.folder.root().into(),
+        job: job.spec.id,
+        unit,
+        settings,
+        attempt,
+        rank,
+    };
+    let shared = Shared::new(job.clone(), setup, move |message| {
+        if matches!(message, FromTask::Saved) {
             let _ = listener.write(Entry::Checkpoint);
         }
-    };
-    let shared = Shared::new(
-        job.clone(),
-        job.settings(view)?,
-        view.index,
-        (attempt, Default::default()),
-        tell,
-    );
+    });
     shared.set_time_left(None);
-    let ending = match loaded.take().map_or_else(|| Work::load(job, None), Ok) {
-        Ok(mut work) => {
-            let ending = child::run_alone(&mut work, &Context::new(shared, view.index));
+    let ending = match loaded.take().map_or_else(|| LoadedTask::load(job, None), Ok) {
+        Ok(mut task) => {
+            let ending = task.run_alone(&Context::new(&shared));
             // A single closure is used up by its call.
-            *loaded = job.spec.shape.is_array().then_some(work);
+            *loaded = job.spec.shape.is_array().then_some(task);
             ending
         }
-        Err(failure) => Ending::Failed(failure),
+        Err(ending) => ending,
     };
     journal.write(Entry::End { ending: ending.clone(), usage: None })?;
     job.next_step(&job.read_unit(view.index)?, number, &ending)

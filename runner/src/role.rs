@@ -2,13 +2,11 @@
 
 use std::io::Write;
 
-use sendoff_backend::{ROLE_MARKER, local};
+use sendoff_backend::{LOCAL_ROLE, ROLE_MARKER, local};
 use sendoff_job::build;
-use sendoff_store::{Result, error};
+use sendoff_store::{Result, error, notice::log_error};
 
-use crate::{child, supervisor};
-
-pub(crate) const TASK: &str = "task";
+use crate::{child, supervisor, wire::TASK_ROLE};
 
 /// A role's name, and its `main`.
 pub type Role = (&'static str, fn() -> Result<i32>);
@@ -29,10 +27,8 @@ pub fn init(others: &[Role]) {
         _ => return,
     };
     let other = others.iter().find(|(name, _)| words.first().is_some_and(|role| role == name));
-    let code = other.map_or_else(|| play(words), |(_, main)| main()).unwrap_or_else(|error| {
-        say(format_args!("{error}"));
-        1
-    });
+    let code =
+        other.map_or_else(|| play(words), |(_, main)| main()).inspect_err(log_error).unwrap_or(1);
     let _ = std::io::stdout().flush();
     std::process::exit(code)
 }
@@ -40,19 +36,8 @@ pub fn init(others: &[Role]) {
 fn play(words: &[String]) -> Result<i32> {
     match words.split_first().map(|(role, args)| (role.as_str(), args)) {
         Some((sendoff_job::SUPERVISOR_ROLE, args)) => supervisor::main(args),
-        Some((TASK, _)) => child::main(),
-        #[cfg(feature = "pool")]
-        Some((crate::pool::ROLE, _)) => crate::pool::serve_calls(),
-        Some((local::ROLE, args)) => Ok(local::main(args)),
+        Some((TASK_ROLE, _)) => child::main(),
+        Some((LOCAL_ROLE, args)) => local::main(args),
         _ => Err(error::invalid(format!("{words:?} is no role of this build"))),
     }
-}
-
-/// Writes a line to this process's log. A full disk is no reason to panic, as `eprintln!` would.
-pub(crate) fn say(message: std::fmt::Arguments) {
-    let _ = std::io::stderr().write_all(log_line(message).as_bytes());
-}
-
-pub(crate) fn log_line(message: std::fmt::Arguments) -> String {
-    format!("sendoff: {:.3} {message}\n", jiff::Timestamp::now())
 }

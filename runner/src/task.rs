@@ -9,26 +9,10 @@ use sendoff_store::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{Context, address::Code};
-
-/// A rebuilt closure. It takes an encoded input, and delivers its own result.
-pub(crate) type Body = Box<dyn FnMut(&Context, &[u8], Delivery<'_>) -> anyhow::Result<()>>;
-
-/// Where a result goes.
-pub(crate) enum Delivery<'a> {
-    File(&'a Path),
-    Buffer(&'a mut Vec<u8>),
-}
-
-impl Delivery<'_> {
-    pub fn deliver<R: Serialize>(self, codec: Codec, result: &R) -> Result<()> {
-        match self {
-            Self::File(path) => sealed::write(path, codec, result),
-            Self::Buffer(buffer) => codec::encode(codec, result, buffer)
-                .map_err(|why| Label::of::<R>(codec).cannot_encode(&why)),
-        }
-    }
-}
+use crate::{
+    Context,
+    address::{Body, Code},
+};
 
 /// Captures whose type is forgotten, but which still encode without a call per byte.
 trait Captures: Send {
@@ -68,7 +52,7 @@ impl Closure {
         let encode = |sink: &mut Sink| {
             self.code.write(sink).and_then(|()| self.captures.to_file(codec, sink))
         };
-        sealed::draft(path, &self.captures.label(codec), encode)?.replace()
+        sealed::pending(path, &self.captures.label(codec), encode)?.replace()
     }
 
     /// Encodes the task as an array's input.

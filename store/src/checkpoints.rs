@@ -58,6 +58,15 @@ fn own(saves: &[Save], whole: Number, rank: u32) -> Option<Save> {
     saves.iter().filter(usable).max().copied()
 }
 
+/// How many calls of `checkpoint` a rank had entered when a round of voting on a save began.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Vote {
+    pub round: u64,
+    pub rank: u32,
+    pub calls: u64,
+    pub stop: bool,
+}
+
 #[derive(Clone, Debug)]
 pub struct Checkpoints {
     dir: PathBuf,
@@ -119,10 +128,30 @@ impl Checkpoints {
     }
 
     /// Frees the space of the saves that earlier attempts were killed in.
-    pub fn sweep(&self, attempt: u32) {
-        files::remove_drafts(&self.dir, |name| {
+    pub fn remove_torn_saves(&self, attempt: u32) {
+        files::remove_pending(&self.dir, |name| {
             Save::parse(name).is_some_and(|save| save.number.0 < attempt)
         });
+    }
+
+    pub fn vote_path(&self, attempt: u32, Vote { round, rank, calls, stop }: Vote) -> PathBuf {
+        self.dir.join(format!("vote.{attempt}.{round}.{rank}.{calls}.{stop}"))
+    }
+
+    /// The attempt's votes, of all rounds.
+    pub fn votes(&self, attempt: u32) -> Result<Vec<Vote>> {
+        let prefix = format!("vote.{attempt}.");
+        let parse = |name: &String| {
+            let mut fields = name.strip_prefix(&prefix)?.split('.');
+            let (round, rank) = (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
+            let (calls, stop) = (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
+            Some(Vote { round, rank, calls, stop })
+        };
+        Ok(files::list(&self.dir)?.iter().filter_map(parse).collect())
+    }
+
+    pub fn decision_path(&self, attempt: u32, round: u64) -> PathBuf {
+        self.dir.join(format!("decision.{attempt}.{round}.json"))
     }
 
     /// Lets the other ranks' later saves count without this rank's.

@@ -197,7 +197,7 @@ pub fn expect_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 }
 
 /// Removes the pending files that killed processes have left, where `is_stale` accepts the final name.
-pub fn remove_drafts(dir: &Path, is_stale: impl Fn(&str) -> bool) {
+pub fn remove_pending(dir: &Path, is_stale: impl Fn(&str) -> bool) {
     for path in children(dir) {
         let name = name_of(&path);
         let parts = name.strip_prefix(PENDING).and_then(|name| name.rsplit_once('.'));

@@ -193,11 +193,6 @@ impl Folder {
         Ok(None)
     }
 
-    /// Holds a folder for each host's local queue.
-    pub fn local_queues(&self) -> PathBuf {
-        self.root.join("local")
-    }
-
     pub fn snapshots(&self) -> PathBuf {
         self.root.join("bin")
     }

@@ -45,6 +45,13 @@ pub enum Ending {
     Interrupted(Cause),
 }
 
+impl Ending {
+    /// The task could not be started, for this reason.
+    pub fn launch_failure(why: impl ToString) -> Self {
+        Self::Failed(Failure::Launch { message: why.to_string() })
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
     /// In bytes, of the largest process.

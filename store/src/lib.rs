@@ -11,6 +11,7 @@ pub mod files;
 pub mod folder;
 pub mod format;
 pub mod frames;
+pub mod hooks;
 pub mod id;
 pub mod inputs;
 pub mod job_dir;

@@ -1,16 +1,18 @@
 //! The name of every path in the local back end's queues. Each host has one, in `local/HOST`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::{Folder, Result, files, process::host};
+
+const QUEUES: &str = "local";
 
 /// The folder of one host's queue.
 #[derive(Clone, Debug)]
 pub struct LocalQueueDir(pub PathBuf);
 
 impl LocalQueueDir {
-    pub fn of_this_host(folder: &Folder) -> Self {
-        Self(folder.local_queues().join(host_folder()))
+    pub fn of_this_host(root: &Path) -> Self {
+        Self(root.join(QUEUES).join(host_folder()))
     }
 
     pub fn is_of_this_host(&self) -> bool {
@@ -46,7 +48,7 @@ impl LocalQueueDir {
 
 /// The spec files of all hosts' queued jobs. A folder that cannot be listed is skipped.
 pub fn job_specs(folder: &Folder) -> Vec<PathBuf> {
-    let hosts = files::children(&folder.local_queues());
+    let hosts = files::children(&folder.root().join(QUEUES));
     hosts.flat_map(|host| files::children(&host.join("jobs"))).collect()
 }
 

@@ -39,3 +39,17 @@ macro_rules! info {
 macro_rules! warn {
     ($($message:tt)+) => { $crate::notice::say($crate::notice::Level::Warn, format!($($message)+)) };
 }
+
+/// A line for the log of a job or of one of its helper processes, with the time.
+pub fn log_line(message: impl std::fmt::Display) -> String {
+    format!("sendoff: {:.3} {message}\n", jiff::Timestamp::now())
+}
+
+/// Writes such a line to standard error. Unlike `eprintln!`, it does not panic on a full disk.
+pub fn log(message: impl std::fmt::Display) {
+    let _ = std::io::stderr().write_all(log_line(message).as_bytes());
+}
+
+pub fn log_error(error: &crate::Error) {
+    log(error);
+}

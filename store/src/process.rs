@@ -19,9 +19,17 @@ fn boot() -> &'static str {
 }
 
 /// What `/proc` says of a process that has not ended.
+#[derive(Clone, Copy)]
 pub struct Stat {
+    pub pid: u32,
     pub parent: u32,
+    pub session: u32,
+    pub flags: u64,
+    /// In hundredths of a second since the boot.
     pub started: u64,
+    /// The signals that it blocks and those that it catches, with a bit for each.
+    pub blocked: u64,
+    pub caught: u64,
 }
 
 impl Stat {
@@ -30,11 +38,15 @@ impl Stat {
         let stat = String::from_utf8_lossy(&stat);
         // The name, in brackets, may hold spaces and brackets itself.
         let fields: Vec<&str> = stat.rsplit_once(") ")?.1.split(' ').collect();
+        // The fields are numbered as in proc_pid_stat(5).
+        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
         // A main thread that has ended shows as a zombie while other threads still run.
-        if matches!(fields[0], "Z" | "X") && matches!(*fields.get(17)?, "0" | "1") {
+        if matches!(fields[0], "Z" | "X") && field(20)? <= 1 {
             return None;
         }
-        Some(Self { parent: fields.get(1)?.parse().ok()?, started: fields.get(19)?.parse().ok()? })
+        let (parent, session) = (field(4)? as u32, field(6)? as u32);
+        let (flags, started, blocked, caught) = (field(9)?, field(22)?, field(32)?, field(34)?);
+        Some(Self { pid, parent, session, flags, started, blocked, caught })
     }
 }
 

@@ -82,7 +82,7 @@ impl Write for Meter<'_> {
 pub type Sink<'a> = BufWriter<Meter<'a>>;
 
 /// Writes what `encode` produces, ready to be committed at `path`.
-pub fn draft(
+pub fn pending(
     path: &Path,
     label: &Label,
     encode: impl FnOnce(&mut Sink) -> Result<(), String>,
@@ -113,7 +113,7 @@ pub fn draft(
 }
 
 pub fn write<T: Serialize + ?Sized>(path: &Path, codec: Codec, value: &T) -> Result<()> {
-    draft(path, &Label::of::<T>(codec), |sink| codec::encode(codec, value, sink))?.replace()
+    pending(path, &Label::of::<T>(codec), |sink| codec::encode(codec, value, sink))?.replace()
 }
 
 /// A file whose checksums hold, positioned at its value.

@@ -1,6 +1,8 @@
 //! The folder of a *unit*: what one scheduler job runs. That is a job, an array's item or a worker.
 
 use std::{
+    fs,
+    io::Write,
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
@@ -8,7 +10,10 @@ use std::{
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Failure, Result, checkpoints::Checkpoints, files, journal::Ending, process::host};
+use crate::{
+    Failure, Result, checkpoints::Checkpoints, error::Doing, files, hooks::HooksDir,
+    journal::Ending, process::host,
+};
 
 /// Which submission may start the unit. Each new one, for a restart or in place of a requeue,
 /// takes the next number; number 0 is implied by the job's description.
@@ -239,6 +244,11 @@ impl Unit {
         files::touch(&self.dir.join(format!("halting.{attempt}")))
     }
 
+    /// True for the first rank of the attempt that calls it, which a rank does when it panics.
+    pub fn claim_first_panic(&self, attempt: u32, rank: u32) -> Result<bool> {
+        files::claim_json(&self.dir.join(format!("panic.{attempt}.json")), &rank)
+    }
+
     pub fn mark_resumable(&self) -> Result<()> {
         files::touch(&self.dir.join(RESUMABLE))
     }
@@ -281,9 +291,36 @@ impl Unit {
         self.dir.join("progress")
     }
 
+    /// Replaces the progress file without a sync, since losing it costs nothing.
+    pub fn write_progress(&self, done: u64, total: u64) -> Result<()> {
+        let (path, new) = (self.progress(), self.dir.join("progress.new"));
+        let _ = fs::remove_file(&new);
+        let written = writeln!(files::append(&new)?, "{done}/{total}");
+        written.and_then(|()| fs::rename(new, &path)).doing("write", &path)
+    }
+
     /// The task's own folder, which lasts across attempts.
     pub fn work_dir(&self, generation: u32) -> PathBuf {
         self.dir.join(format!("work.{generation}"))
+    }
+
+    /// Where a rank copies another job's work folder, before it renames the copy into place.
+    pub fn work_dir_copy(&self, attempt: u32, rank: u32) -> PathBuf {
+        self.dir.join(format!("work.copy.{attempt}.{rank}"))
+    }
+
+    /// The file in which a command may leave its result.
+    pub fn reported_result(&self, attempt: u32, rank: u32) -> PathBuf {
+        self.dir.join(format!("reported.{attempt}.{rank}.json"))
+    }
+
+    /// In a worker's folder, an item's empty folder that this process keeps for its next item.
+    pub fn spare_dir(&self, attempt: u32, generation: u32) -> PathBuf {
+        self.dir.join(format!(".spare.{attempt}.{}.{generation}", std::process::id()))
+    }
+
+    pub fn hooks(&self, attempt: u32) -> HooksDir {
+        HooksDir(self.dir.join(format!("hooks.{attempt}")))
     }
 
     pub fn checkpoints(&self, generation: u32) -> Checkpoints {

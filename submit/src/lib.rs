@@ -146,7 +146,11 @@ pub use wait_set::WaitSet;
 /// started again: there `init` runs the task and never returns, so whatever comes before it runs
 /// in every job too.
 pub fn init() {
-    sendoff_runner::role::init(&[(ssh::wire::AGENT_ROLE, agent::serve)]);
+    sendoff_runner::role::init(&[
+        (ssh::wire::AGENT_ROLE, agent::serve),
+        #[cfg(feature = "pool")]
+        sendoff_pool::CALLS_ROLE,
+    ]);
 }
 
 /// Reads a length of time as [`Options`] does in `sendoff.toml`: as Slurm writes it, or with units.

@@ -114,7 +114,7 @@ struct Job {
 }
 
 impl Job {
-    fn standing(&self, was_signalled: bool) -> Result<AllocationStatus> {
+    fn status_of(&self, was_signalled: bool) -> Result<AllocationStatus> {
         let id = &self.rank_info.id.id;
         let rows = listing::parse(&flux(&["job", "list-ids", id])?)?;
         let row = rows.values().next().ok_or_else(|| unreadable("state"))?;
@@ -125,7 +125,7 @@ impl Job {
             end_of(id)
         })?;
         let Some(end) = end else {
-            return Ok(AllocationStatus { verdict: AllocationState::Running, limit, left });
+            return Ok(AllocationStatus { state: AllocationState::Running, limit, left });
         };
         self.is_to_be_held.store(end == End::Requeued { hold: true }, SeqCst);
         let cause = match end {
@@ -135,7 +135,7 @@ impl Job {
             End::Requeued { .. } => Cause::Requeued,
             _ => Cause::Cancelled,
         };
-        Ok(AllocationStatus { verdict: AllocationState::Ending(cause), limit: None, left: None })
+        Ok(AllocationStatus { state: AllocationState::Ending(cause), limit: None, left: None })
     }
 }
 
@@ -146,7 +146,7 @@ impl Allocation for Job {
 
     fn ask(&self) -> Result<AllocationStatus> {
         let was_signalled = self.was_signalled.swap(false, SeqCst);
-        self.standing(was_signalled).inspect_err(|_| {
+        self.status_of(was_signalled).inspect_err(|_| {
             // The signal is still to be explained.
             self.was_signalled.fetch_or(was_signalled, SeqCst);
         })

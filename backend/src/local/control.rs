@@ -5,12 +5,12 @@ use std::{collections::HashMap, ops::Range};
 use sendoff_store::{Error, ErrorKind, Result, Selection, error, process::Process};
 
 use super::{
-    queue::{Entry, Fate, Name, Queue, Stop},
+    queue::{Entry, JobEnd, Name, Queue, Stop},
     request,
 };
 use crate::Control;
 
-/// Applies `control` to the jobs, each given with its tag, and gives the shepherds that must be told.
+/// Applies `control` to the jobs, each given with its tag, and gives the monitors that must be told.
 /// After an error the queue must be thrown away.
 pub fn apply(
     queue: &mut Queue,
@@ -27,30 +27,30 @@ pub fn apply(
     let chosen: HashMap<_, Vec<_>> =
         chosen.into_iter().map(|(job, slots)| (job, slots.spans().collect())).collect();
 
-    let (mut shepherds, mut updated) = (Vec::new(), false);
+    let (mut monitors, mut updated) = (Vec::new(), false);
     for entry in std::mem::take(&mut queue.entries) {
         let spans = chosen.get(&(entry.id, entry.tag)).map_or(&[][..], Vec::as_slice);
         for (mut part, is_chosen) in split(entry, spans) {
             if is_chosen {
                 if part.run.is_none() && matches!(control, Control::Cancel) {
-                    queue.ended.push(part.ended(Fate::Cancelled));
+                    queue.ended.push(part.ended(JobEnd::Cancelled));
                     continue;
                 }
                 change(&mut part, control, now)?;
                 updated |= part.run.is_none();
-                shepherds.extend(part.run.as_ref().map(|run| run.shepherd.clone()));
+                monitors.extend(part.run.as_ref().map(|run| run.monitor.clone()));
             }
             push_merged(&mut queue.entries, part);
         }
     }
     match (control, jobs.first()) {
-        (Control::Signal(_), Some((name, _))) if shepherds.is_empty() => {
+        (Control::Signal(_), Some((name, _))) if monitors.is_empty() => {
             Err(refused(format!("local job {name} is not running, so it cannot be sent a signal")))
         }
         (Control::Update(_), Some((name, _))) if !updated => Err(refused(format!(
             "local job {name} is no longer pending; restart it with the new options"
         ))),
-        _ => Ok(shepherds),
+        _ => Ok(monitors),
     }
 }
 

@@ -14,6 +14,8 @@ use sendoff_store::{
     ErrorKind, Result,
     error::{self, Doing},
     files::{self, PendingFile, READABLE},
+    job_dir::scheduler_log,
+    local_queue::LocalQueueDir,
 };
 use serde::{Deserialize, Serialize};
 
@@ -41,13 +43,13 @@ pub struct Spec {
 
 impl Spec {
     pub fn log(&self, name: Name) -> Result<File> {
-        files::append(&self.log_dir.join(format!("{name}.log")))
+        files::append(&scheduler_log(&self.log_dir, &name.to_string()))
     }
 }
 
-/// `FOLDER/local/HOST`.
+/// The files of one host's queue.
 #[derive(Clone, Debug)]
-pub struct Disk(pub PathBuf);
+pub struct Disk(pub LocalQueueDir);
 
 pub struct Lock(File);
 
@@ -59,24 +61,28 @@ impl Drop for Lock {
 }
 
 impl Disk {
+    pub fn path(&self) -> &Path {
+        &self.0.0
+    }
+
     /// Only the owner may dispatch: anyone else would run the owner's code as themselves.
     pub fn is_ours(&self) -> bool {
-        fs::metadata(&self.0).is_ok_and(|found| found.uid() == nix::unistd::geteuid().as_raw())
+        fs::metadata(self.path()).is_ok_and(|found| found.uid() == nix::unistd::geteuid().as_raw())
     }
 
     /// Locks the folder itself. Unlike a lock on a file, that needs no lock service on NFS.
     pub fn lock(&self, patience: Duration) -> Result<Lock> {
-        let dir = File::open(&self.0).doing("open", &self.0)?;
+        let dir = File::open(self.path()).doing("open", self.path())?;
         if !self.is_ours() {
             let message = format!(
                 "the local queue {} is another user's; use a folder of your own",
-                self.0.display()
+                self.path().display()
             );
             return Err(error::new(ErrorKind::Refused, message));
         }
         match dir.try_lock() {
             Ok(()) => return Ok(Lock(dir)),
-            Err(TryLockError::Error(cause)) => return Err(error::io("lock", &self.0, cause)),
+            Err(TryLockError::Error(cause)) => return Err(error::io("lock", self.path(), cause)),
             Err(TryLockError::WouldBlock) => {}
         }
         // flock has no timeout, and polling would add latency.
@@ -90,24 +96,23 @@ impl Disk {
             };
             drop(sender.send(locked.map(|()| Lock(dir))));
         };
-        thread::Builder::new().name("sendoff-lock".into()).spawn(wait).doing("lock", &self.0)?;
+        thread::Builder::new()
+            .name("sendoff-lock".into())
+            .spawn(wait)
+            .doing("lock", self.path())?;
         let stuck = |_| {
-            let path = self.0.display();
+            let path = self.path().display();
             let message = format!(
                 "the local queue {path} stays locked; resume or end the process that holds it"
             );
             error::new(ErrorKind::Unreachable, message)
         };
-        receiver.recv_timeout(patience).map_err(stuck)?.doing("lock", &self.0)
-    }
-
-    pub fn queue_path(&self) -> PathBuf {
-        self.0.join("queue.json")
+        receiver.recv_timeout(patience).map_err(stuck)?.doing("lock", self.path())
     }
 
     /// The queue is replaced whole, so reading it needs no lock.
     pub fn read(&self) -> Result<Option<Vec<u8>>> {
-        files::if_present(fs::read(self.queue_path()), &self.queue_path())
+        files::if_present(fs::read(self.0.queue()), &self.0.queue())
     }
 
     /// `None` if the text is damaged.
@@ -120,7 +125,7 @@ impl Disk {
             Ok(queue) if queue.format == FORMAT => Ok(Some(queue).filter(Queue::is_sound)),
             _ => match serde_json::from_slice(text) {
                 Ok(Header { format }) if format > FORMAT => {
-                    let path = self.queue_path();
+                    let path = self.0.queue();
                     let message = format!(
                         "{} has the newer format {format}; upgrade sendoff",
                         path.display()
@@ -134,7 +139,7 @@ impl Disk {
 
     /// Writes the queue, unless it is still what was read as `before`.
     pub fn commit(&self, queue: &Queue, before: Option<&[u8]>) -> Result<()> {
-        let path = self.queue_path();
+        let path = self.0.queue();
         let text = serde_json::to_vec(queue).doing("write", &path)?;
         // The history comes first, so that a reader finds every job in one or the other.
         self.record(&queue.ended)?;
@@ -148,15 +153,11 @@ impl Disk {
         Ok(())
     }
 
-    fn history_paths(&self) -> [PathBuf; 2] {
-        ["ended.jsonl", "ended.old.jsonl"].map(|name| self.0.join(name))
-    }
-
     fn record(&self, ended: &[Ended]) -> Result<()> {
         if ended.is_empty() {
             return Ok(());
         }
-        let [path, old] = self.history_paths();
+        let [path, old] = self.0.ended_logs();
         if fs::metadata(&path).is_ok_and(|found| found.len() > HISTORY_BYTES) {
             fs::rename(&path, &old).doing("replace", &old)?;
         }
@@ -172,37 +173,28 @@ impl Disk {
     /// Oldest first.
     pub fn history(&self) -> Result<Vec<Ended>> {
         // The newer log is read first, so that a rotation meanwhile loses nothing.
-        let [new, old] = self.history_paths().map(|path| files::if_present(fs::read(&path), &path));
+        let [new, old] = self.0.ended_logs().map(|path| files::if_present(fs::read(&path), &path));
         let texts = [old?, new?];
         let lines = texts.iter().flatten().flat_map(|text| text.split(|byte| *byte == b'\n'));
         Ok(lines.filter_map(|line| serde_json::from_slice(line).ok()).collect())
     }
 
-    fn spec_path(&self, id: u64) -> PathBuf {
-        self.0.join(format!("jobs/{id}.json"))
-    }
-
     pub fn spec(&self, id: u64) -> Result<Spec> {
-        files::expect_json(&self.spec_path(id))
+        files::expect_json(&self.0.job_spec(id))
     }
 
     pub fn write_spec(&self, spec: &Spec) -> Result<()> {
-        PendingFile::json(&self.spec_path(spec.entry.id), spec)?.replace()
+        PendingFile::json(&self.0.job_spec(spec.entry.id), spec)?.replace()
     }
 
     pub fn remove_spec(&self, id: u64) {
-        let _ = fs::remove_file(self.spec_path(id));
-    }
-
-    pub fn spec_ids(&self) -> Result<Vec<u64>> {
-        let names = files::list(&self.0.join("jobs"))?;
-        Ok(names.iter().filter_map(|name| name.strip_suffix(".json")?.parse().ok()).collect())
+        let _ = fs::remove_file(self.0.job_spec(id));
     }
 
     /// Whether `path` is another name for this folder.
     pub fn is_at(&self, path: &Path) -> bool {
         let identity =
             |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
-        identity(path).is_some_and(|found| Some(found) == identity(&self.0))
+        identity(path).is_some_and(|found| Some(found) == identity(self.path()))
     }
 }

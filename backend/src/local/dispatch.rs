@@ -10,23 +10,25 @@ use nix::{
 use sendoff_store::{
     Error, Result,
     files::{PendingFile, READABLE},
-    process::Process,
+    process::{Process, Stat},
 };
 
 use super::{
-    ALARM, ROLE, SHEPHERD,
     disk::{Disk, FORMAT},
-    inside::TOKEN,
-    queue::{Entry, Fate, Name, Queue, Run},
+    queue::{Entry, JobEnd, Name, Queue, Run},
     request::millis,
     spawn,
+    variables::TOKEN,
 };
-use crate::tree;
+use crate::{
+    program::{ALARM_ROLE, LOCAL_ROLE, MONITOR_ROLE},
+    tree,
+};
 
-/// How long a caller waits for the lock. Shepherds wait for ever.
+/// How long a caller waits for the lock. Job monitors wait for ever.
 pub const PATIENCE: Duration = Duration::from_secs(20);
 
-/// Tells a shepherd to read the queue. It is harmless before the handler is installed.
+/// Tells a monitor to read the queue. It is harmless before the handler is installed.
 pub const WAKE: Signal = Signal::SIGCONT;
 
 /// Milliseconds since 1970.
@@ -62,7 +64,7 @@ pub fn transact<T>(
         Some(queue) => queue,
         None => rebuild(disk, text.as_deref())?,
     };
-    bury_the_dead(&mut queue);
+    end_unmonitored_jobs(&mut queue);
     let value = change(&mut queue)?;
     let now = now();
     start_what_fits(disk, &mut queue, now);
@@ -74,38 +76,38 @@ pub fn transact<T>(
 /// Whether a transaction would find nothing to do.
 pub fn is_settled(queue: &Queue, now: i64) -> bool {
     let mut runs = queue.entries.iter().filter_map(|entry| entry.run.as_ref());
-    runs.all(|run| is_alive(&run.shepherd) && run.lenders.iter().all(is_alive))
+    runs.all(|run| is_alive(&run.monitor) && run.lenders.iter().all(is_alive))
         && queue.next(now).is_none()
         && (queue.next_begin(now).is_none()
             || queue.alarm.as_ref().is_some_and(|(alarm, _)| is_alive(alarm)))
 }
 
-fn bury_the_dead(queue: &mut Queue) {
+fn end_unmonitored_jobs(queue: &mut Queue) {
     for at in (0..queue.entries.len()).rev() {
         let Some(run) = &mut queue.entries[at].run else { continue };
         run.lenders.retain(is_alive);
-        if is_alive(&run.shepherd) {
+        if is_alive(&run.monitor) {
             continue;
         }
-        let (shepherd, token) = (run.shepherd.clone(), queue.entries[at].token());
+        let (monitor, token) = (run.monitor.clone(), queue.entries[at].token());
         // A process of that very job would have to kill itself, so it leaves this to another.
         if std::env::var(TOKEN).is_ok_and(|own| own == token) {
             continue;
         }
-        if !shepherd.is_from_earlier_boot() {
-            tree::kill_strays(&format!("{TOKEN}={token}"), shepherd.pid);
+        if !monitor.is_from_earlier_boot() {
+            tree::kill_strays(&format!("{TOKEN}={token}"), monitor.pid);
         }
-        queue.finish(at, Fate::NodeFailure);
+        queue.finish(at, JobEnd::NodeFailure);
     }
 }
 
-/// A shepherd does nothing until it finds itself in the committed queue, so a crash here starts nothing twice.
+/// A monitor does nothing until it finds itself in the committed queue, so a crash here starts nothing twice.
 fn start_what_fits(disk: &Disk, queue: &mut Queue, now: i64) {
     while let Some(at) = queue.next(now) {
         let entry = &queue.entries[at];
-        match start_shepherd(disk, entry) {
-            Ok(shepherd) => queue.start(at, Run::new(shepherd, monotonic_ms())),
-            Err(error) if is_passing(&error) => {
+        match start_monitor(disk, entry) {
+            Ok(monitor) => queue.start(at, Run::new(monitor, monotonic_ms())),
+            Err(error) if is_temporary(&error) => {
                 return log::debug!("local job {} stays queued: {error}", entry.name());
             }
             Err(error) => {
@@ -113,21 +115,21 @@ fn start_what_fits(disk: &Disk, queue: &mut Queue, now: i64) {
                 if let Ok(mut log) = disk.spec(entry.id).and_then(|spec| spec.log(entry.name())) {
                     let _ = writeln!(log, "sendoff: {error}");
                 }
-                queue.finish(at, Fate::NeverStarted);
+                queue.finish(at, JobEnd::NeverStarted);
             }
         }
     }
 }
 
-fn start_shepherd(disk: &Disk, entry: &Entry) -> Result<Process> {
+fn start_monitor(disk: &Disk, entry: &Entry) -> Result<Process> {
     let spec = disk.spec(entry.id)?;
     let (name, restarts) = (entry.name().to_string(), entry.restarts.to_string());
-    let role = [ROLE, SHEPHERD, &disk.0.to_string_lossy(), &name, &restarts];
+    let role = [LOCAL_ROLE, MONITOR_ROLE, &disk.path().to_string_lossy(), &name, &restarts];
     spawn::detached(&spec, &role, Some(spec.log(entry.name())?))
 }
 
 /// Whether this process or the machine is short of something, through no fault of the job's.
-fn is_passing(error: &Error) -> bool {
+fn is_temporary(error: &Error) -> bool {
     let cause =
         std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<std::io::Error>());
     let errno = cause.and_then(|cause| cause.raw_os_error()).map(Errno::from_raw);
@@ -152,7 +154,11 @@ fn set_alarm(disk: &Disk, queue: &mut Queue, now: i64) {
         (None, Some((id, time))) => disk
             .spec(id)
             .and_then(|spec| {
-                spawn::detached(&spec, &[ROLE, ALARM, &disk.0.to_string_lossy()], None)
+                spawn::detached(
+                    &spec,
+                    &[LOCAL_ROLE, ALARM_ROLE, &disk.path().to_string_lossy()],
+                    None,
+                )
             })
             .inspect_err(|error| {
                 log::debug!("nothing waits for the begin time of local job {id}: {error}")
@@ -163,15 +169,15 @@ fn set_alarm(disk: &Disk, queue: &mut Queue, now: i64) {
     };
 }
 
-/// Replaces a missing or damaged queue. Running jobs are found by their shepherds. Pending ones
+/// Replaces a missing or damaged queue. Running jobs are found by their monitors. Pending ones
 /// are dropped, because nothing else says which of them were held or cancelled.
 fn rebuild(disk: &Disk, damaged: Option<&[u8]>) -> Result<Queue> {
-    let ids = disk.spec_ids()?;
+    let ids = disk.0.job_ids()?;
     let used = disk.history()?.into_iter().map(|ended| ended.id).chain(ids.iter().copied());
     let last_id = used.filter(|id| *id < u64::MAX / 2).max().unwrap_or(0);
     let mut queue = Queue { format: FORMAT, last_id, ..Queue::default() };
     if let Some(text) = damaged {
-        let copy = disk.0.join("queue.damaged");
+        let copy = disk.0.damaged_queue();
         PendingFile::holding(&copy, READABLE, text)?.replace()?;
         sendoff_store::warn!(
             "the local queue was damaged, and is kept as {}; restart the jobs that were pending",
@@ -180,7 +186,7 @@ fn rebuild(disk: &Disk, damaged: Option<&[u8]>) -> Result<Queue> {
     }
     if !ids.is_empty() {
         queue.entries =
-            tree::everyone().iter().filter_map(|process| shepherded(disk, process)).collect();
+            tree::everyone().iter().filter_map(|process| monitored_by(disk, process)).collect();
         queue.entries.retain(|entry| entry.id <= last_id && entry.last < u64::MAX);
         queue.entries.sort_by_key(|entry| (entry.id, entry.first));
         queue.entries.dedup_by_key(|entry| (entry.id, entry.first));
@@ -191,10 +197,10 @@ fn rebuild(disk: &Disk, damaged: Option<&[u8]>) -> Result<Queue> {
     Ok(queue)
 }
 
-fn shepherded(disk: &Disk, process: &tree::Process) -> Option<Entry> {
-    let role = process.role();
+fn monitored_by(disk: &Disk, process: &Stat) -> Option<Entry> {
+    let role = tree::role_of(process);
     let [first, second, dir, name, restarts] = role.as_slice() else { return None };
-    if first != ROLE || second != SHEPHERD || !disk.is_at(Path::new(dir)) {
+    if first != LOCAL_ROLE || second != MONITOR_ROLE || !disk.is_at(Path::new(dir)) {
         return None;
     }
     let Name(id, slot) = Name::parse(name)?;

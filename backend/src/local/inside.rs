@@ -1,9 +1,10 @@
 //! The local queue as seen from inside a job.
 
-use std::{env, ffi::OsString, str::FromStr, time::Duration};
+use std::time::Duration;
 
 use sendoff_store::{
     Cause, Result, error,
+    local_queue::LocalQueueDir,
     process::{Process, host},
 };
 
@@ -11,54 +12,25 @@ use super::{
     disk::Disk,
     dispatch::{self, PATIENCE, transact},
     queue::{Entry, Name, Queue, Stop},
-    scheduler_id,
+    variables::{self, JOB, QUEUE, RANK, RANKS, RESTARTS, TOKEN},
 };
 use crate::{Allocation, AllocationState, AllocationStatus, RankInfo, Requeue};
-
-const QUEUE: &str = "SENDOFF_LOCAL_QUEUE";
-const JOB: &str = "SENDOFF_LOCAL_JOB";
-pub const SLOT: &str = "SENDOFF_LOCAL_SLOT";
-const RESTARTS: &str = "SENDOFF_LOCAL_RESTARTS";
-pub const RANK: &str = "SENDOFF_LOCAL_RANK";
-const RANKS: &str = "SENDOFF_LOCAL_RANKS";
-pub const TOKEN: &str = "SENDOFF_LOCAL_TOKEN";
-pub const VARIABLES: [&str; 7] = [QUEUE, JOB, SLOT, RESTARTS, RANK, RANKS, TOKEN];
 
 /// A job that is being stopped cannot wait long for the lock.
 const HURRY: Duration = Duration::from_secs(5);
 
-pub fn variables(disk: &Disk, entry: &Entry) -> [(&'static str, OsString); 8] {
-    [
-        (QUEUE, disk.0.clone().into()),
-        (JOB, entry.name().to_string().into()),
-        (SLOT, entry.first.to_string().into()),
-        (RESTARTS, entry.restarts.to_string().into()),
-        (RANK, "0".into()),
-        (RANKS, entry.ranks.to_string().into()),
-        (TOKEN, entry.token().into()),
-        // So that the jobs that this one submits count the machine's CPUs alike.
-        (super::request::CPUS_VARIABLE, entry.of.to_string().into()),
-    ]
-}
-
-fn variable<T: FromStr>(name: &str) -> Result<T> {
-    env::var(name).ok().and_then(|text| text.parse().ok()).ok_or_else(|| {
-        error::invalid(format!(
-            "{name} is missing or was changed; only the local queue can start this script, \
-             and setup lines must leave that variable alone"
-        ))
-    })
-}
-
 /// One start of one slot.
-struct Place {
+struct RunningJob {
     disk: Disk,
     token: String,
 }
 
-impl Place {
+impl RunningJob {
     fn here() -> Result<Self> {
-        Ok(Self { disk: Disk(variable(QUEUE)?), token: variable(TOKEN)? })
+        Ok(Self {
+            disk: Disk(LocalQueueDir(variables::get(QUEUE)?)),
+            token: variables::get(TOKEN)?,
+        })
     }
 
     /// `None` if the queue no longer has the job as running.
@@ -74,29 +46,26 @@ impl Place {
 }
 
 struct LocalAllocation {
-    place: Place,
+    job: RunningJob,
     rank_info: RankInfo,
 }
 
 /// The local job that this process is a rank of.
 pub fn allocation() -> Result<Box<dyn Allocation>> {
-    let job: String = variable(JOB)?;
+    let job: String = variables::get(JOB)?;
     let name = Name::parse(&job)
         .ok_or_else(|| error::invalid(format!("{JOB} is {job:?}; leave it as it was set")))?;
-    let (rank, ranks) = (variable(RANK)?, variable(RANKS)?);
+    let (rank, ranks) = (variables::get(RANK)?, variables::get(RANKS)?);
     let rank_info = RankInfo {
-        id: scheduler_id(name),
-        restarts: variable(RESTARTS)?,
+        restarts: variables::get(RESTARTS)?,
         slot: name.1.unwrap_or(0),
         rank,
         local_rank: rank,
         world_size: ranks,
         local_size: ranks,
-        node_rank: 0,
-        hosts: vec![host().to_owned()],
-        address: "127.0.0.1".into(),
+        ..RankInfo::alone(name.scheduler_id(), host().to_owned())
     };
-    Ok(Box::new(LocalAllocation { place: Place::here()?, rank_info }))
+    Ok(Box::new(LocalAllocation { job: RunningJob::here()?, rank_info }))
 }
 
 impl Allocation for LocalAllocation {
@@ -105,26 +74,26 @@ impl Allocation for LocalAllocation {
     }
 
     fn ask(&self) -> Result<AllocationStatus> {
-        let Place { disk, token } = &self.place;
+        let RunningJob { disk, token } = &self.job;
         let own = |queue: &Queue| queue.running_as(token).map(|at| queue.entries[at].clone());
         let entry = match disk.read()?.map(|text| disk.parse(&text)).transpose()?.flatten() {
             Some(queue) => own(&queue),
             None => transact(disk, HURRY, |queue| Ok(own(queue)))?,
         };
-        Ok(standing(entry.as_ref(), dispatch::monotonic_ms()))
+        Ok(status_of(entry.as_ref(), dispatch::monotonic_ms()))
     }
 
     fn requeue(&self, _: Requeue, hold: bool) -> Result<bool> {
-        let requeued = self.place.change(HURRY, |entry| {
+        let requeued = self.job.change(HURRY, |entry| {
             let requeued = requeue(entry, hold);
-            entry.run.iter().for_each(|run| dispatch::wake(&run.shepherd));
+            entry.run.iter().for_each(|run| dispatch::wake(&run.monitor));
             requeued
         })?;
         Ok(requeued.unwrap_or(false))
     }
 
     fn holds_successor(&self) -> bool {
-        self.place.change(HURRY, |entry| entry.held).is_ok_and(|held| held == Some(true))
+        self.job.change(HURRY, |entry| entry.held).is_ok_and(|held| held == Some(true))
     }
 
     fn leaves_memory_unwatched(&self) -> bool {
@@ -132,15 +101,15 @@ impl Allocation for LocalAllocation {
     }
 }
 
-pub(super) fn standing(entry: Option<&Entry>, now_ms: u64) -> AllocationStatus {
+pub(super) fn status_of(entry: Option<&Entry>, now_ms: u64) -> AllocationStatus {
     let Some((entry, run)) = entry.and_then(|entry| Some((entry, entry.run.as_ref()?))) else {
         return AllocationStatus {
-            verdict: AllocationState::Ending(Cause::NodeFailure),
+            state: AllocationState::Ending(Cause::NodeFailure),
             limit: None,
             left: None,
         };
     };
-    let verdict = match run.stop {
+    let state = match run.stop {
         None => AllocationState::Running,
         Some(Stop::Cancel) => AllocationState::Ending(Cause::Cancelled),
         Some(Stop::TimeLimit) => AllocationState::Ending(Cause::TimeLimit),
@@ -148,7 +117,7 @@ pub(super) fn standing(entry: Option<&Entry>, now_ms: u64) -> AllocationStatus {
     };
     let limit = entry.limit_ms.map(Duration::from_millis);
     let used = Duration::from_millis(now_ms.saturating_sub(run.started_ms));
-    AllocationStatus { verdict, limit, left: limit.map(|limit| limit.saturating_sub(used)) }
+    AllocationStatus { state, limit, left: limit.map(|limit| limit.saturating_sub(used)) }
 }
 
 /// A cancelled job stays cancelled, yet hears `true`, so that it does not submit itself again.
@@ -164,26 +133,25 @@ pub(super) fn requeue(entry: &mut Entry, hold: bool) -> bool {
 
 /// Takes the job's CPUs back when it is dropped, at once, even if others are using them.
 #[must_use = "the CPUs are lent only until the guard is dropped"]
-pub struct Guard(Place);
+pub struct LentCpus(RunningJob);
 
 /// Inside a local job, lets the queue use the job's CPUs, so that a job it waits for can start.
-pub fn lend_slot() -> Option<Guard> {
-    let place = Place::here().ok()?;
+pub fn lend_slot() -> Option<LentCpus> {
+    let job = RunningJob::here().ok()?;
     let lend = |entry: &mut Entry| {
         entry.run.iter_mut().for_each(|run| run.lenders.push(Process::current()))
     };
     // A cluster job that a local job submitted may have inherited the variables.
-    if !place.disk.0.ends_with(super::host_folder()) {
+    if !job.disk.0.is_of_this_host() {
         return None;
     }
-    place
-        .change(PATIENCE, lend)
+    job.change(PATIENCE, lend)
         .inspect_err(|error| sendoff_store::warn!("this job keeps its CPUs: {error}"))
         .ok()??;
-    Some(Guard(place))
+    Some(LentCpus(job))
 }
 
-impl Drop for Guard {
+impl Drop for LentCpus {
     fn drop(&mut self) {
         let me = Process::current();
         let _ = self.0.change(PATIENCE, |entry| {

@@ -2,8 +2,10 @@
 
 use std::{fmt, ops::Range, os::unix::ffi::OsStrExt, path::Path};
 
-use sendoff_store::process::Process;
+use sendoff_store::process::{Process, host};
 use serde::{Deserialize, Serialize};
+
+use crate::SchedulerId;
 
 /// A job (`7`), a whole array (`7`) or an element (`7_3`).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,6 +17,10 @@ impl Name {
             Some((id, slot)) => Self(id.parse().ok()?, Some(slot.parse().ok()?)),
             None => Self(text.parse().ok()?, None),
         })
+    }
+
+    pub fn scheduler_id(self) -> SchedulerId {
+        SchedulerId { id: self.to_string(), cluster: Some(host().to_owned()) }
     }
 
     pub fn slots(self) -> Range<u64> {
@@ -82,25 +88,20 @@ pub struct Entry {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Run {
-    pub shepherd: Process,
+    #[serde(rename = "shepherd")]
+    pub monitor: Process,
     /// On the host's monotonic clock.
     pub started_ms: u64,
     pub stop: Option<Stop>,
-    /// Those that the shepherd has yet to take.
+    /// Those that the monitor has yet to take.
     pub signals: Vec<i32>,
     /// The holder of each guard from `lend_slot`.
     pub lenders: Vec<Process>,
 }
 
 impl Run {
-    pub fn new(shepherd: Process, started_ms: u64) -> Box<Self> {
-        Box::new(Self {
-            shepherd,
-            started_ms,
-            stop: None,
-            signals: Vec::new(),
-            lenders: Vec::new(),
-        })
+    pub fn new(monitor: Process, started_ms: u64) -> Box<Self> {
+        Box::new(Self { monitor, started_ms, stop: None, signals: Vec::new(), lenders: Vec::new() })
     }
 
     pub fn stop_for(&mut self, why: Stop) {
@@ -120,7 +121,7 @@ pub enum Stop {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Fate {
+pub enum JobEnd {
     Exited(i32),
     Cancelled,
     TimedOut,
@@ -137,7 +138,8 @@ pub struct Ended {
     pub first: u64,
     pub last: u64,
     pub restarts: u32,
-    pub fate: Fate,
+    #[serde(rename = "fate")]
+    pub end: JobEnd,
 }
 
 impl Entry {
@@ -155,9 +157,9 @@ impl Entry {
         (u64::from(self.cpus) * u64::from(self.ranks)).min(self.of.into()).max(1)
     }
 
-    pub fn ended(&self, fate: Fate) -> Ended {
+    pub fn ended(&self, end: JobEnd) -> Ended {
         let Self { id, tag, array, first, last, restarts, .. } = *self;
-        Ended { id, tag, array, first, last, restarts, fate }
+        Ended { id, tag, array, first, last, restarts, end }
     }
 }
 
@@ -265,18 +267,18 @@ impl Queue {
         self.entries.splice(at + 1..at + 1, rest);
     }
 
-    /// Ends or requeues an entry that has no process left. A recorded stop outranks `fate`.
-    pub fn finish(&mut self, at: usize, fate: Fate) {
+    /// Ends or requeues an entry that has no process left. A recorded stop outranks `end`.
+    pub fn finish(&mut self, at: usize, end: JobEnd) {
         let entry = &mut self.entries[at];
-        let fate = match entry.run.take().and_then(|run| run.stop) {
+        let end = match entry.run.take().and_then(|run| run.stop) {
             Some(Stop::Requeue | Stop::OwnRequeue) => {
                 entry.restarts = entry.restarts.saturating_add(1);
                 return;
             }
-            Some(Stop::Cancel) => Fate::Cancelled,
-            Some(Stop::TimeLimit) => Fate::TimedOut,
-            None => fate,
+            Some(Stop::Cancel) => JobEnd::Cancelled,
+            Some(Stop::TimeLimit) => JobEnd::TimedOut,
+            None => end,
         };
-        self.ended.push(self.entries.remove(at).ended(fate));
+        self.ended.push(self.entries.remove(at).ended(end));
     }
 }

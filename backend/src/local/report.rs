@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::queue::{Ended, Entry, Fate, Name, Obstacle, Queue};
+use super::queue::{Ended, Entry, JobEnd, Name, Obstacle, Queue};
 use crate::{End, Phase, Status};
 
 /// The status of a job that is in the queue. A whole array is as far along as its foremost slot.
@@ -45,13 +45,13 @@ impl History {
         let mut before =
             self.0.range((name.0, tag, 0)..(name.0, tag, slots.end)).map(|(_, ended)| ended);
         let ended = before.rfind(|ended| ended.last >= slots.start)?;
-        let (end, state) = match ended.fate {
-            Fate::Exited(0) => (End::Exited(0), "COMPLETED"),
-            Fate::Exited(code) => (End::Exited(code), "FAILED"),
-            Fate::Cancelled => (End::Cancelled, "CANCELLED"),
-            Fate::TimedOut => (End::TimedOut, "TIMEOUT"),
-            Fate::NodeFailure => (End::NodeFailure, "NODE_FAIL"),
-            Fate::NeverStarted => (End::NeverStarted, "BOOT_FAIL"),
+        let (end, state) = match ended.end {
+            JobEnd::Exited(0) => (End::Exited(0), "COMPLETED"),
+            JobEnd::Exited(code) => (End::Exited(code), "FAILED"),
+            JobEnd::Cancelled => (End::Cancelled, "CANCELLED"),
+            JobEnd::TimedOut => (End::TimedOut, "TIMEOUT"),
+            JobEnd::NodeFailure => (End::NodeFailure, "NODE_FAIL"),
+            JobEnd::NeverStarted => (End::NeverStarted, "BOOT_FAIL"),
         };
         Some(Status {
             phase: Phase::Ended(end),

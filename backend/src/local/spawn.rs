@@ -22,7 +22,7 @@ use nix::{
 };
 use sendoff_store::{Result, error::Doing, process::Process};
 
-use super::{disk::Spec, inside::VARIABLES};
+use super::{disk::Spec, variables};
 
 /// The job's environment, without what says that its submitter was in a local job.
 pub fn environment(spec: &Spec) -> Result<BTreeMap<OsString, OsString>> {
@@ -34,7 +34,7 @@ pub fn environment(spec: &Spec) -> Result<BTreeMap<OsString, OsString>> {
             OsStr::from_bytes(&entry[at + 1..]).to_owned(),
         ))
     });
-    Ok(pairs.filter(|(name, _)| !VARIABLES.iter().any(|ours| name == ours)).collect())
+    Ok(pairs.filter(|(name, _)| !variables::ALL.iter().any(|ours| name == ours)).collect())
 }
 
 /// Starts the job's program in `role`, in a new session.

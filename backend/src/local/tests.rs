@@ -6,7 +6,7 @@ use sendoff_store::{Cause, Result, process::Process};
 
 use super::{
     control, inside,
-    queue::{Entry, Fate, Name, Queue, Run, Stop},
+    queue::{Entry, JobEnd, Name, Queue, Run, Stop},
     report::{self, History},
 };
 use crate::{AllocationState, Control, End, Phase, Settings};
@@ -92,7 +92,7 @@ fn how_a_running_job_ends() {
         ("limit requeue", AllocationState::Ending(Cause::TimeLimit), Phase::Ended(End::TimedOut)),
         ("limit own", requeued, Phase::Pending),
     ];
-    for (steps, verdict, end) in table {
+    for (steps, state, end) in table {
         let mut queue = queue(vec![Entry { limit_ms: Some(900), ..job(1) }]);
         dispatch(&mut queue);
         for step in steps.split_whitespace() {
@@ -104,14 +104,14 @@ fn how_a_running_job_ends() {
                 _ => queue.entries[0].run.as_mut().unwrap().stop_for(Stop::TimeLimit),
             }
         }
-        let standing = inside::standing(queue.entries.first(), 200);
+        let status = inside::status_of(queue.entries.first(), 200);
         assert_eq!(
-            (standing.verdict, standing.left),
-            (verdict, Some(Duration::from_millis(700))),
+            (status.state, status.left),
+            (state, Some(Duration::from_millis(700))),
             "{steps}"
         );
         assert_eq!(phase(&queue, "1"), Some(Phase::Active), "{steps}");
-        queue.finish(0, Fate::Exited(3));
+        queue.finish(0, JobEnd::Exited(3));
         assert_eq!(phase(&queue, "1"), Some(end), "{steps}");
         assert!(queue.entries.iter().all(|entry| entry.restarts == 1));
     }

@@ -13,9 +13,9 @@ use std::{
 };
 
 use nix::unistd::gethostname;
-use sendoff_store::{Cause, ErrorKind, Result, error};
+use sendoff_store::{Cause, ErrorKind, Result, error, job_dir::scheduler_log};
 
-use super::{client, epitaph::Epitaph, hosts, parse, render::CLUSTER_VARIABLE};
+use super::{client, hosts, parse, render::CLUSTER_VARIABLE, step_log::StepLog};
 use crate::{
     Allocation, AllocationState, AllocationStatus, RankInfo, Requeue, SchedulerId, Span,
     command::{self, Output},
@@ -32,15 +32,15 @@ const FIELDS: [&str; 7] =
 pub fn allocation(log_dir: &Path) -> Result<Box<dyn Allocation>> {
     let host = gethostname().unwrap_or_default();
     let rank_info = rank_info(&|name| env::var(name).ok(), &host.to_string_lossy())?;
-    let epitaph = Epitaph::new(log_dir.join(format!("{}.log", rank_info.id.id)));
-    Ok(Box::new(Job { rank_info, noticed: OnceLock::new(), epitaph }))
+    let step_log = StepLog::new(scheduler_log(log_dir, &rank_info.id.id));
+    Ok(Box::new(Job { rank_info, noticed: OnceLock::new(), step_log }))
 }
 
 struct Job {
     rank_info: RankInfo,
     /// The PreemptTime of the notice that began a grace time.
     noticed: OnceLock<String>,
-    epitaph: Epitaph,
+    step_log: StepLog,
 }
 
 impl Allocation for Job {
@@ -49,24 +49,24 @@ impl Allocation for Job {
     }
 
     fn ask(&self) -> Result<AllocationStatus> {
-        let (id, logged) = (&self.rank_info.id, self.epitaph.length());
+        let (id, logged) = (&self.rank_info.id, self.step_log.length());
         let output = persist(client::squeue(None, &FIELDS)?.arg(format!("--jobs={id}")))?;
         if !output.succeeded() {
             return Err(client::failure(&output, "show the job"));
         }
-        let may_be_a_cancel = || self.epitaph.may_be_a_cancel();
-        let read = |row| standing(row, self.rank_info.restarts, &self.noticed, &may_be_a_cancel);
+        let may_be_a_cancel = || self.step_log.may_be_a_cancel();
+        let read = |row| status_of(row, self.rank_info.restarts, &self.noticed, &may_be_a_cancel);
         let untold = || {
             error::new(
                 ErrorKind::Unreachable,
                 format!("squeue does not tell the state of job {id}"),
             )
         };
-        let standing = output.stdout.lines().find_map(read).ok_or_else(untold)?;
-        if matches!(standing.verdict, AllocationState::Running | AllocationState::Notice) {
-            self.epitaph.skip_to(logged);
+        let status = output.stdout.lines().find_map(read).ok_or_else(untold)?;
+        if matches!(status.state, AllocationState::Running | AllocationState::Notice) {
+            self.step_log.skip_to(logged);
         }
-        Ok(standing)
+        Ok(status)
     }
 
     fn holds_successor(&self) -> bool {
@@ -109,9 +109,8 @@ fn persist(command: &mut Command) -> Result<Output> {
 
 /// What a row of [`FIELDS`] means to the attempt that started after `restarts` requeues.
 ///
-/// A cancel and a preemption share one row. If it `may_be_a_cancel`, the row tells nothing, and a
-/// watcher decides by the state that the job ends in.
-fn standing(
+/// A cancel and a preemption share one row. If it `may_be_a_cancel`, that row is `Undecided`.
+fn status_of(
     row: &str,
     restarts: u32,
     noticed: &OnceLock<String>,
@@ -129,7 +128,7 @@ fn standing(
         true => Cause::Preempted,
         false => explained.unwrap_or(Cause::Requeued),
     });
-    let verdict = match state {
+    let state = match state {
         "CANCELLED" => AllocationState::Ending(Cause::Cancelled),
         _ if requeued => requeueing,
         "PENDING" | "EXPEDITING" | "REQUEUED" | "REQUEUE_FED" | "REQUEUE_HOLD" | "SPECIAL_EXIT" => {
@@ -146,23 +145,23 @@ fn standing(
                 && preempt_time == end_time
                 && noticed.get().is_none_or(|time| time != preempt_time) =>
         {
-            if noticed.get().is_none() && may_be_a_cancel() {
-                return None;
+            match noticed.get().is_none() && may_be_a_cancel() {
+                true => AllocationState::Undecided,
+                false => AllocationState::Ending(Cause::Preempted),
             }
-            AllocationState::Ending(Cause::Preempted)
         }
         "COMPLETING" => AllocationState::Ending(explained.unwrap_or(Cause::Cancelled)),
         _ if preempted => AllocationState::Notice,
         _ => AllocationState::Running,
     };
-    if verdict == AllocationState::Notice && preempt_time != end_time {
+    if state == AllocationState::Notice && preempt_time != end_time {
         noticed.get_or_init(|| preempt_time.to_owned());
     }
     let duration = |text: &str| text.parse().ok().map(|Span(duration)| duration);
     let limit = duration(limit);
     // Past the limit, what is left prints as INVALID.
     let left = duration(left).or((left == "INVALID" && limit.is_some()).then_some(Duration::ZERO));
-    Some(AllocationStatus { verdict, limit, left })
+    Some(AllocationStatus { state, limit, left })
 }
 
 fn rank_info(get: &dyn Fn(&str) -> Option<String>, host: &str) -> Result<RankInfo> {
@@ -184,16 +183,9 @@ fn rank_info(get: &dyn Fn(&str) -> Option<String>, host: &str) -> Result<RankInf
     };
     let node = get("SLURMD_NODENAME").unwrap_or_else(|| host.to_owned());
     let mut rank_info = RankInfo {
-        id: SchedulerId { id, cluster: get(CLUSTER_VARIABLE) },
         restarts: number("SLURM_RESTART_COUNT").unwrap_or(0),
         slot: slot.into(),
-        rank: 0,
-        local_rank: 0,
-        world_size: 1,
-        local_size: 1,
-        node_rank: 0,
-        hosts: vec![node.clone()],
-        address: String::new(),
+        ..RankInfo::alone(SchedulerId { id, cluster: get(CLUSTER_VARIABLE) }, node.clone())
     };
     if let Some(nodes) = get("SLURM_STEP_NODELIST") {
         rank_info.hosts = hosts::expand(&nodes).ok_or_else(|| wrong("SLURM_STEP_NODELIST"))?;
@@ -243,24 +235,24 @@ mod tests {
     use crate::AllocationState::*;
 
     fn read(row: &str) -> AllocationStatus {
-        standing(&row.replace('|', "\x1f"), 1, &OnceLock::new(), &|| false).unwrap()
+        status_of(&row.replace('|', "\x1f"), 1, &OnceLock::new(), &|| false).unwrap()
     }
 
     #[test]
     fn a_cancel_in_the_second_of_the_notice_is_a_cancel() {
         let noticed = OnceLock::new();
-        let verdict = |row: &str| {
+        let state = |row: &str| {
             let row = format!("{row}|UNLIMITED|UNLIMITED|").replace('|', "\x1f");
-            standing(&row, 0, &noticed, &|| false).unwrap().verdict
+            status_of(&row, 0, &noticed, &|| false).unwrap().state
         };
-        assert_eq!(verdict("RUNNING|None|0|100|105"), Notice);
-        assert_eq!(verdict("COMPLETING|None|0|100|100"), Ending(Cause::Cancelled));
-        assert_eq!(verdict("COMPLETING|None|0|105|105"), Ending(Cause::Preempted));
+        assert_eq!(state("RUNNING|None|0|100|105"), Notice);
+        assert_eq!(state("COMPLETING|None|0|100|100"), Ending(Cause::Cancelled));
+        assert_eq!(state("COMPLETING|None|0|105|105"), Ending(Cause::Preempted));
     }
 
     #[test]
     fn one_row_says_why_the_job_was_stopped() {
-        for (row, verdict) in [
+        for (row, state) in [
             ("RUNNING|None|1|N/A|900", Running),
             ("SUSPENDED|None|1|N/A|900", Running),
             ("RUNNING|None|1|100|105", Notice),
@@ -282,7 +274,7 @@ mod tests {
         ] {
             assert_eq!(
                 read(&format!("{row}|UNLIMITED|UNLIMITED|")),
-                AllocationStatus { verdict, limit: None, left: None },
+                AllocationStatus { state, limit: None, left: None },
                 "{row}"
             );
         }
@@ -291,9 +283,9 @@ mod tests {
     #[test]
     fn the_time_left_is_read() {
         for (times, limit, left) in [("1-00:00:00|59:58", 86_400, 3598), ("1:00|INVALID", 60, 0)] {
-            let standing = read(&format!("RUNNING|None|1|N/A|900|{times}|"));
+            let status = read(&format!("RUNNING|None|1|N/A|900|{times}|"));
             assert_eq!(
-                [standing.limit, standing.left],
+                [status.limit, status.left],
                 [limit, left].map(|s| Some(Duration::from_secs(s)))
             );
         }

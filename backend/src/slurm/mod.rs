@@ -2,7 +2,6 @@
 
 mod client;
 mod control;
-mod epitaph;
 pub(crate) mod hosts;
 mod inside;
 #[cfg(feature = "kafka")]
@@ -15,6 +14,7 @@ mod query;
 mod reasons;
 mod render;
 mod site;
+mod step_log;
 
 pub use inside::allocation;
 pub(crate) use options::require_features;

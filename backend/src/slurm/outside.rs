@@ -180,6 +180,10 @@ impl Backend for Slurm {
         log.lines().any(parse::is_slurms_own_fault)
     }
 
+    fn element_id(&self, array: &SchedulerId, slot: u64) -> Option<SchedulerId> {
+        Some(SchedulerId { id: format!("{array}_{slot}"), ..array.clone() })
+    }
+
     fn pace(&self) -> Duration {
         PACE
     }

@@ -150,7 +150,7 @@ impl Site {
     }
 
     /// The association and the quality of service that a job would have, as far as they are known.
-    fn standing(&self, settings: &Settings) -> (Option<&Record>, Option<&Record>) {
+    fn status_of(&self, settings: &Settings) -> (Option<&Record>, Option<&Record>) {
         let Some(Ok(accounts)) = &self.accounts else { return (None, None) };
         let account = settings.account.as_deref().unwrap_or(&accounts.default);
         let mine = accounts.associations.iter().filter(|it| {
@@ -177,7 +177,7 @@ impl Site {
     }
 
     fn accounting(&self, settings: &Settings) -> Finding {
-        match (&self.accounts, self.standing(settings).0.and_then(|it| field(it, "Account"))) {
+        match (&self.accounts, self.status_of(settings).0.and_then(|it| field(it, "Account"))) {
             (None, _) => {
                 let age = number(&self.config, "MinJobAge").filter(|age| *age > 0);
                 let Some(age) = age else {
@@ -213,7 +213,7 @@ impl Site {
     }
 
     fn queue(&self, settings: &Settings) -> Finding {
-        let (association, qos) = self.standing(settings);
+        let (association, qos) = self.status_of(settings);
         // A quality of service overrides an association.
         let own = qos.and_then(|it| number(it, "MaxSubmitPU"));
         let own = own.or(association.and_then(|it| number(it, "MaxSubmit")));
@@ -248,7 +248,7 @@ impl Site {
                 "choose another `partition`, or wait",
             );
         }
-        let (association, qos) = self.standing(settings);
+        let (association, qos) = self.status_of(settings);
         let holders = [field(partition, "QoS").and_then(|name| self.qos(name)), qos, association];
         let own = holders.into_iter().flatten().find_map(|it| span(it, "MaxWall"));
         let limits =
@@ -276,7 +276,7 @@ impl Site {
         let (mode, grace) = match kind {
             None => (None, None),
             Some(kind) if kind.ends_with("qos") => {
-                let qos = self.standing(settings).1;
+                let qos = self.status_of(settings).1;
                 let mode =
                     qos.and_then(|it| field(it, "PreemptMode")).filter(|mode| *mode != "cluster");
                 (

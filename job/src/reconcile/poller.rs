@@ -62,7 +62,7 @@ fn address(backend: &Arc<dyn Backend>) -> usize {
 /// Exists while someone waits for a job. Inside a local job, it frees that job's CPUs meanwhile.
 pub struct Waiting {
     job: Arc<StoredJob>,
-    _lent_cpus: Option<local::Guard>,
+    _lent_cpus: Option<local::LentCpus>,
 }
 
 impl Drop for Waiting {

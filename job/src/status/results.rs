@@ -2,9 +2,7 @@
 
 use std::ops::Range;
 
-use sendoff_store::{
-    Error, Failure, Result, error, inputs::Inputs, lock, notice::printable, tail, unit::Stream,
-};
+use sendoff_store::{Error, Failure, Result, error, inputs::Inputs, lock, notice::printable, tail};
 use serde_json::Value;
 
 use crate::{
@@ -75,11 +73,7 @@ impl StoredJob {
             (self.spec.options.ranks() > 1 && node.is_some()).then(|| format!(" in rank {rank}")),
         );
         message += &format!(": {failure}");
-        let stream = if self.spec.options.merge_stderr == Some(true) {
-            Stream::Stdout
-        } else {
-            Stream::Stderr
-        };
+        let stream = self.spec.options.error_stream();
         if let Some((log, part)) =
             self.storage.log_parts(item, stream, rank).unwrap_or_default().pop()
             && let Some(lines) = tail::last_lines(&log, part)

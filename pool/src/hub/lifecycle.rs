@@ -16,8 +16,8 @@ use super::{
     supply::SupplyStep,
 };
 use crate::{
-    messages::HubEvent,
     needs::describe,
+    requests::HubEvent,
     status::{PoolEvent, PoolEventKind, PoolStatus, ProfileStatus, WorkerStatus},
     wire::{FromWorker, Hello, ToWorker},
 };

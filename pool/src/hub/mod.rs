@@ -29,8 +29,8 @@ use sendoff_store::{Folder, Result, error::Doing, pool::PoolDir, process};
 use state::HubState;
 
 use crate::{
-    messages::{HubConfig, HubEvent, HubRequest},
-    secret::Secret,
+    requests::{HubConfig, HubEvent, HubRequest},
+    wire::secret::Secret,
 };
 
 /// A running hub. Dropping it closes the pool, without waiting for that.

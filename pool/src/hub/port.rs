@@ -14,8 +14,8 @@ use sendoff_store::{Result, error};
 
 use super::state::HubState;
 use crate::{
-    channel::{Channel, SCRATCH_BYTES, ServerConfig},
-    secret::Secret,
+    wire::channel::{Channel, SCRATCH_BYTES, ServerConfig},
+    wire::secret::Secret,
     wire::{FromWorker, HEARTBEAT, SILENT_HEARTBEATS, ToWorker},
 };
 

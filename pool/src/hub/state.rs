@@ -16,9 +16,9 @@ use super::{
     supply::Supply,
 };
 use crate::{
-    messages::HubEvent,
     needs::Needs,
     profile::{ResolvedProfile, smallest_covering},
+    requests::HubEvent,
     wire::{Blob, CallOutcome, CallSpec, ToWorker},
 };
 

@@ -13,10 +13,7 @@ use std::{
     time::Duration,
 };
 
-use nix::{
-    sys::signal::{Signal, kill, killpg},
-    unistd::Pid,
-};
+use nix::sys::signal::Signal;
 use sendoff_backend::{Settings, tree};
 use sendoff_job::{command::CommandLine, environment, variables};
 use sendoff_store::{
@@ -28,31 +25,28 @@ use sendoff_store::{
     unit::Stream,
 };
 
-use super::spare::Spare;
-use crate::{Context, child::wire::Note, supervisor::process::reap, task::Delivery, wait_for};
+use super::outcome::{SIGNAL_LAG, wait_for};
+use crate::{
+    Context,
+    address::Delivery,
+    wire::{FromTask, TaskSetup},
+};
 
-/// A signal reaches a job's processes one by one, so the command may hear of a stop before we do.
-const SIGNAL_LAG: Duration = Duration::from_millis(200);
 /// How long the supervisor may take to learn why the job is being stopped.
-const VERDICT_LAG: Duration = Duration::from_secs(1);
+const CAUSE_LAG: Duration = Duration::from_secs(1);
 
 /// Lets the thread that hears the supervisor reach the running command.
 #[derive(Default)]
-pub(crate) struct Control {
+pub(crate) struct CommandControl {
     /// Whether the scheduler signalled this process, and so the command too.
     pub was_signalled: Arc<AtomicBool>,
     is_cut_short: AtomicBool,
-    is_settled: AtomicBool,
+    is_answered: AtomicBool,
     /// The command, until it has been told to stop.
-    untold: Mutex<Option<Pid>>,
-    spare: Option<Spare>,
+    unsignalled: Mutex<Option<u32>>,
 }
 
-impl Control {
-    pub fn new(spare: Option<Spare>) -> Self {
-        Self { spare, ..Self::default() }
-    }
-
+impl CommandControl {
     /// Tells a resumable command to save and exit.
     pub fn stop(&self, settings: &Settings) {
         if settings.is_resumable() {
@@ -67,8 +61,8 @@ impl Control {
         self.signal(Signal::SIGTERM);
     }
 
-    pub fn settle(&self) {
-        self.is_settled.store(true, SeqCst);
+    pub fn note_answer(&self) {
+        self.is_answered.store(true, SeqCst);
     }
 
     /// Whether the job was being stopped when its command exited.
@@ -76,95 +70,70 @@ impl Control {
         if wait_for(SIGNAL_LAG, || context.interrupted()) {
             return true;
         }
-        // On a busy node no pause is long enough, so the scheduler is asked; but not for each of
-        // a worker's many items.
-        if !context.shared.job.is_packed() {
-            context.shared.tell(&Note::Doubt);
-            wait_for(Duration::MAX, || self.is_settled.load(SeqCst));
-        }
+        // On a busy node no pause is long enough, so the supervisor is asked.
+        context.shared.tell(&FromTask::AskIfStopping);
+        wait_for(Duration::MAX, || self.is_answered.swap(false, SeqCst));
         context.interrupted()
     }
 
     fn signal(&self, signal: Signal) {
-        let _ = match (lock(&self.untold).take(), signal) {
+        match (lock(&self.unsignalled).take(), signal) {
             // A second one could break into the save that the first began.
-            (Some(_), Signal::SIGTERM) if self.was_signalled.load(SeqCst) => Ok(()),
-            (Some(command), Signal::SIGTERM) => killpg(command, signal),
+            (Some(_), Signal::SIGTERM) if self.was_signalled.load(SeqCst) => {}
+            (Some(command), Signal::SIGTERM) => _ = tree::send_to_group(command, Some(signal)),
             // Any other would kill the subprocesses that do not expect it.
-            (Some(command), _) => kill(command, signal),
-            (None, _) => Ok(()),
-        };
+            (Some(command), _) => tree::send(command, signal),
+            (None, _) => {}
+        }
     }
 }
 
 pub(super) fn run(
     line: &CommandLine,
     context: &Context,
-    control: Option<&Control>,
+    control: Option<&CommandControl>,
     delivery: Delivery,
 ) -> Result<Ending> {
     let (shared, unit) = (&context.shared, context.unit());
-    let spare = control.and_then(|control| control.spare.as_ref());
-    spare.inspect(|spare| spare.lend(&unit, context.generation));
-    let dir = context.make_dir()?;
-    let result_file =
-        unit.dir().join(format!("reported.{}.{}.json", context.attempt, context.rank()));
+    let (dir, settings) = (context.make_dir()?, &shared.setup.settings);
+    let result_file = unit.reported_result(context.attempt, context.rank());
     let mut command = describe(line, context, &dir, &result_file)?;
     let program = PathBuf::from(command.get_program());
     let status = match control {
         Some(control) => supervise(&mut command, context, control),
         None => {
-            let stderr = if shared.settings.merge_stderr == Some(true) {
-                Stream::Stdout
-            } else {
-                Stream::Stderr
-            };
-            command.envs(
-                environment::read(&shared.job.environment_path(context.index)?)?
-                    .into_iter()
-                    .filter(|(name, _)| {
-                        !line.env().any(|(own, _)| own == name)
-                            && !name.to_str().is_some_and(variables::is_set_by_jobs)
-                    }),
-            );
-            command.current_dir(shared.settings.cwd.as_deref().unwrap_or(Path::new(".")));
-            command
-                .stdout(files::append(&unit.log(Stream::Stdout, 0))?)
-                .stderr(files::append(&unit.log(stderr, 0))?);
+            let mut env = environment::read(&shared.job.environment_path(context.index)?)?;
+            env.retain(|(name, _)| {
+                !line.env().any(|(own, _)| own == name)
+                    && !name.to_str().is_some_and(variables::is_set_by_jobs)
+            });
+            command.envs(env).current_dir(settings.cwd.as_deref().unwrap_or(Path::new(".")));
+            command.stdout(files::append(&unit.log(Stream::Stdout, 0))?);
+            command.stderr(files::append(&unit.log(settings.error_stream(), 0))?);
             command.status()
         }
     };
     let reported = files::if_present(fs::read(&result_file), &result_file)?;
-    if shared.job.is_packed() {
-        // A million items must not leave a million empty folders.
-        let _ = reported.as_ref().map(|_| fs::remove_file(&result_file));
-        if !spare.is_some_and(|spare| spare.take_back(&unit, context.generation)) {
-            let _ = fs::remove_dir(&dir).and_then(|()| fs::remove_dir(unit.dir()));
-        }
-    }
     let status = status.doing("start", &program)?;
     let value = reported.map(|text| {
         serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text))
     });
 
-    let is_resumable = shared.settings.is_resumable();
-    let is_banned = || {
-        !shared.job.is_packed()
-            && shared.job.read_unit(context.index).is_ok_and(|view| view.stop_marker().is_some())
-    };
+    let is_cancelled =
+        || unit.list().is_ok_and(|names| names.stop_marker(shared.setup.attempt.run).is_some());
     let was_stopping = || control.is_some_and(|control| control.was_stopping(context));
     let is_interrupted = match (control, &value) {
         (None, _) | (_, Some(Ok(_))) => false,
-        (Some(control), _) if is_resumable => control.was_stopping(context),
+        (Some(control), _) if settings.is_resumable() => control.was_stopping(context),
         // The marker of a cancel comes before its signal.
-        (Some(_), _) if status.success() && is_banned() => true,
+        (Some(_), _) if status.success() && is_cancelled() => true,
         (Some(control), _) => {
             status.success()
                 && context.interrupted()
-                && wait_for(VERDICT_LAG, || control.is_cut_short.load(SeqCst))
+                && wait_for(CAUSE_LAG, || control.is_cut_short.load(SeqCst))
         }
     };
-    let code = status.code().unwrap_or(128 + status.signal().unwrap_or(0));
+    let code = tree::exit_code(status);
     Ok(match (value.transpose(), status.signal()) {
         _ if is_interrupted => Ending::Interrupted(Cause::Yielded),
         (Ok(value), _) if status.success() || value.is_some() && was_stopping() => {
@@ -186,25 +155,25 @@ pub(super) fn run(
 fn supervise(
     command: &mut Command,
     context: &Context,
-    control: &Control,
+    control: &CommandControl,
 ) -> std::io::Result<ExitStatus> {
-    let pid = Pid::from_raw(command.process_group(0).spawn()?.id() as i32);
-    *lock(&control.untold) = Some(pid);
+    let pid = command.process_group(0).spawn()?.id();
+    *lock(&control.unsignalled) = Some(pid);
     if context.interrupted() {
         // The scheduler's signal came before the command could hear it.
         control.was_signalled.store(false, SeqCst);
-        control.stop(&context.shared.settings);
+        control.stop(&context.shared.setup.settings);
     }
     // Orphans become this process's children, and are reaped along the way.
-    let status = std::iter::from_fn(|| reap(true))
+    let status = std::iter::from_fn(|| tree::reap(true))
         .find(|(ended, _)| *ended == pid)
         .map(|(_, status)| status);
-    *lock(&control.untold) = None;
-    if context.interrupted() && context.shared.settings.is_resumable() {
+    *lock(&control.unsignalled) = None;
+    if context.interrupted() && context.shared.setup.settings.is_resumable() {
         // A wrapper shell dies of the signal while the program under it is still saving.
         wait_for(Duration::MAX, || {
-            while reap(false).is_some() {}
-            killpg(pid, None).is_err()
+            while tree::reap(false).is_some() {}
+            !tree::send_to_group(pid, None)
         });
     }
     tree::kill_all();
@@ -217,8 +186,7 @@ fn describe(
     dir: &Path,
     result_file: &Path,
 ) -> Result<Command> {
-    let (job, settings, rank) =
-        (&context.shared.job, &context.shared.settings, context.shared.rank);
+    let (job, TaskSetup { settings, rank, .. }) = (&context.shared.job, &context.shared.setup);
     let launcher = settings.launcher.iter().flatten().map(OsString::from);
     // A bare program name is looked up in PATH, not in the directory.
     let is_path = |at: usize, word: &OsString| at > 0 || word.as_encoded_bytes().contains(&b'/');

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeSet,
-    fs::File,
+    fs::{self, File},
     io::{self, Seek, Write},
     sync::{
         Arc, Mutex,
@@ -23,18 +23,16 @@ use sendoff_store::{
     unit::Stream,
 };
 
-use super::{print_to, wire::Note, work::Work};
-use crate::{Context, task::Delivery, wait_for};
+use super::{outcome::await_late_signal, spare::Spare, start::print_to, work::LoadedTask};
+use crate::{Context, address::Delivery, wire::FromTask};
 
 /// Results reach the disk at least this often.
 const SYNC_EVERY: Duration = Duration::from_secs(1);
-/// Quick items share one look at the bans.
-const BANS_EVERY: Duration = Duration::from_millis(1);
-/// A scheduler signals a job's processes one by one, so an item's subprocess may die first.
-const SIGNAL_LAG: Duration = Duration::from_millis(200);
+/// Quick items share one listing of the items that are cancelled.
+const LIST_CANCELLED_EVERY: Duration = Duration::from_millis(1);
 
 /// Records an attempt at an item that gave no result, and says whether the item runs again.
-pub(crate) fn settle(
+pub(crate) fn record_failed_attempt(
     writer: &mut ClaimWriter,
     place: usize,
     (earlier, failed_attempt): (&[FailedAttempt], FailedAttempt),
@@ -53,21 +51,15 @@ pub(crate) fn settle(
 }
 
 pub(super) fn run(
-    work: &mut Work,
+    task: &mut LoadedTask,
     context: &mut Context,
     claimed: &Receiver<(usize, u32)>,
 ) -> Result<Ending> {
     let job = context.shared.job.clone();
-    let pass = PackedReader::new(job.dir()).run_of_worker(context.index)?;
-    let passes = PackedReader::new(job.dir()).runs()?.to_vec();
-    let mut slot = Slot {
-        work,
-        context,
-        dir: PackedRunDir::of(job.dir(), pass.number),
-        pass,
-        passes,
-        result: Vec::new(),
-    };
+    let mut reader = PackedReader::new(job.dir());
+    let (run, runs) = (reader.run_of_worker(context.index)?, reader.runs()?.to_vec());
+    let (dir, spare) = (PackedRunDir::of(job.dir(), run.number), Spare::of_slot(&context.shared));
+    let mut slot = Slot { task, context, run, runs, dir, spare, result: Vec::new() };
     let unsynced = &Mutex::new(None::<File>);
     std::thread::scope(|scope| {
         let (_running, ended) = mpsc::channel::<()>();
@@ -76,23 +68,24 @@ pub(super) fn run(
                 let _ = lock(unsynced).as_ref().map(File::sync_data);
             }
         });
-        slot.context.shared.tell(&Note::Idle);
+        slot.context.shared.tell(&FromTask::Idle);
         for (range, take) in claimed {
             if let Some(ending) = slot.run_range(range, take, unsynced)? {
                 return Ok(ending);
             }
-            slot.context.shared.tell(&Note::Idle);
+            slot.context.shared.tell(&FromTask::Idle);
         }
         Ok(Ending::Completed)
     })
 }
 
 struct Slot<'a> {
-    work: &'a mut Work,
+    task: &'a mut LoadedTask,
     context: &'a mut Context,
-    pass: Arc<PackedRun>,
-    passes: Vec<Arc<PackedRun>>,
+    run: Arc<PackedRun>,
+    runs: Vec<Arc<PackedRun>>,
     dir: PackedRunDir,
+    spare: Option<Spare>,
     result: Vec<u8>,
 }
 
@@ -105,35 +98,35 @@ impl Slot<'_> {
         unsynced: &Mutex<Option<File>>,
     ) -> Result<Option<Ending>> {
         let shared = self.context.shared.clone();
-        let mut view = RangeView::new(&self.dir, &self.pass, range);
+        let mut view = RangeView::new(&self.dir, &self.run, range);
         view.refresh(take)?;
         let (path, mut writer) = (self.dir.claim_path(range, take), view.writer()?);
         *lock(unsynced) = writer.file.try_clone().ok();
 
         let open = |stream| files::append(&Claim::log(&path, stream));
         let logs = [open(Stream::Stdout)?, open(Stream::Stderr)?];
-        let is_merged = shared.settings.merge_stderr == Some(true);
-        print_to(&logs[0], Some(&logs[usize::from(!is_merged)])).doing("print beside", &path)?;
+        print_to(&logs[0], Some(&logs[shared.setup.settings.error_stream() as usize]))
+            .doing("print beside", &path)?;
         let lengths = || {
             let _ = io::stdout().flush();
             logs.each_ref().map(|mut log| log.seek(io::SeekFrom::End(0)).unwrap_or(0))
         };
 
-        let (mut marked, mut banned, mut looked) = (lengths(), BTreeSet::new(), None::<Instant>);
+        let (mut marked, mut cancelled, mut looked) = (lengths(), BTreeSet::new(), None::<Instant>);
         for (place, position) in
-            self.pass.range(range).enumerate().filter(|(place, _)| view.item(*place).is_none())
+            self.run.range(range).enumerate().filter(|(place, _)| view.item(*place).is_none())
         {
-            let item = self.pass.items.get(position).unwrap_or(position);
+            let item = self.run.items.get(position).unwrap_or(position);
             let mut failed_attempts = view.failed_attempts(place).to_vec();
             let mut runs_again = true;
             while runs_again {
                 if shared.is_stopping() {
                     return Ok(Some(Ending::Completed));
                 }
-                if looked.is_none_or(|looked| looked.elapsed() >= BANS_EVERY) {
-                    (banned, looked) = (self.dir.cancelled()?, Some(Instant::now()));
+                if looked.is_none_or(|looked| looked.elapsed() >= LIST_CANCELLED_EVERY) {
+                    (cancelled, looked) = (self.dir.cancelled()?, Some(Instant::now()));
                 }
-                let ending = match banned.contains(&item) {
+                let ending = match cancelled.contains(&item) {
                     true => Ending::Interrupted(Cause::Cancelled),
                     false => self.run_item(item, failed_attempts.len()),
                 };
@@ -151,19 +144,17 @@ impl Slot<'_> {
                     Ending::Failed(failure) => Some(FailedAttempt::Failed(failure)),
                     Ending::Interrupted(cause) => Some(FailedAttempt::Interrupted(cause)),
                 };
-                runs_again = match failed_attempt {
-                    Some(failed_attempt) => {
-                        let again = settle(
-                            &mut writer,
-                            place,
-                            (&failed_attempts, failed_attempt.clone()),
-                            &shared.settings,
-                        )?;
-                        failed_attempts.push(failed_attempt);
-                        again
-                    }
-                    None => false,
-                };
+                runs_again = false;
+                if let Some(latest) = failed_attempt {
+                    let attempts = (&failed_attempts[..], latest.clone());
+                    runs_again = record_failed_attempt(
+                        &mut writer,
+                        place,
+                        attempts,
+                        &shared.setup.settings,
+                    )?;
+                    failed_attempts.push(latest);
+                }
                 // A write per item is what tells, after a crash, which item it was.
                 writer.flush()?;
             }
@@ -174,25 +165,24 @@ impl Slot<'_> {
     fn run_item(&mut self, item: u64, failed_attempts: usize) -> Ending {
         let context = &mut *self.context;
         (context.index, context.attempt) = (item, failed_attempts as u32 + 1);
-        context.generation = PackedReader::generation(&self.passes, self.pass.number, item);
+        context.generation = PackedReader::generation(&self.runs, self.run.number, item);
         self.result.clear();
-        let ending = self.work.run(context, Delivery::Buffer(&mut self.result));
-        if matches!(&ending, Ending::Failed(failure) if smells_of_a_signal(failure)) {
-            wait_for(SIGNAL_LAG, || context.interrupted());
+        let unit = context.shared.job.spec.shape.is_command().then(|| context.unit());
+        if let Some((unit, spare)) = unit.as_ref().zip(self.spare.as_ref()) {
+            spare.lend(unit, context.generation);
         }
+        let began = Instant::now();
+        let ending = self.task.run(context, Delivery::Buffer(&mut self.result));
+        // A million commands must not leave a million empty folders.
+        if let Some(unit) = unit {
+            let _ = fs::remove_file(unit.reported_result(context.attempt, 0));
+            if !self.spare.as_ref().is_some_and(|spare| spare.take_back(&unit, context.generation))
+            {
+                let _ = fs::remove_dir(unit.work_dir(context.generation))
+                    .and_then(|()| fs::remove_dir(unit.dir()));
+            }
+        }
+        await_late_signal(context, &ending, began);
         ending
-    }
-}
-
-/// Only such failures wait to see whether a stop follows; a million others could not afford to.
-fn smells_of_a_signal(failure: &Failure) -> bool {
-    let words =
-        ["signal", "SIGTERM", "exit status", "ExitStatus", "143", "Broken pipe", "BrokenPipe"];
-    let mentions = |text: &String| words.iter().any(|word| text.contains(word));
-    match failure {
-        Failure::Signal { .. } | Failure::Exit { code: 128.. } => true,
-        Failure::Task { chain } => chain.iter().any(mentions),
-        Failure::Panic { message, .. } => mentions(message),
-        _ => false,
     }
 }

@@ -2,35 +2,27 @@
 //!
 //! Making and removing two folders is a large part of what a short command costs.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::{fs, path::Path};
 
-use sendoff_job::StoredJob;
 use sendoff_store::unit::Unit;
 
-pub(crate) struct Spare {
-    /// In the worker's folder, and this process's alone.
-    path: PathBuf,
+use crate::context::Shared;
+
+pub(super) struct Spare {
+    worker: Unit,
+    attempt: u32,
 }
 
 impl Spare {
-    /// None where another host may still know a folder by its old name, or where folders start as copies.
-    pub fn of_slot(job: &StoredJob, worker: u64, attempt: u32) -> Option<Self> {
-        let is_wanted = job.is_packed() && job.spec.shape.is_command();
-        let name = format!(".spare.{attempt}.{}", std::process::id());
-        (is_wanted && job.spec.options.resume_from.is_none() && !job.folder.may_lag())
-            .then(|| Self { path: job.unit(worker).dir().join(name) })
-    }
-
-    fn for_life(&self, generation: u32) -> PathBuf {
-        format!("{}.{generation}", self.path.display()).into()
+    /// It is `None` where another host may still know a folder by its old name, or where folders start as copies.
+    pub fn of_slot(Shared { job, setup, .. }: &Shared) -> Option<Self> {
+        (job.spec.options.resume_from.is_none() && !job.folder.may_lag())
+            .then(|| Self { worker: job.unit(setup.unit), attempt: setup.attempt.number })
     }
 
     /// Gives the item the spare, if there is one. The kernel refuses if the item has files of its own.
     pub fn lend(&self, item: &Unit, generation: u32) {
-        let _ = fs::rename(self.for_life(generation), item.dir());
+        let _ = fs::rename(self.worker.spare_dir(self.attempt, generation), item.dir());
     }
 
     /// Takes the item's folder if it is as new, and says whether it did.
@@ -41,7 +33,7 @@ impl Spare {
         count(&work) == Some(0)
             && count(item.dir()) == Some(1)
             && mode(&work) == mode(item.dir())
-            && fs::rename(item.dir(), self.for_life(generation)).is_ok()
+            && fs::rename(item.dir(), self.worker.spare_dir(self.attempt, generation)).is_ok()
     }
 }
 
@@ -54,7 +46,7 @@ mod tests {
     #[test]
     fn only_an_untouched_folder_moves_and_only_to_an_item_without_one() {
         let root = tempfile::tempdir().unwrap();
-        let spare = Spare { path: root.path().join(".spare") };
+        let spare = Spare { worker: Unit::at(root.path().into()), attempt: 1 };
         let item = |name: &str| Unit::at(root.path().join(name));
         let made = |name: &str| {
             fs::create_dir_all(item(name).work_dir(1)).unwrap();

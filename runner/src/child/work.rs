@@ -1,20 +1,18 @@
 //! Loading a job's task, and running it on one item.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::SeqCst};
 
 use sendoff_job::{Shape, StoredJob, command::CommandLine};
-use sendoff_store::{
-    Cause, Error, ErrorKind, Failure, Result, inputs::Inputs, journal::Ending, sealed::Sealed,
-};
+use sendoff_store::{inputs::Inputs, journal::Ending, sealed::Sealed};
 
 use super::{
-    command::{self, Control},
-    panics,
+    command::{self, CommandControl},
+    outcome::{catch, run_body},
 };
 use crate::{
     Context,
-    address::Code,
-    task::{Body, Delivery},
+    address::{self, Body, Delivery},
+    wire::FromTask,
 };
 
 enum Source {
@@ -25,74 +23,62 @@ enum Source {
     Commands(Inputs),
 }
 
-pub(crate) struct Work {
+pub(crate) struct LoadedTask {
     source: Source,
-    /// `None` inline, where the process is the user's own.
-    control: Option<Arc<Control>>,
+    /// It is `None` inline, where the process is the user's own.
+    control: Option<Arc<CommandControl>>,
 }
 
-fn cannot_start(error: Error) -> Failure {
-    Failure::Launch { message: error.to_string() }
-}
-
-impl Work {
-    pub fn load(job: &StoredJob, control: Option<Arc<Control>>) -> Result<Self, Failure> {
-        let inputs = || Inputs::open(&job.inputs_path());
-        let body = || {
-            let mut task = Sealed::open(&job.task_path())?;
-            Code::read(&mut task.body)?.enter(&task.label, &mut task.body)
-        };
-        let load = || {
+impl LoadedTask {
+    pub fn load(job: &StoredJob, control: Option<Arc<CommandControl>>) -> Result<Self, Ending> {
+        let (inputs, task) =
+            (|| Inputs::open(&job.paths.inputs()), || Sealed::open(&job.paths.task()));
+        let body = || task().and_then(|mut task| address::load(&task.label, &mut task.body));
+        let source = catch(|| {
             Ok(match job.spec.shape {
                 Shape::Closure => Source::Closure(body()?),
                 Shape::Map => Source::Map(body()?, inputs()?),
                 Shape::Closures => Source::Closures(inputs()?),
-                Shape::Command => Source::Command(Sealed::open(&job.task_path())?.decode()?),
+                Shape::Command => Source::Command(task()?.decode()?),
                 Shape::Commands => Source::Commands(inputs()?),
             })
-        };
-        Ok(Self { source: panics::catch(load)?.map_err(cannot_start)?, control })
+        })?;
+        Ok(Self { source, control })
     }
 
-    /// Runs the context's item. A stop is given as `Yielded`; the supervisor knows any better cause.
-    pub fn run(&mut self, context: &Context, delivery: Delivery) -> Ending {
+    /// Runs the context's item.
+    pub fn run(&mut self, context: &Context, to: Delivery) -> Ending {
         let (label, control) = (&context.shared.job.spec.input, self.control.as_deref());
-        let call = || -> Result<Ending> {
-            Ok(match &mut self.source {
-                Source::Closure(body) => ending_of(body(context, &[], delivery)),
-                Source::Map(body, inputs) => {
-                    ending_of(body(context, inputs.get(context.index)?, delivery))
-                }
-                Source::Closures(inputs) => {
-                    let mut task = inputs.get(context.index)?;
-                    ending_of(Code::read(&mut task)?.enter(label, &mut task)?(
-                        context,
-                        &[],
-                        delivery,
-                    ))
-                }
-                Source::Command(line) => command::run(line, context, control, delivery)?,
-                Source::Commands(inputs) => {
-                    let line = label.decode(inputs.get(context.index)?, &"the command")?;
-                    command::run(&line, context, control, delivery)?
-                }
-            })
-        };
-        panics::catch(call).and_then(|ran| ran.map_err(cannot_start)).unwrap_or_else(Ending::Failed)
+        let ran = catch(|| match &mut self.source {
+            Source::Closure(body) => Ok(run_body(body, context, &[], to)),
+            Source::Map(body, inputs) => {
+                Ok(run_body(body, context, inputs.get(context.index)?, to))
+            }
+            Source::Closures(inputs) => {
+                let mut body = address::load(label, &mut inputs.get(context.index)?)?;
+                Ok(run_body(&mut body, context, &[], to))
+            }
+            Source::Command(line) => command::run(line, context, control, to),
+            Source::Commands(inputs) => {
+                let line = label.decode(inputs.get(context.index)?, &"the command")?;
+                command::run(&line, context, control, to)
+            }
+        });
+        ran.unwrap_or_else(|ending| ending)
     }
-}
 
-pub(crate) fn ending_of(returned: anyhow::Result<()>) -> Ending {
-    let is_stop = |cause: &(dyn std::error::Error + 'static)| {
-        cause.downcast_ref::<Error>().is_some_and(|error| error.kind() == ErrorKind::Stopped)
-    };
-    match returned {
-        Ok(()) => Ending::Completed,
-        Err(error) if error.chain().any(is_stop) => Ending::Interrupted(Cause::Yielded),
-        Err(error) => {
-            let chain =
-                error.chain().take(64).map(|cause| panics::shorten(cause.to_string())).collect();
-            Ending::Failed(Failure::Task { chain })
+    /// Runs the one item that this process is for, and writes its result to the item's folder.
+    pub fn run_alone(&mut self, context: &Context) -> Ending {
+        let (shared, unit) = (&context.shared, context.unit());
+        let (attempt, rank, world_size) = (context.attempt, context.rank(), context.world_size());
+        let ending = self.run(context, Delivery::File(&unit.result(attempt, rank)));
+        if ending == Ending::Completed && world_size > 1 && shared.retire().is_ok() {
+            let _ = unit.checkpoints(context.generation).mark_finished(attempt, rank, world_size);
         }
+        if shared.is_connection_lost.load(SeqCst) {
+            shared.tell(&FromTask::ConnectionLost);
+        }
+        shared.flush_progress();
+        ending
     }
 }

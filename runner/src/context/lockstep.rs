@@ -7,7 +7,6 @@
 use std::{
     collections::{HashSet, VecDeque},
     fs,
-    path::PathBuf,
     sync::{Condvar, Mutex, PoisonError},
     thread::sleep,
     time::{Duration, Instant},
@@ -15,14 +14,12 @@ use std::{
 
 use sendoff_store::{
     Result,
-    checkpoints::Checkpoints,
+    checkpoints::{Checkpoints, Vote},
     files, lock,
+    notice::log,
     unit::{Attempt, Unit},
 };
 use serde::{Deserialize, Serialize};
-
-use super::shared::Duty;
-use crate::role::say;
 
 /// How long a rank waits for the others' votes, and then for their saves.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -32,12 +29,11 @@ const POLL: Duration = Duration::from_millis(20);
 /// The round of a finished rank's vote, which counts in all that follow.
 const EVERY_ROUND: u64 = u64::MAX;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Vote {
-    round: u64,
-    rank: u32,
-    calls: u64,
-    stop: bool,
+/// What a call of `checkpoint` has to do.
+#[derive(Clone, Copy)]
+pub(super) struct Duty {
+    pub save: bool,
+    pub stop: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,11 +50,11 @@ struct Target {
 }
 
 #[derive(Default)]
-struct Progress {
+struct Rounds {
     calls: u64,
     is_held: bool,
     targets: VecDeque<Target>,
-    rounds: u64,
+    count: u64,
     calls_at_last_vote: u64,
     /// A stop has been decided, so there are no more rounds.
     is_stopping: bool,
@@ -70,7 +66,7 @@ pub(super) struct Lockstep {
     attempt: u32,
     rank: u32,
     world_size: u32,
-    progress: Mutex<Progress>,
+    rounds: Mutex<Rounds>,
     decided: Condvar,
 }
 
@@ -82,113 +78,97 @@ impl Lockstep {
             attempt: attempt.number,
             rank,
             world_size,
-            progress: Default::default(),
+            rounds: Default::default(),
             decided: Condvar::new(),
         }
     }
 
     /// Counts a call of `checkpoint`, and says what it must do.
     pub fn enter(&self) -> Duty {
-        let waited = self.decided.wait_while(lock(&self.progress), |progress| progress.is_held);
-        let mut progress = waited.unwrap_or_else(PoisonError::into_inner);
-        progress.calls += 1;
-        let mut duty = Duty { save: false, stop: progress.has_stopped };
-        while let Some(target) = progress.targets.front()
-            && (progress.calls >= target.call
+        let waited = self.decided.wait_while(lock(&self.rounds), |rounds| rounds.is_held);
+        let mut rounds = waited.unwrap_or_else(PoisonError::into_inner);
+        rounds.calls += 1;
+        let mut duty = Duty { save: false, stop: rounds.has_stopped };
+        while let Some(target) = rounds.targets.front()
+            && (rounds.calls >= target.call
                 || target.at_the_latest.is_some_and(|at| at <= Instant::now()))
         {
             duty =
                 Duty { save: duty.save || target.duty.save, stop: duty.stop || target.duty.stop };
-            progress.targets.pop_front();
+            rounds.targets.pop_front();
         }
-        progress.has_stopped = duty.stop;
+        rounds.has_stopped = duty.stop;
         duty
     }
 
     /// Takes part in a round if one is needed or has been opened, and says whether it did.
     pub fn tick(&self, is_due: bool, stop: bool) -> bool {
-        let progress = lock(&self.progress);
-        let round = progress.rounds + 1;
+        let rounds = lock(&self.rounds);
+        let round = rounds.count + 1;
         let wants_save =
-            is_due && progress.targets.is_empty() && progress.calls > progress.calls_at_last_vote;
-        if progress.is_stopping {
+            is_due && rounds.targets.is_empty() && rounds.calls > rounds.calls_at_last_vote;
+        if rounds.is_stopping {
             return false;
         }
-        drop(progress);
+        drop(rounds);
+        let is_in_round = |vote: &Vote| vote.round == round;
         let is_open = || {
-            files::list(self.checkpoints.dir())
-                .is_ok_and(|names| self.votes(&names, round).next().is_some())
+            self.checkpoints.votes(self.attempt).is_ok_and(|votes| votes.iter().any(is_in_round))
         };
         if !(stop || wants_save || is_open()) {
             return false;
         }
 
-        let mut progress = lock(&self.progress);
-        (progress.is_held, progress.rounds, progress.calls_at_last_vote) =
-            (true, round, progress.calls);
-        let vote = Vote { round, rank: self.rank, calls: progress.calls, stop };
-        drop(progress);
+        let mut rounds = lock(&self.rounds);
+        (rounds.is_held, rounds.count, rounds.calls_at_last_vote) = (true, round, rounds.calls);
+        let vote = Vote { round, rank: self.rank, calls: rounds.calls, stop };
+        drop(rounds);
         let decision = self.decide(vote).unwrap_or_else(|error| {
             // The others may save without this rank, and then no later save would match theirs.
-            say(format_args!(
+            log(format_args!(
                 "the ranks could not agree on a checkpoint, so this one stops: {error}"
             ));
             Decision { call: None, stop: true }
         });
 
-        let mut progress = lock(&self.progress);
+        let mut rounds = lock(&self.rounds);
         let call = decision.call.unwrap_or(0);
         let is_far_behind = call.saturating_sub(vote.calls) > 2 * u64::from(self.world_size);
         let at_the_latest = is_far_behind.then(|| Instant::now() + CATCH_UP);
         let duty = Duty { save: decision.call.is_some(), stop: decision.stop };
-        progress.targets.push_back(Target { call, duty, at_the_latest });
-        (progress.is_held, progress.is_stopping) = (false, decision.stop);
+        rounds.targets.push_back(Target { call, duty, at_the_latest });
+        (rounds.is_held, rounds.is_stopping) = (false, decision.stop);
         self.decided.notify_all();
         true
     }
 
     /// Keeps the others from saving at a call that this rank has passed without a save.
     pub fn retire(&self) -> Result<()> {
-        let calls = lock(&self.progress).calls;
-        files::touch(&self.path(Vote { round: EVERY_ROUND, rank: self.rank, calls, stop: false }))
-    }
-
-    fn path(&self, vote: Vote) -> PathBuf {
-        let Vote { round, rank, calls, stop } = vote;
-        self.checkpoints.dir().join(format!("vote.{}.{round}.{rank}.{calls}.{stop}", self.attempt))
-    }
-
-    fn decision_path(&self, round: u64) -> PathBuf {
-        self.checkpoints.dir().join(format!("decision.{}.{round}.json", self.attempt))
-    }
-
-    fn votes<'a>(&self, names: &'a [String], round: u64) -> impl Iterator<Item = Vote> + use<'a> {
-        let prefix = format!("vote.{}.{round}.", self.attempt);
-        names.iter().filter_map(move |name| {
-            let mut fields = name.strip_prefix(&prefix)?.split('.');
-            let (rank, calls) = (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
-            Some(Vote { round, rank, calls, stop: fields.next()?.parse().ok()? })
-        })
+        let calls = lock(&self.rounds).calls;
+        let vote = Vote { round: EVERY_ROUND, rank: self.rank, calls, stop: false };
+        files::touch(&self.checkpoints.vote_path(self.attempt, vote))
     }
 
     /// Votes, and returns the one decision that every rank follows.
     fn decide(&self, vote: Vote) -> Result<Decision> {
-        files::touch(&self.path(vote))?;
-        let (path, began) = (self.decision_path(vote.round), Instant::now());
+        let (dir, attempt) = (&self.checkpoints, self.attempt);
+        files::touch(&dir.vote_path(attempt, vote))?;
+        let (path, began) = (dir.decision_path(attempt, vote.round), Instant::now());
         loop {
-            let names = files::list(self.checkpoints.dir())?;
+            let all = dir.votes(attempt)?;
+            let of_round = |round| all.iter().copied().filter(move |vote| vote.round == round);
             if let Some(decision) = files::read_json::<Decision>(&path)? {
                 if self.rank == 0 && decision.call.is_some() {
                     // Every rank has voted in this round, so none needs the last one.
-                    self.votes(&names, vote.round - 1)
-                        .for_each(|old| drop(fs::remove_file(self.path(old))));
-                    let _ = fs::remove_file(self.decision_path(vote.round - 1));
+                    of_round(vote.round - 1)
+                        .for_each(|old| drop(fs::remove_file(dir.vote_path(attempt, old))));
+                    let _ = fs::remove_file(dir.decision_path(attempt, vote.round - 1));
                 }
                 return Ok(decision);
             }
-            let mut votes: Vec<Vote> = self.votes(&names, vote.round).collect();
+            let mut votes: Vec<Vote> = of_round(vote.round).collect();
             let mut heard: HashSet<u32> = votes.iter().map(|vote| vote.rank).collect();
-            votes.extend(self.votes(&names, EVERY_ROUND).filter(|vote| heard.insert(vote.rank)));
+            votes.extend(of_round(EVERY_ROUND).filter(|vote| heard.insert(vote.rank)));
             let are_all_heard = heard.len() >= self.world_size as usize;
             if are_all_heard || began.elapsed() >= PATIENCE {
                 let call = votes

@@ -14,10 +14,12 @@ use std::{
 };
 
 use sendoff_job::{StoredJob, environment::copy_tree};
-use sendoff_store::{Error, ErrorKind, JobId, Result, error, files, sealed::Sealed, unit::Unit};
+use sendoff_store::{
+    Error, ErrorKind, JobId, Result, error, files, pool::PoolDir, sealed::Sealed, unit::Unit,
+};
 use serde::{Serialize, de::DeserializeOwned};
 
-pub(crate) use shared::{Rank, Shared};
+pub use shared::Shared;
 
 /// A task's view of its job: where it runs, how long it has, and its checkpoints.
 ///
@@ -31,25 +33,19 @@ pub struct Context {
     pub(crate) attempt: u32,
     pub(crate) generation: u32,
     /// In a pool, where the calls keep their files; `index` is then the call's number.
-    pub(crate) calls_dir: Option<PathBuf>,
+    pool: Option<Arc<PoolDir>>,
 }
 
 impl Context {
-    pub(crate) fn new(shared: Arc<Shared>, index: u64) -> Self {
-        let (attempt, generation) = (shared.attempt.number, shared.attempt.generation);
-        Self {
-            attention: shared.attention.clone(),
-            shared,
-            index,
-            attempt,
-            generation,
-            calls_dir: None,
-        }
+    pub(crate) fn new(shared: &Arc<Shared>) -> Self {
+        let (attention, index) = (shared.attention.clone(), shared.setup.unit);
+        let (attempt, generation) = (shared.setup.attempt.number, shared.setup.attempt.generation);
+        Self { attention, shared: shared.clone(), index, attempt, generation, pool: None }
     }
 
     pub(crate) fn unit(&self) -> Unit {
-        match &self.calls_dir {
-            Some(dir) => Unit::at(dir.join(self.index.to_string())),
+        match &self.pool {
+            Some(pool) => pool.call(self.index),
             None => self.shared.job.item(self.index),
         }
     }
@@ -66,39 +62,39 @@ impl Context {
 
     /// This process's number in the job, from 0.
     pub fn rank(&self) -> u32 {
-        self.shared.rank.rank
+        self.shared.setup.rank.rank
     }
 
     /// This process's number on its node, from 0.
     pub fn local_rank(&self) -> u32 {
-        self.shared.rank.local_rank
+        self.shared.setup.rank.local_rank
     }
 
     /// How many ranks the job has.
     pub fn world_size(&self) -> u32 {
-        self.shared.attempt.world_size
+        self.shared.setup.attempt.world_size
     }
 
     /// Which of the job's components this rank is in, from 0. A job without components has only 0.
     pub fn component(&self) -> u32 {
-        self.shared.settings.component_of(self.rank()).0
+        self.shared.setup.settings.component_of(self.rank()).0
     }
 
     /// This node's position in [`hosts`](Self::hosts).
     pub fn node_rank(&self) -> u32 {
-        self.shared.rank.node_rank
+        self.shared.setup.rank.node_rank
     }
 
     /// The scheduler's names for the job's nodes. Rank 0 is on the first.
     pub fn hosts(&self) -> &[String] {
-        &self.shared.attempt.hosts
+        &self.shared.setup.attempt.hosts
     }
 
     /// Where the ranks meet: rank 0's host, and a port that was free there when the attempt began.
     ///
     /// Rank 0 passes it to `TcpListener::bind` and the others to `TcpStream::connect`.
     pub fn rendezvous(&self) -> (String, u16) {
-        self.shared.attempt.rendezvous.clone()
+        self.shared.setup.attempt.rendezvous.clone()
     }
 
     /// The time until this attempt's limit, or `None` if it has none.
@@ -160,11 +156,11 @@ impl Context {
     /// If the job is being stopped, or the save fails. Pass the error up with `?`.
     #[inline]
     pub fn checkpoint<T: Serialize + ?Sized>(&self, state: &T) -> Result<()> {
-        if self.attention.load(Ordering::Relaxed) { self.attend(state) } else { Ok(()) }
+        if self.attention.load(Ordering::Relaxed) { self.save_or_stop(state) } else { Ok(()) }
     }
 
     #[cold]
-    fn attend<T: Serialize + ?Sized>(&self, state: &T) -> Result<()> {
+    fn save_or_stop<T: Serialize + ?Sized>(&self, state: &T) -> Result<()> {
         let duty = self.shared.duty();
         if duty.save {
             self.save(state)?;
@@ -191,6 +187,15 @@ impl Context {
     }
 }
 
+/// The context of a pool's call. This and [`shared`] are free functions to stay out of the public API.
+pub fn of_call(shared: &Arc<Shared>, pool: &Arc<PoolDir>, call: u64, attempt: u32) -> Context {
+    Context { index: call, attempt, pool: Some(pool.clone()), ..Context::new(shared) }
+}
+
+pub fn shared(context: &Context) -> &Shared {
+    &context.shared
+}
+
 /// Makes an item's own folder, from that of `resume_from` if there is one.
 pub(crate) fn make_work_dir(
     job: &StoredJob,
@@ -204,7 +209,7 @@ pub(crate) fn make_work_dir(
         && source.work_dir(generation).exists()
         && !dir.exists()
     {
-        let copy = dir.with_extension(format!("copy.{attempt}.{rank}"));
+        let copy = unit.work_dir_copy(attempt, rank);
         copy_tree(&source.work_dir(generation), &copy, &mut Vec::new())?;
         if std::fs::rename(&copy, &dir).is_err() {
             // Another rank's copy came first.

@@ -1,8 +1,6 @@
 //! The state of a task's process, which its threads, its items and its signal handlers share.
 
 use std::{
-    fs,
-    io::Write,
     sync::{
         Arc, Condvar, Mutex, OnceLock, PoisonError, Weak,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -11,38 +9,22 @@ use std::{
     time::{Duration, Instant},
 };
 
-use sendoff_backend::Settings;
 use sendoff_job::StoredJob;
-use sendoff_store::{Result, checkpoints::Checkpoints, files, lock, sealed, unit::Attempt};
-use serde::{Deserialize, Serialize};
+use sendoff_store::{Result, checkpoints::Checkpoints, lock, sealed};
+use serde::Serialize;
 
-use super::lockstep::Lockstep;
-use crate::child::wire::Note;
+use super::lockstep::{Duty, Lockstep};
+use crate::wire::{FromTask, TaskSetup};
 
 const TICK: Duration = Duration::from_millis(250);
 /// How long `time_left` waits for the supervisor to learn a limit that the user did not set.
 const LIMIT_PATIENCE: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Rank {
-    pub rank: u32,
-    pub local_rank: u32,
-    pub local_size: u32,
-    pub node_rank: u32,
-}
-
-/// What a call of `checkpoint` has to do.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Duty {
-    pub save: bool,
-    pub stop: bool,
-}
-
-pub(crate) struct Shared {
+pub struct Shared {
     pub job: Arc<StoredJob>,
-    pub settings: Settings,
-    pub attempt: Attempt,
-    pub rank: Rank,
+    pub setup: TaskSetup,
+    /// True if the task's last error came from a closed connection.
+    pub(crate) is_connection_lost: AtomicBool,
     /// Whether `checkpoint` has anything to do or to find out.
     pub attention: Arc<AtomicBool>,
     pub stopping: Arc<AtomicBool>,
@@ -57,25 +39,23 @@ pub(crate) struct Shared {
     progress: Mutex<Option<(u64, u64, u64)>>,
     lockstep: Option<Lockstep>,
     ticker: OnceLock<Option<Thread>>,
-    tell: Box<dyn Fn(&Note) + Send + Sync>,
+    tell: Box<dyn Fn(&FromTask) + Send + Sync>,
     this: Weak<Self>,
 }
 
 impl Shared {
-    pub fn new(
+    pub(crate) fn new(
         job: Arc<StoredJob>,
-        settings: Settings,
-        index: u64,
-        (attempt, rank): (Attempt, Rank),
-        tell: impl Fn(&Note) + Send + Sync + 'static,
+        setup: TaskSetup,
+        tell: impl Fn(&FromTask) + Send + Sync + 'static,
     ) -> Arc<Self> {
+        let TaskSetup { unit, attempt, rank, .. } = &setup;
         let lockstep =
-            (attempt.world_size > 1).then(|| Lockstep::new(job.item(index), &attempt, rank.rank));
+            (attempt.world_size > 1).then(|| Lockstep::new(job.item(*unit), attempt, rank.rank));
         let shared = Arc::new_cyclic(|this| Self {
             job,
-            settings,
-            attempt,
-            rank,
+            setup,
+            is_connection_lost: Default::default(),
             // The first call has to say that the task is resumable.
             attention: Arc::new(AtomicBool::new(true)),
             stopping: Default::default(),
@@ -97,8 +77,8 @@ impl Shared {
         shared
     }
 
-    pub fn tell(&self, note: &Note) {
-        (self.tell)(note);
+    pub fn tell(&self, message: &FromTask) {
+        (self.tell)(message);
     }
 
     #[inline]
@@ -129,7 +109,7 @@ impl Shared {
 
     pub(super) fn become_resumable(&self) {
         if !self.is_resumable.swap(true, SeqCst) {
-            self.tell(&Note::Resumable);
+            self.tell(&FromTask::Resumable);
             self.ticker();
         }
     }
@@ -157,19 +137,19 @@ impl Shared {
         // A save that fails uses up its number, or this rank's numbers would drift from the others'.
         *saves += 1;
         let number = match (&self.lockstep, self.job.is_packed()) {
-            (Some(_), _) => (self.attempt.number, *saves),
-            (None, false) => (self.attempt.number, 0),
+            (Some(_), _) => (self.setup.attempt.number, *saves),
+            (None, false) => (self.setup.attempt.number, 0),
             // The attempts of different workers have no order, so a packed item has one file.
             (None, true) => (0, 0),
         };
-        let path = checkpoints.path(number, self.rank.rank, self.attempt.world_size);
+        let path = checkpoints.path(number, self.setup.rank.rank, self.setup.attempt.world_size);
         if *saves == 1 && number.0 > 1 {
-            checkpoints.sweep(number.0);
+            checkpoints.remove_torn_saves(number.0);
         }
         sealed::write(&path, self.job.spec.result.codec, state)?;
         *lock(&self.last_save) = Instant::now();
-        self.tell(&Note::Saved);
-        checkpoints.prune(self.rank.rank)
+        self.tell(&FromTask::Saved);
+        checkpoints.prune(self.setup.rank.rank)
     }
 
     /// Keeps a rank that has saved from closing its sockets on one that has yet to.
@@ -189,22 +169,17 @@ impl Shared {
         self.ticker();
     }
 
-    /// Progress is a courtesy: it is not synced, and failing to write it fails nothing.
-    pub fn flush_progress(&self) {
+    /// Failing to write the progress fails nothing.
+    pub(crate) fn flush_progress(&self) {
         static WRITING: Mutex<()> = Mutex::new(());
         let _writing = lock(&WRITING);
         let Some((index, done, total)) = lock(&self.progress).take() else { return };
-        let path = self.job.item(index).progress();
-        let draft = path.with_extension("new");
-        let _ = fs::remove_file(&draft);
-        if let Ok(mut file) = files::append(&draft) {
-            let _ = writeln!(file, "{done}/{total}").and_then(|()| fs::rename(draft, path));
-        }
+        let _ = self.job.item(index).write_progress(done, total);
     }
 
     /// Starts the thread that keeps time, if it is not running. It ends when the task has.
     fn ticker(&self) {
-        let (this, pause) = (self.this.clone(), TICK.min(self.settings.checkpoint_every()));
+        let (this, pause) = (self.this.clone(), TICK.min(self.setup.settings.checkpoint_every()));
         let keep_time = move || {
             thread::park_timeout(pause);
             while this.upgrade().map(|shared| shared.tick()).is_some() {
@@ -221,7 +196,7 @@ impl Shared {
     }
 
     fn tick(&self) {
-        let is_due = lock(&self.last_save).elapsed() >= self.settings.checkpoint_every();
+        let is_due = lock(&self.last_save).elapsed() >= self.setup.settings.checkpoint_every();
         let is_taken_up = match &self.lockstep {
             Some(lockstep) => lockstep.tick(is_due, self.is_stopping()),
             // While a slow save is being written, the next is not yet due.

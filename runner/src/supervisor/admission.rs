@@ -6,16 +6,16 @@ use std::{
 };
 
 use jiff::Timestamp;
-use sendoff_backend::{RankInfo, SchedulerId};
+use sendoff_backend::RankInfo;
 use sendoff_job::{NextStep, Parents, StoredJob, UnitView};
 use sendoff_store::{
     Cause, Failure, Result, error,
     journal::Ending,
+    notice::log,
     unit::{Attempt, Replay},
 };
 
-use super::signals::Signals;
-use crate::role::say;
+use crate::signals::Signals;
 
 /// How long a job waits in place for a parent that is in no queue, before it queues again itself.
 const PARENT_PATIENCE: Duration = Duration::from_secs(60);
@@ -39,9 +39,23 @@ pub(super) struct Candidate<'a> {
     pub rank_info: &'a RankInfo,
 }
 
-pub(crate) fn free_port() -> u16 {
-    let bound = TcpListener::bind(("127.0.0.1", 0)).and_then(|listener| listener.local_addr());
-    bound.map_or(0, |address| address.port())
+/// The record of the attempt that rank 0 is about to begin.
+pub(crate) fn next_attempt(view: &UnitView, rank: &RankInfo, script: &str) -> Attempt {
+    let free = TcpListener::bind(("127.0.0.1", 0)).and_then(|listener| listener.local_addr());
+    Attempt {
+        number: view.attempts() + 1,
+        run: view.submission.run,
+        generation: view.submission.generation,
+        submission: view.submission_number,
+        scheduler_id: rank.id.id.clone(),
+        cluster: rank.id.cluster.clone(),
+        script: script.to_owned(),
+        restarts: rank.restarts,
+        hosts: rank.hosts.clone(),
+        world_size: rank.world_size,
+        rendezvous: (rank.address.clone(), free.map_or(0, |address| address.port())),
+        time: Timestamp::now(),
+    }
 }
 
 impl Candidate<'_> {
@@ -66,9 +80,9 @@ impl Candidate<'_> {
                 let has_failed = outcome.failure.is_some() && replays < MAX_FAILING_REPLAYS;
                 return Ok(self.leave("has ended already", is_leader && has_failed));
             }
-            let place = self.job.scheduler_job(&view)?;
+            let job = self.job.scheduler_job(&view)?;
             if view.submission.batch != self.batch
-                || place.is_some_and(|place| place.queued.id.id != self.rank_info.id.id)
+                || job.is_some_and(|job| job.queued.id.id != self.rank_info.id.id)
             {
                 return Ok(self.leave("is in the hands of another scheduler job", false));
             }
@@ -91,12 +105,13 @@ impl Candidate<'_> {
             }
             let pause = if is_leader { Duration::from_secs(2) } else { began.elapsed() / 8 };
             signals
+                .wakeup
                 .sleep(Vec::new(), pause.clamp(Duration::from_millis(5), Duration::from_secs(2)));
         }
     }
 
     fn leave(&self, why: &str, has_failed: bool) -> Admission {
-        say(format_args!("job {} {why}; its task is not run here", self.job.spec.id));
+        log(format_args!("job {} {why}; its task is not run here", self.job.spec.id));
         Admission::Leave(has_failed.into())
     }
 
@@ -107,7 +122,7 @@ impl Candidate<'_> {
             Ok(Some(self.leave("needs no further attempt", failure.is_some())))
         };
         // A task may return its result after its job has been queued again, under any submission.
-        let last_of_run = view.last_attempt()?.filter(|last| last.run == view.submission.run);
+        let last_of_run = view.attempt_of_run()?;
         if last_of_run.as_ref().is_some_and(|last| view.listing.has_results(last)) {
             return finish(None);
         }
@@ -147,22 +162,10 @@ impl Candidate<'_> {
             return finish(Some(Failure::Launch { message }));
         }
 
-        let SchedulerId { id, cluster } = self.rank_info.id.clone();
-        let queued = self.job.scheduler_job(view)?.map(|place| place.queued.id.cluster);
-        let attempt = Attempt {
-            number: view.attempts() + 1,
-            run: view.submission.run,
-            generation: view.submission.generation,
-            submission: view.submission_number,
-            scheduler_id: id,
-            cluster: queued.unwrap_or(cluster),
-            script: self.script.to_owned(),
-            restarts: self.rank_info.restarts,
-            hosts: self.rank_info.hosts.clone(),
-            world_size: self.rank_info.world_size,
-            rendezvous: (self.rank_info.address.clone(), free_port()),
-            time: Timestamp::now(),
-        };
+        let mut attempt = next_attempt(view, self.rank_info, self.script);
+        if let Some(job) = self.job.scheduler_job(view)? {
+            attempt.cluster = job.queued.id.cluster;
+        }
         Ok(view.unit.claim(attempt.number, &attempt)?.then(|| Admission::Run(attempt.into())))
     }
 }

@@ -1,4 +1,4 @@
-//! How a worker comes by ranges of items.
+//! How a worker claims ranges of items, and takes over those that other workers have left.
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -6,53 +6,53 @@ use jiff::Timestamp;
 use sendoff_backend::Settings;
 use sendoff_job::StoredJob;
 use sendoff_store::{
-    Result,
+    Cause, Failure, Result,
     journal::Ending,
     packed::{Claim, FailedAttempt, PackedReader, PackedRun, PackedRunDir, RangeView},
 };
 
-use crate::child::settle;
+use crate::child::record_failed_attempt;
 
 /// A range that this worker holds.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Held {
+pub(super) struct HeldRange {
     pub range: usize,
     pub take: u32,
 }
 
 pub(super) struct Claims<'a> {
     job: &'a StoredJob,
-    pub pass: Arc<PackedRun>,
+    pub run: Arc<PackedRun>,
     pub dir: PackedRunDir,
     claim: Claim,
     settings: Settings,
     /// The ranges before this one have been claimed by someone.
     untouched: usize,
     finished: HashSet<usize>,
-    /// Ranges that others have left, each with whether its holder died at an item, and of what.
-    left: Vec<(Held, Option<FailedAttempt>)>,
-    /// The other workers that held a range at the last sweep.
+    /// Ranges that other workers have left, each with how its current item's attempt ended, if it had begun.
+    left: Vec<(HeldRange, Option<FailedAttempt>)>,
+    /// The other workers that held a range at the last search.
     pub busy_workers: Vec<u64>,
 }
 
 impl<'a> Claims<'a> {
     pub fn new(job: &'a StoredJob, claim: Claim, settings: Settings) -> Result<Self> {
-        let pass = PackedReader::new(job.dir()).run_of_worker(claim.worker)?;
-        let dir = PackedRunDir::of(job.dir(), pass.number);
+        let run = PackedReader::new(job.dir()).run_of_worker(claim.worker)?;
+        let dir = PackedRunDir::of(job.dir(), run.number);
         let (finished, left, busy_workers) = Default::default();
-        Ok(Self { job, pass, dir, claim, settings, untouched: 0, finished, left, busy_workers })
+        Ok(Self { job, run, dir, claim, settings, untouched: 0, finished, left, busy_workers })
     }
 
     /// Looks for ranges whose holders have let go or have ended. Age alone never frees one.
-    pub fn sweep(&mut self) -> Result<()> {
+    pub fn find_abandoned(&mut self) -> Result<()> {
         (self.left, self.busy_workers) = Default::default();
         for (range, take) in self.dir.takes()?.into_iter().rev() {
-            if self.finished.contains(&range) || range >= self.pass.ends.len() {
+            if self.finished.contains(&range) || range >= self.run.ends.len() {
                 continue;
             }
-            let next = Held { range, take: take + 1 };
+            let next = HeldRange { range, take: take + 1 };
             match Claim::glance(&self.dir.claim_path(range, take))? {
-                (_, Some(tally)) if tally.total() == self.pass.range(range).count() as u64 => {
+                (_, Some(tally)) if tally.total() == self.run.range(range).count() as u64 => {
                     self.finished.insert(range);
                 }
                 (_, Some(_)) => self.left.push((next, None)),
@@ -67,9 +67,9 @@ impl<'a> Claims<'a> {
                     }
                     let failed_attempt = match view.ending(holder.attempt)? {
                         // It was the worker that was cancelled, not the item.
-                        Some(Ending::Interrupted(sendoff_store::Cause::Cancelled)) => None,
+                        Some(Ending::Interrupted(Cause::Cancelled)) => None,
                         Some(Ending::Interrupted(cause)) => Some(FailedAttempt::Interrupted(cause)),
-                        Some(Ending::Failed(failure @ sendoff_store::Failure::OutOfMemory)) => {
+                        Some(Ending::Failed(failure @ Failure::OutOfMemory)) => {
                             Some(FailedAttempt::Failed(failure))
                         }
                         _ => Some(FailedAttempt::WorkerLost),
@@ -82,18 +82,18 @@ impl<'a> Claims<'a> {
     }
 
     /// Claims a range: one that was left, or else a new one.
-    pub fn take(&mut self) -> Result<Option<Held>> {
+    pub fn take(&mut self) -> Result<Option<HeldRange>> {
         let claim = Claim { time: Timestamp::now(), ..self.claim.clone() };
         while let Some((held, failed_attempt)) = self.left.pop() {
             if claim.take(&self.dir.claim_path(held.range, held.take))? {
                 if let Some(failed_attempt) = failed_attempt {
-                    self.charge(held, self.benefit_of_the_doubt(held, failed_attempt)?)?;
+                    self.charge(held, self.blame(held, failed_attempt)?)?;
                 }
                 return Ok(Some(held));
             }
         }
-        while self.untouched < self.pass.ends.len() {
-            let held = Held { range: self.untouched, take: 1 };
+        while self.untouched < self.run.ends.len() {
+            let held = HeldRange { range: self.untouched, take: 1 };
             self.untouched += 1;
             let path = self.dir.claim_path(held.range, held.take);
             if !path.exists() && claim.take(&path)? {
@@ -105,11 +105,7 @@ impl<'a> Claims<'a> {
 
     /// When a whole worker is killed for its memory, any of its slots may have been the cause, so
     /// an item is blamed only if it has been through the loss of a worker before.
-    fn benefit_of_the_doubt(
-        &self,
-        held: Held,
-        failed_attempt: FailedAttempt,
-    ) -> Result<FailedAttempt> {
+    fn blame(&self, held: HeldRange, failed_attempt: FailedAttempt) -> Result<FailedAttempt> {
         if !matches!(failed_attempt, FailedAttempt::Failed(_))
             || self.settings.slots.unwrap_or(1) == 1
         {
@@ -124,26 +120,25 @@ impl<'a> Claims<'a> {
         })
     }
 
-    fn view(&self, held: Held) -> Result<RangeView> {
-        let mut view = RangeView::new(&self.dir, &self.pass, held.range);
+    fn view(&self, held: HeldRange) -> Result<RangeView> {
+        let mut view = RangeView::new(&self.dir, &self.run, held.range);
         view.refresh(held.take).map(|()| view)
     }
 
-    /// The item that a slot is at.
-    pub fn current_item(&self, held: Held) -> Result<Option<u64>> {
+    /// The item that the range's slot is running.
+    pub fn current_item(&self, held: HeldRange) -> Result<Option<u64>> {
         let place = self.view(held)?.first_unfinished();
-        Ok(place.and_then(|place| {
-            self.pass.items.get(self.pass.range(held.range).start + place as u64)
-        }))
+        Ok(place
+            .and_then(|place| self.run.items.get(self.run.range(held.range).start + place as u64)))
     }
 
-    /// Records what befell the item that a process was at when it ended.
-    pub fn charge(&self, held: Held, failed_attempt: FailedAttempt) -> Result<()> {
+    /// Records a failed attempt for the item that a process was running when it ended.
+    pub fn charge(&self, held: HeldRange, failed_attempt: FailedAttempt) -> Result<()> {
         let view = self.view(held)?;
         let mut writer = view.writer()?;
         if let Some(place) = view.first_unfinished() {
             writer.mark(place, Claim::log_lengths(&self.dir.claim_path(held.range, held.take)))?;
-            settle(
+            record_failed_attempt(
                 &mut writer,
                 place,
                 (view.failed_attempts(place), failed_attempt),
@@ -153,7 +148,7 @@ impl<'a> Claims<'a> {
         writer.flush()
     }
 
-    pub fn release(&mut self, held: Held) -> Result<()> {
+    pub fn release(&mut self, held: HeldRange) -> Result<()> {
         let view = self.view(held)?;
         if view.is_finished() {
             self.finished.insert(held.range);

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 use sendoff_backend::{AllocationStatus, Settings};
 
 /// A job that ends sooner never asks the scheduler.
-const FIRST_QUESTION: Duration = Duration::from_secs(1);
+const FIRST_QUERY: Duration = Duration::from_secs(1);
 const AFTER_SILENCE: Duration = Duration::from_secs(30);
 /// Schedulers count in whole seconds, so a smaller change is none.
 const NOISE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Hour {
+pub(super) enum TimeStage {
     Early,
     /// Within the warning lead.
     Late,
@@ -23,23 +23,23 @@ pub(super) struct Clock {
     settings: Settings,
     limit: Option<Duration>,
     deadline: Option<Instant>,
-    next_question: Option<Instant>,
-    /// The hour as of the last question. A limit can be extended, so each step is asked about.
-    confirmed: Hour,
+    next_query: Option<Instant>,
+    /// The stage as of the last question. A limit can be extended, so each step is asked about.
+    confirmed: TimeStage,
 }
 
 impl Clock {
     pub fn new(started: Instant, settings: &Settings) -> Self {
         let limit = settings.timeout.map(|timeout| timeout.0);
         let deadline = limit.and_then(|limit| started.checked_add(limit));
-        let next_question = Some(started + FIRST_QUESTION);
+        let next_query = Some(started + FIRST_QUERY);
         Self {
             started,
             settings: settings.clone(),
             limit,
             deadline,
-            next_question,
-            confirmed: Hour::Early,
+            next_query,
+            confirmed: TimeStage::Early,
         }
     }
 
@@ -47,30 +47,30 @@ impl Clock {
         Some(self.deadline?.saturating_duration_since(now))
     }
 
-    pub fn hour(&self) -> Hour {
+    pub fn stage(&self) -> TimeStage {
         self.confirmed
     }
 
-    fn hour_at(&self, now: Instant) -> Hour {
+    fn stage_at(&self, now: Instant) -> TimeStage {
         match self.left(now).zip(self.limit) {
-            Some((Duration::ZERO, _)) => Hour::Up,
-            Some((left, limit)) if left <= self.settings.lead(limit) => Hour::Late,
-            _ => Hour::Early,
+            Some((Duration::ZERO, _)) => TimeStage::Up,
+            Some((left, limit)) if left <= self.settings.lead(limit) => TimeStage::Late,
+            _ => TimeStage::Early,
         }
     }
 
-    pub fn has_a_question(&self, now: Instant) -> bool {
-        self.hour_at(now) > self.confirmed || self.next_question.is_some_and(|at| at <= now)
+    pub fn needs_query(&self, now: Instant) -> bool {
+        self.stage_at(now) > self.confirmed || self.next_query.is_some_and(|at| at <= now)
     }
 
     /// Takes the scheduler's answer, or its silence.
     pub fn learn(&mut self, answer: Option<&AllocationStatus>, now: Instant) {
-        self.next_question = answer.is_none().then(|| now + AFTER_SILENCE);
-        if let Some(standing) = answer {
-            let theirs = standing.left.and_then(|left| now.checked_add(left));
+        self.next_query = answer.is_none().then(|| now + AFTER_SILENCE);
+        if let Some(status) = answer {
+            let theirs = status.left.and_then(|left| now.checked_add(left));
             let is_ours_rounded = |ours: &Duration| {
                 let rounded = ours.as_millis().div_ceil(60_000) * 60;
-                standing.limit.is_some_and(|limit| {
+                status.limit.is_some_and(|limit| {
                     u128::from(limit.as_secs()) == rounded || limit.abs_diff(*ours).as_secs() == 0
                 })
             };
@@ -82,10 +82,10 @@ impl Clock {
             let is_noise = deadline
                 .zip(self.deadline)
                 .is_some_and(|(new, old)| new.max(old) - new.min(old) < NOISE);
-            self.limit = exact.or(standing.limit);
+            self.limit = exact.or(status.limit);
             self.deadline = if is_noise { self.deadline } else { deadline };
         }
-        self.confirmed = self.hour_at(now);
+        self.confirmed = self.stage_at(now);
     }
 }
 
@@ -95,35 +95,39 @@ mod tests {
 
     use super::*;
 
-    /// The hour at each second, given the scheduler's limit at that second.
-    fn hours(timeout: Option<u64>, limit_at: impl Fn(u64) -> u64, seconds: [u64; 3]) -> [Hour; 3] {
+    /// The stage at each second, given the scheduler's limit at that second.
+    fn hours(
+        timeout: Option<u64>,
+        limit_at: impl Fn(u64) -> u64,
+        seconds: [u64; 3],
+    ) -> [TimeStage; 3] {
         let (start, span) = (Instant::now(), Duration::from_secs);
         let mut clock = Clock::new(
             start,
             &Settings { timeout: timeout.map(span).map(Span), ..Default::default() },
         );
-        let mut hour_at = |second| {
+        let mut stage_at = |second| {
             let (limit, now) = (span(limit_at(second)), start + span(second));
-            if clock.has_a_question(now) {
+            if clock.needs_query(now) {
                 let left = Some(limit.saturating_sub(span(second)));
                 clock.learn(
                     Some(&AllocationStatus {
-                        verdict: AllocationState::Running,
+                        state: AllocationState::Running,
                         limit: Some(limit),
                         left,
                     }),
                     now,
                 );
             }
-            clock.hour()
+            clock.stage()
         };
-        let all: Vec<Hour> = (0..=seconds[2]).map(&mut hour_at).collect();
+        let all: Vec<TimeStage> = (0..=seconds[2]).map(&mut stage_at).collect();
         seconds.map(|second| all[second as usize])
     }
 
     #[test]
     fn warns_ahead_of_the_limit_that_is_in_force() {
-        use Hour::*;
+        use TimeStage::*;
         assert_eq!(
             hours(Some(10), |_| 60, [4, 5, 10]),
             [Early, Late, Up],

@@ -1,11 +1,9 @@
 //! Why an attempt is being stopped, and how long its task has. No I/O happens here.
 
 #[cfg(test)]
-mod model;
+pub(super) mod model;
 #[cfg(test)]
 mod properties;
-#[cfg(test)]
-mod runs;
 
 use std::time::{Duration, Instant};
 
@@ -13,21 +11,21 @@ use sendoff_backend::AllocationState;
 use sendoff_store::{Cause, journal::Ending};
 
 /// What a task that cannot save gets between being told and being killed.
-const COURTESY: Duration = Duration::from_secs(2);
+const TIME_TO_EXIT: Duration = Duration::from_secs(2);
 /// What a resumable task gets where no scheduler will kill it.
 const PAST_THE_LIMIT: Duration = Duration::from_secs(5);
 const TIME_TO_SAVE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum News {
+pub(super) enum PolicyEvent {
     /// A stop signal, and what the scheduler then said, if it answered.
     Signal(Option<AllocationState>),
     /// What the scheduler said when it was asked for another reason.
     Answer(AllocationState),
     /// The folder says that the run is cancelled.
-    Banned,
+    Cancelled,
     /// The folder says that the user wants a requeue, which the scheduler has refused.
-    Recalled,
+    RequeueRequested,
     /// The time limit is near.
     Late,
     TimeUp,
@@ -41,11 +39,11 @@ pub(super) struct Policy {
     /// A worker stops taking items when time is short, whether or not they can save.
     is_worker: bool,
     cause: Option<Cause>,
-    verdict: AllocationState,
+    state: AllocationState,
     /// A signal came, and the scheduler has not answered since.
     is_unexplained: bool,
     /// Since when the attempt cannot run to its end, and how long a resumable task then has.
-    doom: Option<(Instant, Duration)>,
+    must_end: Option<(Instant, Duration)>,
 }
 
 impl Policy {
@@ -54,9 +52,9 @@ impl Policy {
             is_resumable,
             is_worker,
             cause: None,
-            verdict: AllocationState::Running,
+            state: AllocationState::Running,
             is_unexplained: false,
-            doom: None,
+            must_end: None,
         }
     }
 
@@ -64,21 +62,20 @@ impl Policy {
         self.cause
     }
 
-    pub fn verdict(&self) -> AllocationState {
-        self.verdict
+    pub fn state(&self) -> AllocationState {
+        self.state
     }
 
-    pub fn hear(&mut self, news: News, now: Instant) {
-        let (cause, patience) = match news {
-            News::Signal(None) => {
+    pub fn apply(&mut self, event: PolicyEvent, now: Instant) {
+        let (cause, patience) = match event {
+            PolicyEvent::Signal(None) => {
                 self.is_unexplained = true;
                 (Cause::Signal, None)
             }
-            News::Signal(Some(verdict)) | News::Answer(verdict) => {
-                (self.verdict, self.is_unexplained) =
-                    (verdict, verdict == AllocationState::Undecided);
-                match verdict {
-                    AllocationState::Running if matches!(news, News::Answer(_)) => return,
+            PolicyEvent::Signal(Some(state)) | PolicyEvent::Answer(state) => {
+                (self.state, self.is_unexplained) = (state, state == AllocationState::Undecided);
+                match state {
+                    AllocationState::Running if matches!(event, PolicyEvent::Answer(_)) => return,
                     AllocationState::Running => (Cause::Signal, None),
                     AllocationState::Undecided => (Cause::Signal, Some(TIME_TO_SAVE)),
                     AllocationState::Notice => (Cause::Preempted, None),
@@ -87,34 +84,39 @@ impl Policy {
                     }
                 }
             }
-            News::Banned => (Cause::Cancelled, Some(TIME_TO_SAVE)),
-            News::Recalled => (Cause::Requeued, Some(TIME_TO_SAVE)),
-            News::Late if self.is_resumable || self.is_worker => (Cause::TimeLimit, None),
-            News::Late => return,
+            PolicyEvent::Cancelled => (Cause::Cancelled, Some(TIME_TO_SAVE)),
+            PolicyEvent::RequeueRequested => (Cause::Requeued, Some(TIME_TO_SAVE)),
+            PolicyEvent::Late if self.is_resumable || self.is_worker => (Cause::TimeLimit, None),
+            PolicyEvent::Late => return,
             // In the grace time the scheduler's end is the preemption's, and it sees to that itself.
-            News::TimeUp if self.cause == Some(Cause::Preempted) => return,
-            News::TimeUp => (Cause::TimeLimit, Some(PAST_THE_LIMIT)),
-            News::PeerStopped(cause) => (cause, Some(TIME_TO_SAVE)),
+            PolicyEvent::TimeUp if self.cause == Some(Cause::Preempted) => return,
+            PolicyEvent::TimeUp => (Cause::TimeLimit, Some(PAST_THE_LIMIT)),
+            PolicyEvent::PeerStopped(cause) => (cause, Some(TIME_TO_SAVE)),
         };
         if cause == Cause::Cancelled || matches!(self.cause, None | Some(Cause::Signal)) {
             self.cause = Some(cause);
         }
-        self.doom = self.doom.or(patience.map(|patience| (now, patience)));
+        self.must_end = self.must_end.or(patience.map(|patience| (now, patience)));
     }
 
     /// True if only a watcher can name the cause of this ending, so that it must not be recorded.
     pub fn is_undecided(&self, ending: &Ending) -> bool {
-        self.verdict == AllocationState::Undecided && *ending == Ending::Interrupted(Cause::Signal)
+        self.state == AllocationState::Undecided && *ending == Ending::Interrupted(Cause::Signal)
     }
 
     /// Whether a command that exits now was cut short, whatever its code.
     pub fn is_cutting_short(&self) -> bool {
-        self.doom.is_some() && matches!(self.cause, Some(Cause::Cancelled | Cause::TimeLimit))
+        self.must_end.is_some() && matches!(self.cause, Some(Cause::Cancelled | Cause::TimeLimit))
+    }
+
+    /// The attempt's ending, if it is being cut short.
+    pub fn cut_short(&self) -> Option<Ending> {
+        self.cause.filter(|_| self.is_cutting_short()).map(Ending::Interrupted)
     }
 
     pub fn must_kill(&self, now: Instant) -> bool {
-        self.doom.is_some_and(|(since, patience)| match (self.is_resumable, self.verdict) {
-            (false, _) => now >= since + COURTESY,
+        self.must_end.is_some_and(|(since, patience)| match (self.is_resumable, self.state) {
+            (false, _) => now >= since + TIME_TO_EXIT,
             (true, AllocationState::Running | AllocationState::Notice) => now >= since + patience,
             // The scheduler will kill it, and until then every second may complete the save.
             (true, _) => false,
@@ -143,13 +145,13 @@ mod tests {
     use super::{
         AllocationState::{Notice, Requeueing, Running},
         Cause::{Cancelled, Preempted, Requeued, TimeLimit},
-        News::{Answer, Late, TimeUp},
+        PolicyEvent::{Answer, Late, TimeUp},
         *,
     };
 
-    fn after(is_resumable: bool, news: &[News]) -> (Option<Cause>, bool) {
+    fn after(is_resumable: bool, event: &[PolicyEvent]) -> (Option<Cause>, bool) {
         let (mut policy, now) = (Policy::new(is_resumable, false), Instant::now());
-        news.iter().for_each(|news| policy.hear(*news, now));
+        event.iter().for_each(|event| policy.apply(*event, now));
         assert_eq!(policy.judge(Ending::Completed), Ending::Completed);
         let cause = match policy.judge(Ending::Failed(Failure::Signal { signal: 15 })) {
             Ending::Interrupted(cause) => Some(cause),
@@ -160,10 +162,10 @@ mod tests {
 
     #[test]
     fn every_row_of_the_table() {
-        let signal = |verdict| News::Signal(Some(verdict));
+        let signal = |state| PolicyEvent::Signal(Some(state));
         let ending = AllocationState::Ending;
-        // The news; then for a resumable task and for another, what a crash counts as and whether it is killed.
-        let table: [(&[News], _, _); 10] = [
+        // The event; then for a resumable task and for another, what a crash counts as and whether it is killed.
+        let table: [(&[PolicyEvent], _, _); 10] = [
             (&[signal(Notice)], (Some(Preempted), false), (Some(Preempted), false)),
             (&[signal(Notice), TimeUp], (Some(Preempted), false), (Some(Preempted), false)),
             (
@@ -180,11 +182,15 @@ mod tests {
             (&[Late], (Some(TimeLimit), false), (None, false)),
             (&[Late, TimeUp], (Some(TimeLimit), true), (Some(TimeLimit), true)),
             (&[signal(Running)], (Some(Cause::Signal), false), (None, false)),
-            (&[News::Signal(None)], (Some(Cause::Signal), false), (Some(Cause::Signal), false)),
+            (
+                &[PolicyEvent::Signal(None)],
+                (Some(Cause::Signal), false),
+                (Some(Cause::Signal), false),
+            ),
             (&[Answer(Running)], (None, false), (None, false)),
         ];
-        for (news, resumable, other) in table {
-            assert_eq!((after(true, news), after(false, news)), (resumable, other), "{news:?}");
+        for (event, resumable, other) in table {
+            assert_eq!((after(true, event), after(false, event)), (resumable, other), "{event:?}");
         }
     }
 }

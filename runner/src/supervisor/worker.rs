@@ -3,10 +3,7 @@
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
+use nix::sys::signal::Signal;
 use sendoff_backend::tree;
 use sendoff_store::{
     Cause, Failure, Result,
@@ -16,15 +13,14 @@ use sendoff_store::{
 };
 
 use super::{
-    LOOK_EVERY, Supervisor, TICK,
-    claims::{Claims, Held},
-    complain,
-    process::TaskProcess,
+    claims::{Claims, HeldRange},
+    events::LOOK_EVERY,
+    state::{Supervisor, TICK, log_if_failed},
 };
-use crate::child::wire::Order;
+use crate::wire::{FromTask, ToTask};
 
 /// How often idle slots look for ranges that others have left.
-const SWEEP_EVERY: Duration = Duration::from_secs(5);
+const SEARCH_EVERY: Duration = Duration::from_secs(5);
 /// What an item that is cancelled alone gets to save and end.
 const ITEM_GRACE: Duration = Duration::from_secs(5);
 
@@ -34,7 +30,7 @@ struct Slot {
     is_idle: bool,
     /// Its process has been given the range.
     is_working: bool,
-    held: Option<Held>,
+    held: Option<HeldRange>,
     /// Since when it has been told to stop, because its item is cancelled.
     cancelled: Option<Instant>,
     has_left: bool,
@@ -44,50 +40,43 @@ struct Worker<'a, 'job> {
     supervisor: &'a mut Supervisor<'job>,
     claims: Claims<'job>,
     slots: Vec<Slot>,
-    swept: Instant,
+    searched: Instant,
     has_progressed: bool,
 }
 
 pub(super) fn run(supervisor: &mut Supervisor) -> Result<Ending> {
-    let brief = &supervisor.brief;
-    let node = brief.attempt.hosts.first().cloned().unwrap_or_default();
+    let setup = &supervisor.setup;
+    let node = setup.attempt.hosts.first().cloned().unwrap_or_default();
     let claim =
-        Claim { worker: brief.unit, attempt: brief.attempt.number, node, time: Timestamp::now() };
-    let mut claims = Claims::new(supervisor.job, claim, brief.settings.clone())?;
-    claims.sweep()?;
-    let count = claims.pass.ends.len().min(brief.settings.slots.unwrap_or(1) as usize);
+        Claim { worker: setup.unit, attempt: setup.attempt.number, node, time: Timestamp::now() };
+    let mut claims = Claims::new(supervisor.job, claim, setup.settings.clone())?;
+    claims.find_abandoned()?;
+    let count = claims.run.ends.len().min(setup.settings.slots.unwrap_or(1) as usize);
     for _ in 0..count {
         supervisor.processes.push(supervisor.start_process()?);
     }
     let slots = (0..count).map(|_| Slot::default()).collect();
-    Worker { supervisor, claims, slots, swept: Instant::now(), has_progressed: false }.run()
-}
-
-/// Frees memory as the kernel would, so that the other slots' items go on.
-pub(super) fn kill_greediest(processes: &mut [TaskProcess]) {
-    let pid = |process: &TaskProcess| process.pid.as_raw() as u32;
-    let greediest = tree::greediest_of(&processes.iter().map(pid).collect::<Vec<_>>());
-    // One that is on its way out may be about to free enough.
-    let is_leaving = |process: &TaskProcess| process.is_over_memory && process.status.is_none();
-    if !processes.iter().any(is_leaving)
-        && let Some(process) = processes.iter_mut().find(|process| Some(pid(process)) == greediest)
-    {
-        process.is_over_memory = true;
-        process.kill();
-    }
+    Worker { supervisor, claims, slots, searched: Instant::now(), has_progressed: false }.run()
 }
 
 impl Worker<'_, '_> {
     fn run(&mut self) -> Result<Ending> {
         let mut looked = Instant::now();
         loop {
-            for at in self.supervisor.step(TICK) {
-                self.on_idle(at)?;
+            for (at, message) in self.supervisor.step(TICK) {
+                match message {
+                    FromTask::Idle => self.on_idle(at)?,
+                    // The scheduler is not asked for each of many items.
+                    FromTask::AskIfStopping => {
+                        self.supervisor.processes[at].send(&ToTask::Answered)
+                    }
+                    _ => {}
+                }
             }
             let forced = self.supervisor.forced.take();
             for at in 0..self.slots.len() {
                 if forced.is_some() {
-                    // The processes have been killed; what they were at is charged once they are gone.
+                    // The processes have been killed; their items get failed attempts once they are gone.
                     while self.supervisor.processes[at].status.is_none() {
                         self.supervisor.step(TICK);
                     }
@@ -103,7 +92,7 @@ impl Worker<'_, '_> {
             if let Some(cause) = self.supervisor.policy.cause() {
                 if self.slots.iter().all(|slot| slot.has_left) {
                     let is_finished = PackedReader::new(self.supervisor.job.dir())
-                        .is_finished(&self.claims.pass)?;
+                        .is_finished(&self.claims.run)?;
                     return Ok(if is_finished {
                         self.retire()
                     } else {
@@ -123,13 +112,13 @@ impl Worker<'_, '_> {
     }
 
     fn retire(&self) -> Ending {
-        complain(self.supervisor.job.dismiss_workers(&self.claims.pass));
+        log_if_failed(self.supervisor.job.dismiss_workers(&self.claims.run));
         Ending::Completed
     }
 
     fn progress(&mut self) {
         if !std::mem::replace(&mut self.has_progressed, true) {
-            self.supervisor.note(Entry::Progress);
+            self.supervisor.record(Entry::Progress);
         }
     }
 
@@ -141,7 +130,7 @@ impl Worker<'_, '_> {
         {
             // The slot gets on with the next range while this one is synced.
             if self.supervisor.policy.cause().is_none() {
-                self.feed(at)?;
+                self.assign_range(at)?;
             }
             self.progress();
             self.claims.release(finished)?;
@@ -149,13 +138,13 @@ impl Worker<'_, '_> {
         Ok(())
     }
 
-    fn feed(&mut self, at: usize) -> Result<()> {
+    fn assign_range(&mut self, at: usize) -> Result<()> {
         let slot = &mut self.slots[at];
         if slot.is_idle && slot.cancelled.is_none() {
             slot.held = slot.held.map_or_else(|| self.claims.take(), |held| Ok(Some(held)))?;
-            if let Some(Held { range, take }) = slot.held {
+            if let Some(HeldRange { range, take }) = slot.held {
                 (slot.is_idle, slot.is_working) = (false, true);
-                self.supervisor.processes[at].order(Order::Range { range, take });
+                self.supervisor.processes[at].send(&ToTask::Range(range, take));
             }
         }
         Ok(())
@@ -164,20 +153,22 @@ impl Worker<'_, '_> {
     /// Gives idle slots work, and says whether the worker has any left.
     fn hand_out(&mut self) -> Result<bool> {
         let is_busy = |slots: &[Slot]| slots.iter().any(|slot| !slot.is_idle);
-        if self.swept.elapsed() >= SWEEP_EVERY {
-            self.swept = Instant::now();
-            self.claims.sweep()?;
+        if self.searched.elapsed() >= SEARCH_EVERY {
+            self.searched = Instant::now();
+            self.claims.find_abandoned()?;
         }
-        // Before leaving: are ranges left that were let go of, or whose holders have died unseen?
-        for last_resort in 0..3 {
-            if last_resort == 2 && !self.claims.busy_workers.is_empty() {
+        // Before it leaves, it searches for released ranges, and then for holders that died unseen.
+        for effort in 0..3 {
+            if effort == 2 && !self.claims.busy_workers.is_empty() {
                 let job = self.supervisor.job;
-                complain(job.observe(self.claims.busy_workers.iter().copied(), true).map(drop));
+                log_if_failed(
+                    job.observe(self.claims.busy_workers.iter().copied(), true).map(drop),
+                );
             }
-            if last_resort > 0 {
-                self.claims.sweep()?;
+            if effort > 0 {
+                self.claims.find_abandoned()?;
             }
-            (0..self.slots.len()).try_for_each(|at| self.feed(at))?;
+            (0..self.slots.len()).try_for_each(|at| self.assign_range(at))?;
             if is_busy(&self.slots) {
                 return Ok(true);
             }
@@ -201,8 +192,8 @@ impl Worker<'_, '_> {
             };
             let began = Instant::now();
             while !is_explained(self) && began.elapsed() < 2 * TICK {
-                self.supervisor.signals.sleep(Vec::new(), TICK);
-                self.supervisor.hear_signals();
+                self.supervisor.signals.wakeup.sleep(Vec::new(), TICK);
+                self.supervisor.handle_signals();
             }
         }
         let (slot, cause) = (std::mem::take(&mut self.slots[at]), self.supervisor.policy.cause());
@@ -240,32 +231,31 @@ impl Worker<'_, '_> {
     /// Kills what a dead slot left behind: all that is under the supervisor but under no living slot.
     fn kill_orphans(&self) {
         let living = self.supervisor.processes.iter().filter(|process| process.status.is_none());
-        let living: Vec<u32> = living.map(|process| process.pid.as_raw() as u32).collect();
+        let living: Vec<u32> = living.map(|process| process.pid).collect();
         for pid in tree::descendants() {
             let mut ancestors =
                 std::iter::successors(Some(pid), |pid| Stat::of(*pid).map(|stat| stat.parent))
                     .take(256);
             if !ancestors.any(|ancestor| living.contains(&ancestor)) {
-                let _ = kill(Pid::from_raw(pid as i32), Signal::SIGKILL);
+                tree::send(pid, Signal::SIGKILL);
             }
         }
     }
 
     fn stop_cancelled_items(&mut self) -> Result<()> {
-        let banned = self.claims.dir.cancelled()?;
-        for (slot, process) in self.slots.iter_mut().zip(&self.supervisor.processes) {
-            match (slot.cancelled, slot.held.filter(|_| slot.is_working && !banned.is_empty())) {
+        let cancelled = self.claims.dir.cancelled()?;
+        for (slot, process) in self.slots.iter_mut().zip(&mut self.supervisor.processes) {
+            match (slot.cancelled, slot.held.filter(|_| slot.is_working && !cancelled.is_empty())) {
                 (Some(since), _) if since.elapsed() >= ITEM_GRACE => process.kill(),
                 (None, Some(held))
                     if self
                         .claims
                         .current_item(held)?
-                        .is_some_and(|item| banned.contains(&item)) =>
+                        .is_some_and(|item| cancelled.contains(&item)) =>
                 {
                     slot.cancelled = Some(Instant::now());
-                    [Order::Stop, Order::CutShort]
-                        .into_iter()
-                        .for_each(|order| process.order(order));
+                    process.send(&ToTask::Stop);
+                    process.send(&ToTask::CutShort);
                 }
                 _ => {}
             }

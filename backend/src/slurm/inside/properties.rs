@@ -99,9 +99,11 @@ fn the_verdict_is_what_the_controller_did() {
             }
             let row = controller.row(random);
             let is_plain = controller.state == "CANCELLED" || order_was_sent_again;
-            match standing(&row, restarts, &noticed, &|| is_plain) {
-                Some(told) => assert_eq!(told.verdict, controller.truth, "{controller:?}"),
-                None => assert!(is_plain && controller.preempt_time == Some(controller.end_time)),
+            match status_of(&row, restarts, &noticed, &|| is_plain).unwrap().state {
+                AllocationState::Undecided => {
+                    assert!(is_plain && controller.preempt_time == Some(controller.end_time))
+                }
+                told => assert_eq!(told, controller.truth, "{controller:?}"),
             }
         }
     });
@@ -115,11 +117,11 @@ fn fuzz_the_row_of_a_job() {
         "CANCELLED|BeginTime|2|100|NONE|UNLIMITED|NOT_SET|",
     ];
     fuzz(&rows.map(|row| row.replace('|', "\x1f")), 0, |row| {
-        let found = standing(row, 1, &OnceLock::new(), &|| false);
-        if let Some(AllocationStatus { verdict, .. }) =
+        let found = status_of(row, 1, &OnceLock::new(), &|| false);
+        if let Some(AllocationStatus { state, .. }) =
             found.filter(|_| row.starts_with("CANCELLED\x1f"))
         {
-            assert_eq!(verdict, AllocationState::Ending(Cause::Cancelled));
+            assert_eq!(state, AllocationState::Ending(Cause::Cancelled));
         }
     });
 }

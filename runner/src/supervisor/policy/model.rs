@@ -114,7 +114,11 @@ fn role(launch: &Launch) -> [String; 2] {
 }
 
 impl Backend for Model {
-    fn accept(&self, _: &Settings) -> Result<()> {
+    fn column(&self) -> sendoff_options::BackendColumn {
+        sendoff_options::BackendColumn::Slurm
+    }
+
+    fn accept_values(&self, _: &Settings) -> Result<()> {
         Ok(())
     }
 
@@ -202,8 +206,8 @@ impl Allocation for Inside {
 
     fn ask(&self) -> Result<AllocationStatus> {
         let (queue, id) = self.reach("ask")?;
-        let Stage::Started(verdict) = queue.entries[id].stage else { panic!("{queue:?}") };
-        Ok(AllocationStatus { verdict, limit: None, left: None })
+        let Stage::Started(state) = queue.entries[id].stage else { panic!("{queue:?}") };
+        Ok(AllocationStatus { state, limit: None, left: None })
     }
 
     fn requeue(&self, how: Requeue, _: bool) -> Result<bool> {

@@ -1,4 +1,4 @@
-//! What a hub, its workers and their callers say to each other. All are the same build.
+//! What a hub, its workers and their task processes say to each other. All are the same build.
 
 use std::{ops::Deref, path::PathBuf, sync::Arc, time::Duration};
 
@@ -50,7 +50,7 @@ pub struct CallSpec {
     pub bytes: Blob,
 }
 
-/// From the hub to a worker. The first three go on to its callers.
+/// From the hub to a worker. The first three go on to its task processes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ToWorker {
     /// A map's task, before the first of its calls.
@@ -103,4 +103,64 @@ pub struct Hello {
     pub gpus: u32,
     pub memory: u64,
     pub time_left: Option<Duration>,
+}
+
+#[cfg(test)]
+mod tests {
+    use sendoff_runner::wire::MAX_FRAME_BYTES;
+    use sendoff_store::frames::FrameBuffer;
+    use serde::de::DeserializeOwned;
+
+    use super::*;
+
+    /// Damages messages within their frames, and the stream around them.
+    fn fuzz_as<T: Serialize + DeserializeOwned>(messages: &[T]) {
+        let samples: Vec<_> = messages.iter().map(|it| rmp_serde::to_vec(it).unwrap()).collect();
+        // serde reserves up to 1 MiB for a list whose length it is told.
+        sendoff_testing::fuzz_bytes(&samples, 2 << 20, |body| {
+            let framed = [&(body.len() as u64).to_le_bytes(), body].concat();
+            for stream in [&framed[..], &framed[1..], body] {
+                let mut frames = FrameBuffer::new(MAX_FRAME_BYTES);
+                frames.buffer().extend(stream);
+                while let Ok(Some(message)) = frames.pop::<T>() {
+                    let mut again = FrameBuffer::new(MAX_FRAME_BYTES);
+                    again.push(&message).unwrap();
+                    assert!(again.pop::<T>().unwrap().is_some() && again.is_empty());
+                }
+            }
+        });
+    }
+
+    #[test]
+    fn fuzz_the_orders() {
+        let call = CallSpec { id: 7, attempt: 1, map: Some(2), bytes: vec![1, 2, 3].into() };
+        let run = ToWorker::Run { gpus: 1, calls: vec![call; 2] };
+        fuzz_as(&[
+            run,
+            ToWorker::Define(2, vec![9; 40].into()),
+            ToWorker::Cancel(7),
+            ToWorker::Heartbeat,
+        ]);
+    }
+
+    #[test]
+    fn fuzz_the_reports() {
+        let hello = Hello {
+            worker_id: 1,
+            job: sendoff_store::id::generate(),
+            node: "n1".into(),
+            log: "/logs/1.log".into(),
+            cpus: 4,
+            gpus: 0,
+            memory: 1 << 33,
+            time_left: Some(std::time::Duration::MAX),
+        };
+        let failure = Failure::Task { chain: vec!["outer".into(), "inner".into()] };
+        fuzz_as(&[
+            FromWorker::Hello(hello.into()),
+            FromWorker::Ended(7, CallOutcome::Value(vec![1; 20].into()), 300),
+            FromWorker::Ended(7, CallOutcome::Failed(failure.into(), "its log".into()), 300),
+            FromWorker::Stopping(Cause::Preempted),
+        ]);
+    }
 }

@@ -36,7 +36,7 @@ impl OomCounter {
 }
 
 /// What the children that have been reaped used.
-pub(super) fn usage() -> Option<Usage> {
+pub(crate) fn usage() -> Option<Usage> {
     let used = getrusage(UsageWho::RUSAGE_CHILDREN).ok()?;
     let cpu_time = Duration::from_micros(
         (used.user_time() + used.system_time()).num_microseconds().unsigned_abs(),
@@ -45,7 +45,7 @@ pub(super) fn usage() -> Option<Usage> {
 }
 
 /// The bytes that one rank may use, if the job asked for a number.
-pub(super) fn allowance(settings: &Settings) -> Option<u64> {
+pub(crate) fn allowance(settings: &Settings) -> Option<u64> {
     let per_cpu = settings
         .memory_per_cpu
         .map(|each| each.as_bytes().saturating_mul(settings.cpus.unwrap_or(1).into()));

@@ -5,8 +5,7 @@
 //! prove the cancel, since an order to kill that has to be sent again no longer gives its reason.
 
 use std::{
-    fs::{self, File},
-    io::{Read, Seek, SeekFrom},
+    fs,
     path::PathBuf,
     sync::{
         OnceLock,
@@ -16,23 +15,25 @@ use std::{
     time::{Duration, Instant},
 };
 
+use sendoff_store::tail;
+
 /// A cancel reaches the batch step, which writes the line, at about the same time as the ranks.
 const PATIENCE: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(20);
 const MOST_BYTES: u64 = 1 << 20;
 
-pub(super) struct Epitaph {
+pub(super) struct StepLog {
     log: PathBuf,
     /// What is before this was written while the job lived, or by an earlier attempt.
     start: AtomicU64,
-    is_plain: OnceLock<bool>,
+    has_no_reason: OnceLock<bool>,
 }
 
-impl Epitaph {
+impl StepLog {
     pub fn new(log: PathBuf) -> Self {
-        let epitaph = Self { log, start: AtomicU64::new(0), is_plain: OnceLock::new() };
-        epitaph.skip_to(epitaph.length());
-        epitaph
+        let step_log = Self { log, start: AtomicU64::new(0), has_no_reason: OnceLock::new() };
+        step_log.skip_to(step_log.length());
+        step_log
     }
 
     pub fn length(&self) -> u64 {
@@ -45,23 +46,17 @@ impl Epitaph {
 
     /// `false` also if nothing is written in time.
     pub fn may_be_a_cancel(&self) -> bool {
-        *self.is_plain.get_or_init(|| {
+        *self.has_no_reason.get_or_init(|| {
             let began = Instant::now();
             loop {
-                match self.read().ok().and_then(|text| is_plain(&text)) {
+                let text =
+                    tail::last_bytes(&self.log, self.start.load(SeqCst)..u64::MAX, MOST_BYTES);
+                match text.and_then(|text| has_no_reason(&text)) {
                     None if began.elapsed() < PATIENCE => sleep(PAUSE),
                     told => return told == Some(true),
                 }
             }
         })
-    }
-
-    fn read(&self) -> std::io::Result<String> {
-        let (mut file, mut bytes) = (File::open(&self.log)?, Vec::new());
-        let tail = file.metadata()?.len().saturating_sub(MOST_BYTES);
-        file.seek(SeekFrom::Start(self.start.load(SeqCst).max(tail)))?;
-        file.take(MOST_BYTES).read_to_end(&mut bytes)?;
-        Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 }
 
@@ -69,7 +64,7 @@ impl Epitaph {
 ///
 /// Each step writes one line, for its first signal. The notice uses up that of the ranks' step, but
 /// does not reach the batch step, whose line begins with JOB.
-fn is_plain(text: &str) -> Option<bool> {
+fn has_no_reason(text: &str) -> Option<bool> {
     if text.contains(" DUE TO PREEMPTION ***") {
         return Some(false);
     }
@@ -98,7 +93,7 @@ mod tests {
             (line("JOB 7", " DUE TO JOB REQUEUE ***"), Some(false)),
             (line("JOB 7", " ***") + &line("STEP 7.1", preempted), Some(false)),
         ] {
-            assert_eq!(is_plain(&format!("{notice}{then}")), told, "{then}");
+            assert_eq!(has_no_reason(&format!("{notice}{then}")), told, "{then}");
         }
     }
 
@@ -107,8 +102,8 @@ mod tests {
         let log = tempfile::NamedTempFile::new().unwrap();
         let earlier = line("JOB 7", " DUE TO PREEMPTION ***");
         fs::write(&log, &earlier).unwrap();
-        let epitaph = Epitaph::new(log.path().into());
+        let step_log = StepLog::new(log.path().into());
         fs::write(&log, earlier + &line("JOB 7", " ***")).unwrap();
-        assert!(epitaph.may_be_a_cancel());
+        assert!(step_log.may_be_a_cancel());
     }
 }

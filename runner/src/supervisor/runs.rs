@@ -13,29 +13,20 @@ use jiff::Timestamp;
 use sendoff_backend::{AllocationState, BackendKind, Program, RankInfo, Settings};
 use sendoff_job::{JobSpec, Shape, State, StoredJob, UnitView};
 use sendoff_store::{
-    Cause, Codec, ErrorKind, Failure, Folder, files, format,
-    job_dir::DESCRIPTION,
-    journal::{Ending, JournalWriter},
-    process::Process,
-    sealed::Label,
-    unit::Attempt,
+    Cause, Codec, ErrorKind, Failure, Folder, files, format, job_dir::DESCRIPTION, journal::Ending,
+    process::Process, sealed::Label, unit::Attempt,
 };
 use sendoff_testing::{Rng, cases_apart, pick};
 
 use super::{
-    News, Policy,
-    model::{self, Inside, Model, Queue, Stage},
-};
-use crate::{
-    child::wire::Brief,
-    context::Rank,
-    supervisor::{
-        Supervisor,
-        admission::{Admission, Candidate},
-        clock::Clock,
-        signals::Signals,
+    admission::{Admission, Candidate},
+    policy::{
+        PolicyEvent,
+        model::{self, Inside, Model, Queue, Stage},
     },
+    state::Supervisor,
 };
+use crate::signals::Signals;
 
 struct Run {
     job: Arc<StoredJob>,
@@ -161,44 +152,22 @@ impl Run {
         rank_info: RankInfo,
         signals: Signals,
     ) -> i32 {
-        let (view, settings) = (self.view(), self.job.spec.options.clone());
-        let job = self.job.clone();
-        let (result, rank) = (view.unit.result(attempt.number, 0), 0);
-        let mut supervisor = Supervisor {
-            job: &job,
-            journal: JournalWriter::open(&view.unit.journal(attempt.number, rank)).unwrap(),
-            unit: view.unit,
-            policy: Policy::new(settings.is_resumable(), false),
-            clock: Clock::new(Instant::now(), &settings),
-            brief: Brief {
-                folder: job.folder.root().into(),
-                job: job.spec.id,
-                unit: 0,
-                settings,
-                attempt,
-                rank: Rank { rank, local_rank: 0, local_size: 1, node_rank: 0 },
-            },
-            allocation: Box::new(Inside(self.model.clone(), rank_info)),
-            signals,
-            processes: Vec::new(),
-            hooks: Default::default(),
-            looked: None,
-            told: Default::default(),
-            forced: None,
-            is_requeued: false,
-        };
+        let (job, result) = (self.job.clone(), self.view().unit.result(attempt.number, 0));
+        let allocation = Box::new(Inside(self.model.clone(), rank_info));
+        let mut supervisor =
+            Supervisor::new(&job, (0, attempt), allocation, (signals, Instant::now())).unwrap();
         let is_stormy = self.model.queue().is_stormy;
         for _ in 0..if is_stormy { self.random.usize(..6) } else { 0 } {
             match self.random.u8(..16) {
                 0..3 => self.model.queue().stir(id),
                 3..8 => {
                     self.tell("a signal");
-                    let verdict = supervisor.ask();
-                    supervisor.hear(News::Signal(verdict));
+                    let state = supervisor.ask();
+                    supervisor.handle(PolicyEvent::Signal(state));
                 }
-                8 => supervisor.hear(News::Late),
-                9 => supervisor.hear(News::TimeUp),
-                10 | 11 => supervisor.look_around().unwrap(),
+                8 => supervisor.handle(PolicyEvent::Late),
+                9 => supervisor.handle(PolicyEvent::TimeUp),
+                10 | 11 => supervisor.check_folder().unwrap(),
                 12 | 13 => drop(self.watch()),
                 14 => self.watch_in_vain(),
                 _ => self.cancel(),
@@ -223,7 +192,7 @@ impl Run {
             self.tell("the supervisor is killed");
             return 137;
         }
-        supervisor.conclude(own).unwrap_or(1)
+        supervisor.conclude(own, false).unwrap_or(1)
     }
 
     /// Starts one of the jobs that wait, if there is one.

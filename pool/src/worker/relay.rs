@@ -11,20 +11,21 @@ use std::{
 };
 
 use anyhow::{Context as _, bail};
-use nix::poll::{PollFd, PollFlags, poll};
-use sendoff_store::{Cause, Failure, files, tail, unit::Stream};
+use nix::{
+    poll::{PollFd, PollFlags, poll},
+    sys::signal::Signal,
+};
+use sendoff_backend::tree;
+use sendoff_runner::{Context, context};
+use sendoff_store::{Cause, Failure, files, notice::log, tail};
 use serde::{Deserialize, Serialize};
 
-use super::{
-    caller::{Caller, GPUS_VARIABLE},
-    calling::Brief,
+use super::call_process::{CallProcess, GPUS_VARIABLE};
+use crate::wire::{
+    Blob, CallOutcome, CallSpec, FromWorker, HEARTBEAT, Hello, SILENT_HEARTBEATS, ToWorker,
     channel::{Channel, SCRATCH_BYTES},
     secret::Secret,
-    wire::{
-        Blob, CallOutcome, CallSpec, FromWorker, HEARTBEAT, Hello, SILENT_HEARTBEATS, ToWorker,
-    },
 };
-use crate::{Context, role::say};
 
 /// How often clocks, signals and processes are looked at; and how often while one is dying.
 const TICK_MILLIS: u8 = 100;
@@ -33,7 +34,7 @@ const QUICK_TICK_MILLIS: u8 = 2;
 const DIALS: u32 = 6;
 const DIAL_PATIENCE: Duration = Duration::from_secs(15);
 /// What calls get to end or to save once the job is being stopped.
-const LAST_MOMENTS: Duration = Duration::from_secs(3);
+const TIME_TO_STOP: Duration = Duration::from_secs(3);
 /// A stop this near to the time limit is the limit's.
 const NEAR_THE_LIMIT: Duration = Duration::from_secs(2);
 
@@ -51,30 +52,28 @@ pub struct WorkerConfig {
 
 /// Works until it is dismissed, the hub is gone or the job is stopped.
 pub fn run(context: &Context, config: WorkerConfig) -> anyhow::Result<()> {
-    let (now, shared) = (Instant::now(), &context.shared);
+    let (now, shared) = (Instant::now(), context::shared(context));
     let visible = std::env::var(GPUS_VARIABLE).ok();
-    let stream =
-        if shared.settings.merge_stderr == Some(true) { Stream::Stdout } else { Stream::Stderr };
     let time_left = context.time_left();
     let hello = Hello {
         worker_id: config.worker_id,
         job: context.job_id(),
         node: context.hosts().first().cloned().unwrap_or_default(),
-        log: context.unit().log(stream, 0),
+        log: shared.job.unit(0).log(shared.setup.settings.error_stream(), 0),
         cpus: config.cpus,
         gpus: devices(visible.as_deref(), config.gpus).len() as u32,
         memory: config.memory,
         time_left,
     };
     let mut scratch = vec![0; SCRATCH_BYTES];
-    let mut worker = Worker {
+    let mut worker = PoolWorker {
         context,
         hub: attach(context, &config, &hello, &mut scratch)?,
         gpus: devices(visible.as_deref(), config.gpus),
         log: hello.log,
-        lead: time_left.map(|left| shared.settings.lead(left)).unwrap_or_default(),
+        lead: time_left.map(|left| shared.setup.settings.lead(left)).unwrap_or_default(),
         config,
-        callers: Vec::new(),
+        children: Vec::new(),
         maps: HashMap::new(),
         scratch,
         reports: Vec::new(),
@@ -90,7 +89,7 @@ pub fn run(context: &Context, config: WorkerConfig) -> anyhow::Result<()> {
             Ok(None) => {}
             Ok(Some(Leave::Dismissed)) if worker.stop.is_none() => return Ok(()),
             Err(cause) if !context.interrupted() => {
-                say(format_args!("the worker leaves, since its hub is gone: {cause}"));
+                log(format_args!("the worker leaves, since its hub is gone: {cause}"));
                 return Ok(());
             }
             _ => return Err(context.stop()),
@@ -160,7 +159,7 @@ enum Leave {
     Stopped,
 }
 
-struct Worker<'a> {
+struct PoolWorker<'a> {
     context: &'a Context,
     config: WorkerConfig,
     hub: Channel,
@@ -168,7 +167,7 @@ struct Worker<'a> {
     log: PathBuf,
     /// How long before its time limit it drains.
     lead: Duration,
-    callers: Vec<Caller>,
+    children: Vec<CallProcess>,
     maps: HashMap<u64, Blob>,
     scratch: Vec<u8>,
     reports: Vec<FromWorker>,
@@ -180,7 +179,7 @@ struct Worker<'a> {
     stop: Option<(Cause, Instant)>,
 }
 
-impl Worker<'_> {
+impl PoolWorker<'_> {
     fn turn(&mut self) -> io::Result<Option<Leave>> {
         self.notice_stop()?;
         while let Some(order) = self.hub.pop()? {
@@ -188,28 +187,25 @@ impl Worker<'_> {
                 ToWorker::Define(map, task) => drop(self.maps.insert(map, task)),
                 ToWorker::Forget(map) => {
                     self.maps.remove(&map);
-                    self.callers.iter_mut().for_each(|caller| caller.forget(map));
+                    self.children.iter_mut().for_each(|child| child.forget(map));
                 }
                 ToWorker::Run { gpus, calls } => self.start_batch(gpus as usize, calls)?,
                 ToWorker::Cancel(call) => {
-                    self.callers.iter_mut().for_each(|caller| caller.cancel(call))
+                    self.children.iter_mut().for_each(|child| child.cancel(call))
                 }
                 ToWorker::Heartbeat => {}
                 ToWorker::Dismiss => return Ok(Some(Leave::Dismissed)),
                 ToWorker::Closed => return Ok(Some(Leave::Stopped)),
             }
         }
-        for caller in &mut self.callers {
-            caller.enforce_cancels();
-            caller.flush();
-        }
-        let is_any_dying = self.callers.iter().any(Caller::is_dying);
+        self.children.iter_mut().for_each(CallProcess::enforce_cancels);
+        let is_any_dying = self.children.iter().any(CallProcess::is_dying);
         let tick = if is_any_dying { QUICK_TICK_MILLIS } else { TICK_MILLIS };
         if self.ticked.elapsed().as_millis() >= tick.into() {
             self.tick()?;
         }
         self.hub.flush()?;
-        if self.stop.is_some_and(|(_, since)| since.elapsed() > LAST_MOMENTS) {
+        if self.stop.is_some_and(|(_, since)| since.elapsed() > TIME_TO_STOP) {
             return Ok(Some(Leave::Stopped));
         }
         self.listen(tick).map(|()| None)
@@ -218,9 +214,9 @@ impl Worker<'_> {
     fn listen(&mut self, timeout_millis: u8) -> io::Result<()> {
         let mut flags = PollFlags::POLLIN;
         flags.set(PollFlags::POLLOUT, self.hub.is_backed_up());
-        let callers = self.callers.iter().enumerate();
+        let children = self.children.iter().enumerate();
         let (places, mut polled): (Vec<usize>, Vec<PollFd>) =
-            callers.filter_map(|(at, caller)| Some((at, caller.to_poll()?))).unzip();
+            children.filter_map(|(at, child)| Some((at, child.process.to_poll()?))).unzip();
         polled.push(PollFd::new(self.hub.as_fd(), flags));
         let _ = poll(&mut polled, timeout_millis);
         let mut ready: Vec<bool> = polled.iter().map(|fd| fd.any().unwrap_or(true)).collect();
@@ -229,13 +225,13 @@ impl Worker<'_> {
             self.silent_beats = 0;
         }
         for (at, _) in places.into_iter().zip(ready).filter(|(_, is_ready)| *is_ready) {
-            self.callers[at].listen(&mut self.scratch, &mut self.reports);
-            self.relay(self.callers[at].log_start)?;
+            self.children[at].receive(&mut self.reports);
+            self.relay(self.children[at].log_start)?;
         }
         Ok(())
     }
 
-    /// Passes on what one caller has said.
+    /// Passes on what one process has said.
     fn relay(&mut self, log_start: u64) -> io::Result<()> {
         if self.reports.is_empty() {
             return Ok(());
@@ -264,18 +260,25 @@ impl Worker<'_> {
         let is_late = self.context.time_left().is_some_and(|left| left < NEAR_THE_LIMIT);
         let cause = if is_late { Cause::TimeLimit } else { Cause::Signal };
         self.stop = Some((cause, Instant::now()));
-        self.callers.iter().for_each(Caller::tell_to_stop);
+        let living = self.children.iter().filter(|child| child.process.status.is_none());
+        living.for_each(|child| tree::send(child.process.pid, Signal::SIGTERM));
         self.hub.push(&FromWorker::Stopping(cause))
     }
 
     fn tick(&mut self) -> io::Result<()> {
         self.ticked = Instant::now();
-        for at in 0..self.callers.len() {
-            self.callers[at].reap(&mut self.scratch, &mut self.reports, self.stop.is_some());
-            self.relay(self.callers[at].log_start)?;
+        while let Some((pid, status)) = tree::reap(false) {
+            let ended = self.children.iter_mut().filter(|child| child.process.pid == pid);
+            ended.for_each(|child| child.process.status = Some(status));
         }
-        self.callers.retain(|caller| !caller.is_gone());
-        if self.callers.iter().any(Caller::is_busy) {
+        for at in 0..self.children.len() {
+            if self.children[at].process.status.is_some() {
+                self.children[at].on_exit(&mut self.reports, self.stop.is_some());
+                self.relay(self.children[at].log_start)?;
+            }
+        }
+        self.children.retain(|child| child.process.status.is_none() || child.is_busy());
+        if self.children.iter().any(CallProcess::is_busy) {
             self.worked = self.ticked;
         }
         let is_late = self.context.time_left().is_some_and(|left| left <= self.lead);
@@ -299,10 +302,10 @@ impl Worker<'_> {
         if self.stop.is_some() {
             return self.hub.push(&FromWorker::Returned(first));
         }
-        match self.idle_caller(gpus) {
+        match self.idle_process(gpus) {
             Ok(at) => {
-                self.callers[at].log_start = fs::metadata(&self.log).map_or(0, |log| log.len());
-                self.callers[at].run(calls, &self.maps);
+                self.children[at].log_start = fs::metadata(&self.log).map_or(0, |log| log.len());
+                self.children[at].run(calls, &self.maps);
                 Ok(())
             }
             Err(cause) => {
@@ -317,32 +320,26 @@ impl Worker<'_> {
     }
 
     /// A warm process with so many GPUs, or else a new one. No two processes have the same GPU.
-    fn idle_caller(&mut self, count: usize) -> io::Result<usize> {
-        let fits =
-            |caller: &Caller| !caller.is_busy() && !caller.is_dying() && caller.gpus.len() == count;
-        if let Some(at) = self.callers.iter().position(fits) {
+    fn idle_process(&mut self, count: usize) -> io::Result<usize> {
+        let fits = |child: &CallProcess| {
+            !child.is_busy() && !child.is_dying() && child.gpus.len() == count
+        };
+        if let Some(at) = self.children.iter().position(fits) {
             return Ok(at);
         }
-        let holders = |gpu| self.callers.iter().filter(move |caller| caller.gpus.contains(gpu));
+        let holders = |gpu| self.children.iter().filter(move |child| child.gpus.contains(gpu));
         let mut free: Vec<&String> =
-            self.gpus.iter().filter(|gpu| !holders(*gpu).any(Caller::is_busy)).collect();
+            self.gpus.iter().filter(|gpu| !holders(*gpu).any(CallProcess::is_busy)).collect();
         free.sort_by_key(|gpu| holders(*gpu).count());
         let gpus = free.get(..count).ok_or_else(|| io::Error::other("its GPUs are in use"))?;
         let gpus: Vec<String> = gpus.iter().map(|gpu| gpu.to_string()).collect();
-        let overlaps = |caller: &&mut Caller| caller.gpus.iter().any(|gpu| gpus.contains(gpu));
-        self.callers.iter_mut().filter(overlaps).for_each(Caller::kill);
+        let overlaps = |child: &&mut CallProcess| child.gpus.iter().any(|gpu| gpus.contains(gpu));
+        self.children.iter_mut().filter(overlaps).for_each(CallProcess::kill);
 
-        let shared = &self.context.shared;
-        let brief = Brief {
-            folder: shared.job.folder.root().into(),
-            job: shared.job.spec.id,
-            settings: shared.settings.clone(),
-            attempt: shared.attempt.clone(),
-            calls_dir: self.config.dir.path().join("calls"),
-            time_left: self.context.time_left(),
-        };
-        self.callers.push(Caller::start(&shared.job.spec.program, &brief, gpus)?);
-        Ok(self.callers.len() - 1)
+        let pool = (self.config.dir.clone(), self.context.time_left());
+        let started = CallProcess::start(context::shared(self.context), &pool, gpus);
+        self.children.push(started.map_err(io::Error::other)?);
+        Ok(self.children.len() - 1)
     }
 }
 

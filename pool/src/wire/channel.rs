@@ -9,12 +9,11 @@ use std::{
 };
 
 use rustls::{ClientConnection, Connection, ServerConnection};
+use sendoff_runner::wire::MAX_FRAME_BYTES;
+use sendoff_store::frames::{FrameBuffer, read_some};
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{
-    frames::{Frames, read_some},
-    secret::Secret,
-};
+use super::secret::Secret;
 
 pub use rustls::ServerConfig;
 
@@ -24,15 +23,16 @@ pub const SCRATCH_BYTES: usize = 256 << 10;
 pub struct Channel {
     socket: TcpStream,
     tls: Connection,
-    incoming: Frames,
-    outgoing: Frames,
+    incoming: FrameBuffer,
+    outgoing: FrameBuffer,
 }
 
 impl Channel {
     fn new(socket: TcpStream, tls: Connection) -> io::Result<Self> {
         socket.set_nodelay(true)?;
         socket.set_nonblocking(true)?;
-        Ok(Self { socket, tls, incoming: Frames::default(), outgoing: Frames::default() })
+        let [incoming, outgoing] = [MAX_FRAME_BYTES; 2].map(FrameBuffer::new);
+        Ok(Self { socket, tls, incoming, outgoing })
     }
 
     /// The hub's end. The handshake goes on in `receive` and `flush`.

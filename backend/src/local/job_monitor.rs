@@ -1,41 +1,45 @@
-//! The detached processes: a shepherd for each running job, and an alarm while a job awaits its `begin`.
+//! The detached processes: a monitor for each running job, and an alarm while a job awaits its `begin`.
 
 use std::{
     io::Write,
-    os::unix::process::{CommandExt, ExitStatusExt},
-    path::Path,
-    process::{Child, Command, ExitStatus, Stdio},
+    os::unix::process::CommandExt,
+    process::{Child, Stdio},
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
     time::{Duration, Instant},
 };
 
 use nix::sys::{signal::Signal, stat};
-use sendoff_store::{Result, error::Doing, process::Process};
+use sendoff_store::{
+    Result,
+    error::Doing,
+    notice::log_error,
+    process::{Process, Stat},
+};
 
 use super::{
-    bell::Bell,
     disk::{Disk, Spec},
-    dispatch::{self, transact},
-    inside,
-    queue::{Entry, Fate, Name, Queue, Stop},
-    spawn,
+    dispatch::{self, WAKE, transact},
+    queue::{Entry, JobEnd, Name, Queue, Stop},
+    spawn, variables,
 };
-use crate::tree;
+use crate::{Wakeup, script, tree};
 
 /// From SIGTERM to SIGKILL.
 const KILL_WAIT: Duration = Duration::from_secs(10);
-/// The supervisor enforces the time limit. This much later, the shepherd does.
+/// The supervisor enforces the time limit. This much later, the monitor does.
 const OVERTIME: Duration = Duration::from_secs(5);
 /// How long a job that requeued itself has to exit before it is sent SIGTERM.
-const COURTESY: Duration = Duration::from_secs(2);
+const TIME_TO_EXIT: Duration = Duration::from_secs(2);
 /// How long a signal waits for the other ranks and for their handlers, once there is a supervisor.
 const HANDLER_WAIT: Duration = Duration::from_secs(1);
 /// How often a signal that waits for a supervisor looks for one.
 const SIGNAL_RETRY: Duration = Duration::from_millis(25);
 /// The longest sleep, after which an alarm sees that the clock was set or the folder deleted.
-const NAP: Duration = Duration::from_secs(30);
+const LONGEST_SLEEP: Duration = Duration::from_secs(30);
 
 pub fn alarm(disk: &Disk) -> Result<()> {
-    let bell = Bell::install()?;
+    let wakeup = Wakeup::install()?;
+    wakeup.on(WAKE as i32)?;
     let me = Process::current();
     loop {
         let next = transact(disk, Duration::MAX, |queue| {
@@ -47,56 +51,56 @@ pub fn alarm(disk: &Disk) -> Result<()> {
             Ok(next)
         })?;
         let Some(time) = next else { return Ok(()) };
-        bell.wait(
-            Duration::from_millis(time.saturating_sub(dispatch::now()).max(0) as u64).min(NAP),
-        );
+        let left = Duration::from_millis(time.saturating_sub(dispatch::now()).max(1) as u64);
+        wakeup.sleep(Vec::new(), left.min(LONGEST_SLEEP));
     }
 }
 
 pub fn main(disk: &Disk, name: Name) -> Result<()> {
     // The handler comes before the first look at the queue, so no control falls between them.
-    let bell = Bell::install()?;
+    let wakeup = Wakeup::install()?;
+    let is_woken = wakeup.on(WAKE as i32)?;
     tree::adopt_orphans();
-    let post = Post { disk, name, me: Process::current() };
-    let Some(entry) = post.orders(None)? else { return Ok(()) };
-    let fate = match entry.run.as_ref().and_then(|run| run.stop) {
-        Some(_) => Fate::NeverStarted,
-        None => run(&post, &bell, entry).unwrap_or_else(|error| {
-            super::complain(&error);
-            Fate::NeverStarted
+    let job = MonitoredJob { disk, name, me: Process::current() };
+    let Some(entry) = job.take_controls(None)? else { return Ok(()) };
+    let end = match entry.run.as_ref().and_then(|run| run.stop) {
+        Some(_) => JobEnd::NeverStarted,
+        None => run(&job, (&wakeup, &is_woken), entry).unwrap_or_else(|error| {
+            log_error(&error);
+            JobEnd::NeverStarted
         }),
     };
     transact(disk, Duration::MAX, |queue| {
-        if let Some(at) = post.position(queue) {
-            queue.finish(at, fate);
+        if let Some(at) = job.position(queue) {
+            queue.finish(at, end);
         }
         Ok(())
     })
 }
 
-/// A shepherd's place in the queue.
-struct Post<'a> {
+/// The entry of the queue that this process monitors.
+struct MonitoredJob<'a> {
     disk: &'a Disk,
     name: Name,
     me: Process,
 }
 
-impl Post<'_> {
+impl MonitoredJob<'_> {
     fn position(&self, queue: &Queue) -> Option<usize> {
         queue
             .find(self.name)
-            .find(|at| queue.entries[*at].run.as_ref().is_some_and(|run| run.shepherd == self.me))
+            .find(|at| queue.entries[*at].run.as_ref().is_some_and(|run| run.monitor == self.me))
     }
 
     /// Records `stop`, and gives the entry with the signals that came since the last call.
-    fn orders(&self, stop: Option<Stop>) -> Result<Option<Entry>> {
+    fn take_controls(&self, stop: Option<Stop>) -> Result<Option<Entry>> {
         transact(self.disk, Duration::MAX, |queue| {
             let Some(at) = self.position(queue) else { return Ok(None) };
             let entry = &mut queue.entries[at];
             entry.run.iter_mut().for_each(|run| run.stop = run.stop.max(stop));
-            let orders = entry.clone();
+            let before = entry.clone();
             entry.run.iter_mut().for_each(|run| run.signals.clear());
-            Ok(Some(orders))
+            Ok(Some(before))
         })
     }
 }
@@ -106,100 +110,102 @@ fn start(disk: &Disk, spec: &Spec, entry: &Entry) -> Result<Child> {
         stat::umask(stat::Mode::from_bits_truncate(mask));
     }
     let log = spec.log(entry.name())?;
-    let bash = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "bash" };
-    Command::new(bash)
+    script::bash()
         .arg(&spec.script)
         .env_clear()
         .envs(spawn::environment(spec)?)
-        .envs(inside::variables(disk, entry))
+        .envs(variables::of_job(disk, entry))
         .current_dir(&spec.cwd)
         .stdin(Stdio::null())
         .stdout(log.try_clone().doing("write in", &spec.log_dir)?)
         .stderr(log)
-        // `kill 0` in a job must not reach the shepherd.
+        // `kill 0` in a job must not reach the monitor.
         .process_group(0)
         .spawn()
         .doing("start bash in", &spec.cwd)
 }
 
-pub fn exit_code(status: ExitStatus) -> i32 {
-    status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
-}
-
 /// Runs the script, and returns when none of the job's processes is left.
-fn run(post: &Post, bell: &Bell, entry: Entry) -> Result<Fate> {
-    let spec = post.disk.spec(entry.id)?;
-    let mut script = start(post.disk, &spec, &entry).inspect_err(|error| {
+fn run(
+    job: &MonitoredJob,
+    (wakeup, is_woken): (&Wakeup, &AtomicBool),
+    entry: Entry,
+) -> Result<JobEnd> {
+    let spec = job.disk.spec(entry.id)?;
+    let script = start(job.disk, &spec, &entry).inspect_err(|error| {
         let _ = spec.log(entry.name()).map(|mut log| writeln!(log, "{error}"));
     })?;
     let limit = entry.limit_ms.map(|limit| Duration::from_millis(limit).saturating_add(OVERTIME));
     let mut backstop = limit.and_then(|limit| Instant::now().checked_add(limit));
     let signals = entry.run.map(|run| run.signals).unwrap_or_default();
-    let mut courier =
-        Courier { role: &spec.role, ranks: entry.ranks as usize, signals, patience: None };
+    let mut pending =
+        PendingSignals { role: &spec.role, ranks: entry.ranks as usize, signals, patience: None };
     let (mut code, mut term_at, mut kill_at) = (None, None::<Instant>, None::<Instant>);
     loop {
-        let retry = (!courier.signals.is_empty()).then(|| Instant::now() + SIGNAL_RETRY);
+        let retry = (!pending.signals.is_empty()).then(|| Instant::now() + SIGNAL_RETRY);
         let next = [backstop, kill_at.or(term_at), retry].into_iter().flatten().min();
-        let woken =
-            bell.wait(next.map_or(NAP, |next| next.saturating_duration_since(Instant::now())));
+        wakeup.sleep(
+            Vec::new(),
+            next.map_or(LONGEST_SLEEP, |next| next.saturating_duration_since(Instant::now())),
+        );
 
         let now = Instant::now();
         let overdue = backstop.take_if(|time| *time <= now).map(|_| Stop::TimeLimit);
-        if woken || overdue.is_some() {
+        if is_woken.swap(false, SeqCst) || overdue.is_some() {
             // A queue that cannot be read is no reason to abandon the job.
-            let run = post
-                .orders(overdue)
-                .inspect_err(super::complain)
+            let run = job
+                .take_controls(overdue)
+                .inspect_err(log_error)
                 .ok()
                 .flatten()
                 .and_then(|entry| entry.run);
             match run.as_ref().and_then(|run| run.stop).or(overdue) {
-                Some(Stop::OwnRequeue) => term_at = term_at.or(Some(now + COURTESY)),
+                Some(Stop::OwnRequeue) => term_at = term_at.or(Some(now + TIME_TO_EXIT)),
                 Some(_) => term_at = Some(now),
                 None => {}
             }
-            courier.signals.extend(run.into_iter().flat_map(|run| run.signals));
+            pending.signals.extend(run.into_iter().flat_map(|run| run.signals));
         }
         if kill_at.is_none() && term_at.is_some_and(|time| time <= now) {
             kill_at = Some(Instant::now() + KILL_WAIT);
             // The shell may outlive the signal, and go on to start a supervisor that missed it.
-            if tree::playing(&spec.role).0.len() < courier.ranks {
-                courier.signals.push(Signal::SIGTERM as i32);
+            if tree::playing(&spec.role).0.len() < pending.ranks {
+                pending.signals.push(Signal::SIGTERM as i32);
             }
             for pid in tree::descendants() {
                 tree::send(pid, Signal::SIGCONT);
                 tree::send(pid, Signal::SIGTERM);
             }
         }
-        courier.deliver();
+        pending.deliver();
 
-        code = code.or_else(|| script.try_wait().map_or(Some(1), |status| status.map(exit_code)));
-        let has_children =
-            tree::reap(|pid, status| code = code.or((pid == script.id()).then_some(status)));
+        while let Some((pid, status)) = tree::reap(false) {
+            code = code.or((pid == script.id()).then(|| tree::exit_code(status)));
+        }
         let is_over = match kill_at {
             // The shell may die first, while the others still have their time to save.
             Some(time) => {
-                time <= now || (code.is_some() && (!has_children || tree::descendants().is_empty()))
+                time <= now
+                    || (code.is_some() && (!tree::has_children() || tree::descendants().is_empty()))
             }
             None => code.is_some(),
         };
         if is_over {
             tree::kill_all();
-            return Ok(Fate::Exited(code.unwrap_or(128 + Signal::SIGKILL as i32)));
+            return Ok(JobEnd::Exited(code.unwrap_or(128 + Signal::SIGKILL as i32)));
         }
     }
 }
 
 /// Keeps signals until there are supervisors to take them.
-struct Courier<'a> {
+struct PendingSignals<'a> {
     role: &'a [String],
     ranks: usize,
     signals: Vec<i32>,
     patience: Option<Instant>,
 }
 
-impl Courier<'_> {
+impl PendingSignals<'_> {
     fn deliver(&mut self) {
         if self.signals.is_empty() {
             return;
@@ -208,8 +214,9 @@ impl Courier<'_> {
         if supervisors.is_empty() {
             return;
         }
-        let ready =
-            supervisors.iter().filter(|supervisor| supervisor.catches(Signal::SIGTERM)).count();
+        let catches_sigterm =
+            |process: &&Stat| process.caught >> (Signal::SIGTERM as i32 - 1) & 1 == 1;
+        let ready = supervisors.iter().filter(catches_sigterm).count();
         let deadline = *self.patience.get_or_insert_with(|| Instant::now() + HANDLER_WAIT);
         if ready >= self.ranks || deadline <= Instant::now() {
             for signal in self.signals.drain(..).filter_map(|signal| Signal::try_from(signal).ok())

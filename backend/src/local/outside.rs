@@ -1,0 +1,235 @@
+//! The local queue as seen from outside a job.
+
+use std::{path::Path, sync::Mutex, time::Duration};
+
+use nix::sys::signal::Signal;
+use sendoff_options::BackendColumn;
+use sendoff_store::{
+    ErrorKind, Result, error, files, local_queue::LocalQueueDir, lock, process::host,
+};
+
+use super::{
+    control,
+    disk::{Disk, Spec},
+    dispatch::{self, PATIENCE, now, transact},
+    queue::{Name, Queue, tag},
+    report::{self, History},
+    request,
+    roles::RANKS_ROLE,
+    spawn, variables,
+};
+use crate::{
+    Backend, Control, LOCAL_ROLE, Launch, Queued, Receipt, Report, SchedulerId, Settings,
+    Submitted, script,
+};
+
+fn receipt(id: u64, array: bool) -> Receipt {
+    let id = Name(id, None).scheduler_id();
+    if array { Receipt::Array(id) } else { Receipt::Jobs(vec![id]) }
+}
+
+fn other_host(job: &Queued) -> Option<&str> {
+    job.id.cluster.as_deref().filter(|cluster| *cluster != host())
+}
+
+/// This host's queue in a job folder.
+pub struct Local {
+    disk: Disk,
+    seen: Mutex<Seen>,
+}
+
+/// What was last read, kept so that an unchanged queue is not parsed again.
+#[derive(Default)]
+struct Seen {
+    text: Option<Vec<u8>>,
+    queue: Queue,
+    history: Option<History>,
+}
+
+impl Local {
+    pub fn new(folder: &Path) -> Self {
+        let folder = std::path::absolute(folder).unwrap_or_else(|_| folder.to_owned());
+        Self { disk: Disk(LocalQueueDir::of_this_host(&folder)), seen: Mutex::default() }
+    }
+
+    /// Reads the queue, and says whether it is whole.
+    fn read(&self, seen: &mut Seen) -> Result<bool> {
+        let Some(text) = self.disk.read()? else {
+            *seen = Seen::default();
+            return Ok(self.disk.0.job_ids()?.is_empty());
+        };
+        if seen.text.as_ref() != Some(&text) {
+            let Some(queue) = self.disk.parse(&text)? else { return Ok(false) };
+            *seen = Seen { text: Some(text), queue, history: None };
+        }
+        Ok(true)
+    }
+
+    /// Brings `seen` up to date. It locks and writes only if there is something to do.
+    fn refresh(&self, seen: &mut Seen) -> Result<()> {
+        let mut is_whole = self.read(seen)?;
+        if !(is_whole && dispatch::is_settled(&seen.queue, now())) && self.disk.is_ours() {
+            transact(&self.disk, PATIENCE, |_| Ok(()))?;
+            is_whole = self.read(seen)?;
+        }
+        if is_whole {
+            Ok(())
+        } else {
+            Err(error::damaged(&self.disk.0.queue(), "it is not a queue"))
+        }
+    }
+}
+
+impl Backend for Local {
+    fn column(&self) -> BackendColumn {
+        BackendColumn::Local
+    }
+
+    fn accept_values(&self, settings: &Settings) -> Result<()> {
+        if self.disk.path().to_str().is_none() {
+            return Err(error::invalid(format!(
+                "{} is not UTF-8; choose another folder",
+                self.disk.path().display()
+            )));
+        }
+        request::accept(settings, now())
+    }
+
+    fn max_slots(&self) -> Result<u64> {
+        Ok(1 << 48)
+    }
+
+    fn render(&self, launch: &Launch) -> Result<String> {
+        let ranks = launch.settings.ranks().to_string();
+        let mut role = if launch.settings.ranks() > 1 {
+            vec![LOCAL_ROLE, RANKS_ROLE, &ranks]
+        } else {
+            Vec::new()
+        };
+        role.extend(launch.role.iter().map(String::as_str));
+        let start = script::join(launch.program.argv(&role));
+        Ok(format!(
+            "#!/bin/bash\n{}",
+            script::body(launch, &format!("${}", variables::SLOT), &start)
+        ))
+    }
+
+    fn check(&self, launch: &Launch) -> Result<String> {
+        let entry = request::entry(launch, now())?;
+        let cpus = entry.cpus.saturating_mul(entry.ranks).min(entry.of);
+        let mut words =
+            format!("The job would run on {}, with {cpus} of its {} CPUs", host(), entry.of);
+        let ignored = self.column().ignored(&launch.settings)?;
+        if !ignored.is_empty() {
+            words += &format!(", and ignore: {}", ignored.join(", "));
+        }
+        Ok(words)
+    }
+
+    fn submit(&self, launch: &Launch) -> Result<Submitted> {
+        self.accept(&launch.settings)?;
+        // Whoever starts the job has another working directory.
+        let absolute =
+            |path: &Path| std::path::absolute(path).map_err(|cause| error::io("find", path, cause));
+        let mut spec = Spec {
+            entry: request::entry(launch, now())?,
+            script: absolute(&launch.script)?,
+            log_dir: absolute(&launch.log_dir)?,
+            program: crate::Program {
+                path: absolute(&launch.program.path)?,
+                ..launch.program.clone()
+            },
+            role: launch.role.clone(),
+            env_file: absolute(&launch.env_file)?,
+            cwd: absolute(&launch.cwd)?,
+            umask: spawn::umask(),
+        };
+        files::make_dir(self.disk.path())?;
+        transact(&self.disk, PATIENCE, |queue| {
+            queue.last_id += 1;
+            spec.entry.id = queue.last_id;
+            self.disk.write_spec(&spec)?;
+            queue.entries.push(spec.entry.clone());
+            Ok(Submitted::Accepted(receipt(spec.entry.id, spec.entry.array)))
+        })
+    }
+
+    fn find(&self, launch: &Launch) -> Result<Option<Receipt>> {
+        let mut seen = lock(&self.seen);
+        self.refresh(&mut seen)?;
+        let tag = tag(&launch.script);
+        let id = match seen.queue.entries.iter().find(|entry| entry.tag == tag) {
+            Some(entry) => Some(entry.id),
+            None => {
+                self.disk.history()?.iter().rfind(|ended| ended.tag == tag).map(|ended| ended.id)
+            }
+        };
+        Ok(id.map(|id| receipt(id, launch.slots.is_some())))
+    }
+
+    fn query(&self, jobs: &[Queued], _fresh: bool) -> Result<Vec<Report>> {
+        let mut seen = lock(&self.seen);
+        self.refresh(&mut seen)?;
+        let Seen { queue, history, .. } = &mut *seen;
+        let (running, now) = (queue.running(), now());
+        let report = |job: &Queued| {
+            if other_host(job).is_some() {
+                return Ok(Report::Unseen);
+            }
+            let Some(name) = Name::parse(&job.id.id) else { return Ok(Report::Gone) };
+            let tag = tag(&job.script);
+            if let Some(status) = report::queued(queue, &running, name, tag, now) {
+                return Ok(Report::Known(status));
+            }
+            if history.is_none() {
+                *history = Some(History::new(self.disk.history()?));
+            }
+            Ok(history
+                .as_ref()
+                .and_then(|history| history.status(name, tag))
+                .map_or(Report::Gone, Report::Known))
+        };
+        jobs.iter().map(report).collect()
+    }
+
+    fn element_id(&self, array: &SchedulerId, slot: u64) -> Option<SchedulerId> {
+        let id = Name(Name::parse(&array.id)?.0, Some(slot)).to_string();
+        Some(SchedulerId { id, ..array.clone() })
+    }
+
+    fn pace(&self) -> Duration {
+        Duration::from_millis(250)
+    }
+
+    fn control(&self, jobs: &[Queued], control: &Control) -> Result<()> {
+        if let Some((job, host)) = jobs.iter().find_map(|job| Some((job, other_host(job)?))) {
+            let message = format!(
+                "local job {} is in the queue of {host}; control it from that machine",
+                job.id
+            );
+            return Err(error::new(ErrorKind::Refused, message));
+        }
+        match control {
+            Control::Signal(signal) if Signal::try_from(*signal).is_err() => {
+                return Err(error::invalid(format!(
+                    "a local job cannot be sent signal {signal}; use one of 1 to 31"
+                )));
+            }
+            Control::Update(settings) => self.column().accept(settings)?,
+            _ => {}
+        }
+        let jobs: Vec<_> = jobs
+            .iter()
+            .filter_map(|job| Some((Name::parse(&job.id.id)?, tag(&job.script))))
+            .collect();
+        let apply = |queue: &mut Queue| {
+            control::apply(queue, &jobs, control, now())
+                .map(|monitors| monitors.iter().for_each(dispatch::wake))
+        };
+        if self.disk.path().exists() {
+            transact(&self.disk, PATIENCE, apply)
+        } else {
+            apply(&mut Queue::default())
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! The `main` of a task's process whose parent is a pool's worker.
+
+use std::{
+    collections::{HashMap, VecDeque, hash_map::Entry},
+    io::{self, Write},
+    path::Path,
+    sync::{Arc, Mutex},
+    thread,
+    time::{Duration, Instant},
+};
+
+use nix::sys::{prctl, signal::Signal};
+use sendoff_runner::{
+    Context,
+    address::{self, Body, Delivery},
+    child::{self, Reporter},
+    context::{self, Shared},
+    role::Role,
+    wire::{FromTask, MAX_VALUE_BYTES},
+};
+use sendoff_store::{
+    Cause, Failure, Result, error, journal::Ending, lock, pool::PoolDir, sealed::Label,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::wire::{Blob, CallOutcome, CallSpec, ToWorker};
+
+pub const CALLS_ROLE: Role = ("calls", main);
+
+/// Calls that have waited this long behind others go back to the hub, which may have a free CPU.
+const HAND_BACK_AFTER: Duration = Duration::from_millis(20);
+
+/// The worker's second message: the pool's folder, and the time that the job has left.
+pub(super) type PoolSetup = (PoolDir, Option<Duration>);
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum CallReport {
+    /// The running call has ended, after so many microseconds.
+    Ended(CallOutcome, u64),
+    /// So many calls at the end of the batch will not start.
+    Returned(usize),
+}
+
+/// The calls of the current batch that have not started. Two threads take from it.
+struct WaitingCalls {
+    reporter: Reporter,
+    calls: VecDeque<CallSpec>,
+    since: Instant,
+}
+
+impl WaitingCalls {
+    fn hand_back(&mut self) {
+        if let count @ 1.. = std::mem::take(&mut self.calls).len() {
+            self.reporter.send(&FromTask::Pool(CallReport::Returned(count)));
+        }
+    }
+}
+
+fn main() -> Result<i32> {
+    let fail = |cause| error::io("set up", Path::new("a call's process"), cause);
+    prctl::set_pdeathsig(Signal::SIGKILL).map_err(|cause| fail(cause.into()))?;
+    let (shared, mut from, reporter) = child::start()?;
+    let (pool, time_left): PoolSetup = child::receive(&mut from).map_err(fail)?;
+    shared.set_time_left(time_left);
+    let waiting = Arc::new(Mutex::new(WaitingCalls {
+        reporter,
+        calls: VecDeque::new(),
+        since: Instant::now(),
+    }));
+    let (watched, timer) = (waiting.clone(), thread::Builder::new().name("sendoff-batches".into()));
+    let timer = timer.spawn(move || hand_back_slow_batches(&watched)).map_err(fail)?;
+
+    let label = Label { codec: shared.job.spec.input.codec, type_name: "value".into() };
+    let (pool, (tasks, bodies)) = (Arc::new(pool), Default::default());
+    let mut runner = CallRunner { shared, pool, label, tasks, bodies };
+    while let Ok(message) = child::receive(&mut from) {
+        match message {
+            ToWorker::Define(map, task) => drop(runner.tasks.insert(map, task)),
+            ToWorker::Forget(map) => drop((runner.tasks.remove(&map), runner.bodies.remove(&map))),
+            ToWorker::Run { calls, .. } => runner.run_batch(calls.into(), &waiting, timer.thread()),
+            _ => {}
+        }
+    }
+    Ok(0)
+}
+
+fn hand_back_slow_batches(waiting: &Mutex<WaitingCalls>) {
+    loop {
+        let mut waiting = lock(waiting);
+        match HAND_BACK_AFTER.checked_sub(waiting.since.elapsed()) {
+            Some(left) => {
+                drop(waiting);
+                thread::sleep(left);
+            }
+            None => {
+                waiting.hand_back();
+                drop(waiting);
+                thread::park();
+            }
+        }
+    }
+}
+
+struct CallRunner {
+    shared: Arc<Shared>,
+    pool: Arc<PoolDir>,
+    label: Label,
+    /// Maps whose captures have not been decoded, and those whose have.
+    tasks: HashMap<u64, Blob>,
+    bodies: HashMap<u64, Body>,
+}
+
+impl CallRunner {
+    fn run_batch(
+        &mut self,
+        mut calls: VecDeque<CallSpec>,
+        waiting: &Mutex<WaitingCalls>,
+        timer: &thread::Thread,
+    ) {
+        let mut next = calls.pop_front();
+        if !calls.is_empty() {
+            let mut waiting = lock(waiting);
+            (waiting.calls, waiting.since) = (calls, Instant::now());
+            timer.unpark();
+        }
+        while let Some(call) = next {
+            let began = Instant::now();
+            let outcome = self.run(&call, began);
+            let _ = io::stdout().flush();
+            let mut waiting = lock(waiting);
+            if matches!(outcome, CallOutcome::Interrupted(_)) {
+                waiting.hand_back();
+            }
+            let micros = began.elapsed().as_micros() as u64;
+            waiting.reporter.send(&FromTask::Pool(CallReport::Ended(outcome, micros)));
+            next = waiting.calls.pop_front();
+        }
+    }
+
+    fn run(&mut self, call: &CallSpec, began: Instant) -> CallOutcome {
+        let (context, mut value) =
+            (context::of_call(&self.shared, &self.pool, call.id, call.attempt), Vec::new());
+        if context.interrupted() {
+            return CallOutcome::Interrupted(Cause::Signal);
+        }
+        let ran = child::catch(|| self.enter(call, &context, Delivery::Buffer(&mut value)));
+        let ending = ran.unwrap_or_else(|ending| ending);
+        child::await_late_signal(&context, &ending, began);
+        let failure = match ending {
+            Ending::Completed if value.len() <= MAX_VALUE_BYTES => {
+                return CallOutcome::Value(value.into());
+            }
+            Ending::Completed => Failure::Task {
+                chain: vec![format!(
+                    "its result is over the pool's limit of {} MiB; return a file's path instead",
+                    MAX_VALUE_BYTES >> 20
+                )],
+            },
+            _ if context.interrupted() => return CallOutcome::Interrupted(Cause::Signal),
+            Ending::Interrupted(cause) => return CallOutcome::Interrupted(cause),
+            Ending::Failed(failure) => failure,
+        };
+        CallOutcome::Failed(failure.into(), String::new())
+    }
+
+    fn enter(&mut self, call: &CallSpec, context: &Context, delivery: Delivery) -> Result<Ending> {
+        let load = |mut task: &[u8]| address::load(&self.label, &mut task);
+        let Some(map) = call.map else {
+            return Ok(child::run_body(&mut load(&call.bytes)?, context, &[], delivery));
+        };
+        let body = match self.bodies.entry(map) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let missing = || error::invalid("the map's task did not reach the worker");
+                let body = load(self.tasks.get(&map).ok_or_else(missing)?)?;
+                self.tasks.remove(&map);
+                new.insert(body)
+            }
+        };
+        Ok(child::run_body(body, context, &call.bytes, delivery))
+    }
+}

@@ -1,0 +1,148 @@
+//! A task's process, as its parent sees it. Supervisors and a pool's workers both use this.
+
+use std::{
+    io::{ErrorKind::WouldBlock, Read},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::{
+            net::UnixStream,
+            process::{CommandExt, ExitStatusExt},
+        },
+    },
+    path::Path,
+    process::{Command, ExitStatus, Stdio},
+    time::{Duration, Instant},
+};
+
+use nix::{
+    poll::{PollFd, PollFlags},
+    sys::signal::Signal,
+};
+use sendoff_backend::tree;
+use sendoff_job::{StoredJob, variables};
+use sendoff_store::{Failure, Result, error::Doing, files, frames::FrameBuffer, journal::Ending};
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{
+    memory::OomCounter,
+    wire::{FromTask, MAX_FRAME_BYTES, TaskSetup},
+};
+
+/// How long a process that has reported its ending may take to exit.
+const TIME_TO_EXIT: Duration = Duration::from_secs(10);
+
+pub struct TaskProcess {
+    pub pid: u32,
+    socket: UnixStream,
+    is_socket_open: bool,
+    incoming: FrameBuffer,
+    outgoing: FrameBuffer,
+    oom_kills: OomCounter,
+    /// The latest panic, which is the failure if the process then aborts.
+    pub panic: Option<Failure>,
+    reported: Option<(Ending, Instant)>,
+    /// The parent sets this when it reaps the process.
+    pub status: Option<ExitStatus>,
+    /// True if the supervisor has killed it for its memory.
+    pub(crate) is_over_memory: bool,
+}
+
+impl TaskProcess {
+    /// Starts `argv`, which must lead to the job's program, in a process group of its own.
+    pub fn start(
+        job: &StoredJob,
+        setup: &TaskSetup,
+        argv: &[String],
+        env: &[(String, String)],
+    ) -> Result<Self> {
+        let program = Path::new(&argv[0]);
+        let log = job.unit(setup.unit).log(setup.settings.error_stream(), setup.rank.rank);
+        let (socket, theirs) = UnixStream::pair().doing("start", program)?;
+        socket.set_nonblocking(true).doing("start", program)?;
+        let setup = serde_json::to_string(setup).doing("start", program)?;
+        let mut command = Command::new(program);
+        command.args(&argv[1..]).envs(env.iter().chain(&job.spec.program.env).cloned());
+        command.env(variables::JOB_ID, job.spec.id.to_string()).process_group(0);
+        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(files::append(&log)?);
+        let mut process = Self {
+            oom_kills: OomCounter::now(),
+            pid: command.spawn().doing("start", program)?.id(),
+            socket,
+            is_socket_open: true,
+            incoming: FrameBuffer::new(MAX_FRAME_BYTES),
+            outgoing: FrameBuffer::new(MAX_FRAME_BYTES),
+            panic: None,
+            reported: None,
+            status: None,
+            is_over_memory: false,
+        };
+        process.send(&setup);
+        Ok(process)
+    }
+
+    /// Never blocks. What the socket does not take now is sent by [`receive`](Self::receive).
+    pub fn send(&mut self, message: &impl Serialize) {
+        if self.outgoing.push(message).is_err() {
+            self.kill();
+        }
+        self.flush();
+    }
+
+    fn flush(&mut self) {
+        // A process that is gone is noticed by its exit.
+        if self.outgoing.write_to(&self.socket).is_err() {
+            self.outgoing = FrameBuffer::new(MAX_FRAME_BYTES);
+        }
+    }
+
+    /// What to sleep on until `receive` has something to do.
+    pub fn to_poll(&self) -> Option<PollFd<'_>> {
+        let mut flags = PollFlags::POLLIN;
+        flags.set(PollFlags::POLLOUT, !self.outgoing.is_empty());
+        self.is_socket_open.then(|| PollFd::new(self.socket.as_fd(), flags))
+    }
+
+    /// Kills the process, and whatever it has started in its group.
+    pub fn kill(&self) {
+        tree::send_to_group(self.pid, Some(Signal::SIGKILL));
+    }
+
+    /// The messages since the last call. Call it once more after `status` has been set.
+    pub fn receive<P: DeserializeOwned>(&mut self) -> Vec<FromTask<P>> {
+        self.flush();
+        let read = (&self.socket).read_to_end(self.incoming.buffer());
+        self.is_socket_open = read.is_err_and(|cause| cause.kind() == WouldBlock);
+        let mut messages = Vec::new();
+        while let Some(message) = self.incoming.pop().inspect_err(|_| self.kill()).ok().flatten() {
+            match &message {
+                FromTask::Panicked(failure) => self.panic = Some(failure.clone()),
+                FromTask::Ended(ending) => self.reported = Some((ending.clone(), Instant::now())),
+                _ => {}
+            }
+            messages.push(message);
+        }
+        let is_overdue = |(_, when): &(_, Instant)| when.elapsed() > TIME_TO_EXIT;
+        if self.status.is_none() && self.reported.as_ref().is_some_and(is_overdue) {
+            self.kill();
+        }
+        messages
+    }
+
+    /// How the process ended, by its own report if it gave one. It is `None` while it runs.
+    pub fn ending(&self) -> Option<Ending> {
+        let status = self.status?;
+        // Behind a launcher, a signal shows as 128 plus its number.
+        let has_aborted = tree::exit_code(status) == 128 + Signal::SIGABRT as i32;
+        let failure = match (&self.reported, &self.panic, status.signal()) {
+            (Some((Ending::Failed(failure), _)), ..) => failure.clone(),
+            (Some((ending, _)), ..) => return Some(ending.clone()),
+            (None, Some(panic), _) if has_aborted => panic.clone(),
+            (None, _, Some(signal)) => Failure::Signal { signal },
+            (None, _, None) => Failure::Exit { code: tree::exit_code(status) },
+        };
+        let was_killed =
+            matches!(failure, Failure::Signal { signal: 9 } | Failure::Exit { code: 137 });
+        let is_out_of_memory = was_killed && (self.is_over_memory || self.oom_kills.has_risen());
+        Some(Ending::Failed(if is_out_of_memory { Failure::OutOfMemory } else { failure }))
+    }
+}

@@ -1,0 +1,155 @@
+//! A supervisor's life, from its start by the job's script to its exit code.
+
+use std::{
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use sendoff_backend::tree;
+use sendoff_job::{NextStep, StoredJob};
+use sendoff_store::{
+    Cause, Failure, Folder, Result, error, files,
+    journal::{Ending, Entry},
+};
+
+use super::{
+    admission::{Admission, Candidate},
+    conclusion::{exit_code, failure_delay},
+    state::{Supervisor, TICK, log_if_failed},
+    worker,
+};
+use crate::{
+    memory,
+    signals::Signals,
+    wire::{FromTask, ToTask},
+};
+
+pub(crate) fn main(args: &[String]) -> Result<i32> {
+    let (mut signals, started) = (Signals::install()?, Instant::now());
+    tree::adopt_orphans();
+    let [folder, id, batch, first, script] = args else {
+        return Err(error::invalid(format!("a supervisor cannot be started with {args:?}")));
+    };
+    let job = &StoredJob::open(&Folder::new(Path::new(folder))?, id.parse()?)?;
+    let allocation = job.spec.backend.allocation(&job.paths.log_dir())?;
+    signals.adapt_to(&*allocation)?;
+    let rank_info = allocation.rank_info();
+    // The scheduler made it, with the submitter's umask.
+    files::protect(&job.scheduler_log(&rank_info.id.id));
+    let (units, slot) = (&job.batch(batch)?.units, rank_info.slot);
+    let index = first.parse::<u64>().ok().and_then(|first| units.get(first.checked_add(slot)?));
+    let index = index
+        .ok_or_else(|| error::invalid(format!("job {id} has no slot {slot} after {first}")))?;
+    match (Candidate { job, index, batch, script, rank_info }).admit(&signals)? {
+        Admission::Run(attempt) => {
+            Supervisor::new(job, (index, *attempt), allocation, (signals, started))?.run()
+        }
+        Admission::Leave(code) => Ok(code),
+    }
+}
+
+impl Supervisor<'_> {
+    fn run(mut self) -> Result<i32> {
+        // A cancel that did not see the attempt begin is seen here, before the task starts.
+        self.step(Duration::ZERO);
+        let (stopped, mut may_be_secondary) = (self.policy.cause().map(Ending::Interrupted), false);
+        let ran = match stopped.or_else(|| self.run_prologs().err()) {
+            Some(ending) => Ok(ending),
+            None if self.job.is_packed() => worker::run(&mut self),
+            None => self.run_task(&mut may_be_secondary),
+        };
+        tree::kill_all();
+        self.processes.clear();
+        self.conclude(ran.unwrap_or_else(Ending::launch_failure), may_be_secondary)
+    }
+
+    /// Runs a job's one process. The flag is set if its failure may follow from another rank's.
+    fn run_task(&mut self, may_be_secondary: &mut bool) -> Result<Ending> {
+        self.processes.push(self.start_process()?);
+        let (attempt, rank) = (self.setup.attempt.number, self.setup.rank.rank);
+        let mut has_panicked = false;
+        let own = loop {
+            for (_, message) in self.step(TICK) {
+                match message {
+                    FromTask::Saved => self.record(Entry::Checkpoint),
+                    FromTask::AskIfStopping => {
+                        self.ask_and_handle();
+                        self.handle_signals();
+                        self.tell_all(ToTask::Answered);
+                    }
+                    FromTask::ConnectionLost => *may_be_secondary = true,
+                    // A panic is reported before it unwinds, and so before it closes any connection.
+                    FromTask::Panicked(_) if self.setup.attempt.world_size > 1 && !has_panicked => {
+                        has_panicked = true;
+                        *may_be_secondary |=
+                            !self.unit.claim_first_panic(attempt, rank).unwrap_or(true);
+                    }
+                    _ => {}
+                }
+            }
+            if let Some(ending) = self.processes[0].ending() {
+                break ending;
+            }
+        };
+        let has_result = own == Ending::Completed || self.unit.result(attempt, rank).exists();
+        Ok(if has_result {
+            Ending::Completed
+        } else {
+            self.forced.take().map_or(own, Ending::Failed)
+        })
+    }
+
+    /// Returns the exit code. Only rank 0's can be other than 0, or the rest would be killed early.
+    pub fn conclude(mut self, own: Ending, may_be_secondary: bool) -> Result<i32> {
+        let (usage, attempt) = (memory::usage(), self.setup.attempt.clone());
+        // An outcome or a requeue from here would hit the attempt that has taken over.
+        if self.look().is_ok_and(|view| self.is_superseded(&view)) {
+            self.record(Entry::End { ending: Ending::Interrupted(Cause::NodeFailure), usage });
+            return Ok(1);
+        }
+        let delay = |ending: &Ending| failure_delay(ending, may_be_secondary);
+        if attempt.world_size > 1 && own != Ending::Completed && delay(&own).is_zero() {
+            // Judging asks the scheduler, which can take longer than another rank's delay.
+            log_if_failed(self.unit.mark_exiting(attempt.number));
+        }
+        let mut ending = self.judge(own);
+        match attempt.world_size {
+            1 => self.run_epilogs(&ending),
+            _ => ending = self.join_ranks(ending.clone(), delay(&ending))?,
+        }
+        if !(self.is_leader() && self.policy.is_undecided(&ending)) {
+            self.record(Entry::End { ending: ending.clone(), usage });
+        }
+        if !self.is_leader() {
+            return Ok(0);
+        }
+        let failure = match self.next_step(&ending)? {
+            NextStep::Finish(failure) => failure,
+            NextStep::Again if self.requeue()? => return Ok(1),
+            NextStep::Again => Some(Failure::Cancelled),
+        };
+        let view = self.look()?;
+        if view.submission.run == attempt.run {
+            self.job.commit(&view, failure.clone())?;
+            if view.submission_number != attempt.submission {
+                self.job.cancel_if_unwanted(view.index)?;
+            }
+        }
+        Ok(exit_code(failure.as_ref()))
+    }
+
+    /// This rank's ending, given its task's own and whatever is stopping the job.
+    fn judge(&mut self, own: Ending) -> Ending {
+        if own != Ending::Completed {
+            // The task's subprocess may have had a signal that is still on its way here.
+            self.looked = None;
+            self.step(Duration::ZERO);
+            // A signal can also outrun the scheduler's own record of why it was sent.
+            if matches!(self.policy.cause(), None | Some(Cause::Signal)) {
+                self.ask_and_handle();
+            }
+            self.handle_signals();
+        }
+        self.policy.judge(own)
+    }
+}

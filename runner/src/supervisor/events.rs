@@ -1,0 +1,165 @@
+//! The supervisor's loop: it turns signals, the clock and the folder into events for the policy, and
+//! does what the policy then says.
+
+use std::time::{Duration, Instant};
+
+use sendoff_backend::{AllocationState, tree};
+use sendoff_store::{
+    Cause, ErrorKind, Failure, Result,
+    journal::{Ending, Entry},
+    unit::{Outcome, RequeueRequest, StopMarker},
+};
+
+use super::{
+    clock::TimeStage,
+    policy::PolicyEvent,
+    state::{Supervisor, log_if_failed},
+};
+use crate::{
+    memory,
+    process::TaskProcess,
+    wire::{FromTask, ToTask},
+};
+
+/// How often the folder is read for a cancel or for another rank's end, and memory is measured.
+pub(super) const LOOK_EVERY: Duration = Duration::from_millis(500);
+
+impl Supervisor<'_> {
+    /// Waits for something to happen and sees to it. It returns the processes' messages, each with
+    /// its process's position.
+    pub fn step(&mut self, timeout: Duration) -> Vec<(usize, FromTask)> {
+        self.sleep(timeout);
+        let mut messages = Vec::new();
+        for (at, process) in self.processes.iter_mut().enumerate() {
+            messages.extend(process.receive().into_iter().map(|message| (at, message)));
+        }
+        let is_resumable = |(_, message): &(_, FromTask)| matches!(message, FromTask::Resumable);
+        if !self.policy.is_resumable && messages.iter().any(is_resumable) {
+            self.policy.is_resumable = true;
+            log_if_failed(self.unit.mark_resumable());
+        }
+        self.handle_signals();
+        if self.clock.needs_query(Instant::now()) {
+            self.ask_and_handle();
+        }
+        match self.clock.stage() {
+            TimeStage::Early => {}
+            TimeStage::Late => self.handle(PolicyEvent::Late),
+            TimeStage::Up => self.handle(PolicyEvent::TimeUp),
+        }
+        if self.looked.is_none_or(|looked| looked.elapsed() >= LOOK_EVERY) {
+            log_if_failed(self.check_folder());
+            self.check_memory();
+        }
+        if self.policy.must_kill(Instant::now()) {
+            self.kill();
+        }
+        messages
+    }
+
+    pub fn ask_and_handle(&mut self) {
+        if let Some(state) = self.ask() {
+            self.handle(PolicyEvent::Answer(state));
+        }
+    }
+
+    pub fn handle_signals(&mut self) {
+        let Some(signal) = self.signals.take_stop() else { return };
+        self.tell_to_stop();
+        let state = self.ask();
+        // A user sent it. A resumable task has just been told, and twice could break its save.
+        if state == Some(AllocationState::Running)
+            && self.allocation.signals_only_the_supervisor()
+            && !self.policy.is_resumable
+        {
+            tree::signal_all(signal);
+        }
+        self.handle(PolicyEvent::Signal(state));
+    }
+
+    fn tell_to_stop(&mut self) {
+        if !std::mem::replace(&mut self.done.stop, true) {
+            self.tell_all(ToTask::Stop);
+        }
+    }
+
+    fn force(&mut self, failure: Failure) -> Result<()> {
+        self.forced = Some(failure);
+        self.kill();
+        Ok(())
+    }
+
+    pub fn check_folder(&mut self) -> Result<()> {
+        self.looked = Some(Instant::now());
+        let view = match self.look() {
+            // Nobody can read the result of a job whose folder has been removed.
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                return self.force(Failure::Cancelled);
+            }
+            view => view?,
+        };
+        if self.is_superseded(&view) {
+            let message = "the scheduler gave this attempt up, and started another".into();
+            return self.force(Failure::Lost { message });
+        }
+        let (run, attempt) = (self.setup.attempt.run, self.setup.attempt.number);
+        if view.listing.stop_marker(run).is_some() || view.listing.has::<Outcome>(run) {
+            self.handle(PolicyEvent::Cancelled);
+        }
+        if view.listing.has::<RequeueRequest>(attempt) {
+            self.handle(PolicyEvent::RequeueRequested);
+        }
+        match view.first_exit(attempt)?.map(|first_exit| first_exit.ending) {
+            Some(Ending::Interrupted(cause)) => self.handle(PolicyEvent::PeerStopped(cause)),
+            Some(_) => self.kill(),
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// Kills the largest process, as the kernel would, so that a worker's other items go on.
+    fn check_memory(&mut self) {
+        let allowance =
+            memory::allowance(&self.setup.settings.component_of(self.setup.rank.rank).1);
+        // One that is on its way out may be about to free enough.
+        let is_leaving = |process: &TaskProcess| process.is_over_memory && process.status.is_none();
+        if self.allocation.leaves_memory_unwatched()
+            && !self.processes.is_empty()
+            && !self.processes.iter().any(is_leaving)
+            && allowance.is_some_and(|allowance| tree::resident_bytes() > allowance)
+            && let largest =
+                tree::largest_of(&Vec::from_iter(self.processes.iter().map(|it| it.pid)))
+            && let Some(process) = self.processes.iter_mut().find(|it| Some(it.pid) == largest)
+        {
+            process.is_over_memory = true;
+            process.kill();
+        }
+    }
+
+    pub fn handle(&mut self, event: PolicyEvent) {
+        self.policy.apply(event, Instant::now());
+        let (Some(cause), attempt) = (self.policy.cause(), self.setup.attempt.number) else {
+            return;
+        };
+        self.tell_to_stop();
+        if self.policy.is_cutting_short() && !std::mem::replace(&mut self.done.cut_short, true) {
+            self.tell_all(ToTask::CutShort);
+        }
+        if self.policy.is_undecided(&Ending::Interrupted(cause)) {
+            if !std::mem::replace(&mut self.done.logged_undecided, true) {
+                self.log(format!("attempt {attempt} was interrupted by a cancel or a preemption"));
+            }
+        } else if self.done.recorded_cause.replace(cause) != Some(cause) {
+            if self.policy.state() == AllocationState::Ending(Cause::Cancelled) && self.is_leader()
+            {
+                // If the supervisor is killed before the outcome, this still keeps the job down.
+                log_if_failed(
+                    self.unit.mark_stopped(self.setup.attempt.run, StopMarker::Cancelled),
+                );
+            }
+            self.record(Entry::Interrupt { cause });
+            self.log(format!("attempt {attempt} was interrupted: {cause}"));
+        }
+        self.rescue_if_ending();
+    }
+}

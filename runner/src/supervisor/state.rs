@@ -1,0 +1,184 @@
+//! What a supervisor holds, and its simplest actions. The other modules add methods to this type.
+
+use std::{
+    io::Write,
+    process::ExitStatus,
+    time::{Duration, Instant},
+};
+
+use sendoff_backend::{Allocation, AllocationState, tree};
+use sendoff_job::{StoredJob, UnitView};
+use sendoff_store::{
+    Cause, Failure, Result, files,
+    journal::{Ending, Entry, JournalWriter},
+    notice::{log_error, log_line},
+    unit::{Attempt, FirstRankExit, Unit},
+};
+
+use super::{clock::Clock, policy::Policy};
+use crate::{
+    process::TaskProcess,
+    signals::Signals,
+    wire::{TASK_ROLE, TaskSetup, ToTask},
+};
+
+/// How often the clock is read.
+pub(super) const TICK: Duration = Duration::from_millis(100);
+
+pub(super) struct Supervisor<'a> {
+    pub job: &'a StoredJob,
+    pub unit: Unit,
+    pub setup: TaskSetup,
+    pub allocation: Box<dyn Allocation>,
+    pub signals: Signals,
+    journal: JournalWriter,
+    pub policy: Policy,
+    pub clock: Clock,
+    /// A job has one, and a worker has one for each slot.
+    pub processes: Vec<TaskProcess>,
+    pub hooks: HookState,
+    pub done: Done,
+    /// When the folder was last read.
+    pub looked: Option<Instant>,
+    /// Why the supervisor killed the processes, if not for an interruption.
+    pub forced: Option<Failure>,
+}
+
+/// What must happen only once in an attempt, and has.
+#[derive(Default)]
+pub(super) struct Done {
+    pub stop: bool,
+    pub cut_short: bool,
+    pub recorded_cause: Option<Cause>,
+    pub logged_undecided: bool,
+    pub asked: bool,
+    pub requeue: bool,
+}
+
+#[derive(Default)]
+pub(super) struct HookState {
+    /// What the prologs have handed on.
+    pub variables: Vec<(String, String)>,
+    /// True if the task has ended by itself, so that a stop during an epilog changes nothing.
+    pub ignores_stops: bool,
+    /// The latest hook's pid, and its status once it has ended.
+    pub process: Option<(u32, Option<ExitStatus>)>,
+    /// An epilog runs only if the attempt got as far as its prolog.
+    pub has_reached_node: bool,
+    pub has_reached_rank: bool,
+}
+
+/// A full disk must not stop the supervisor from saving or requeueing the job.
+pub(super) fn log_if_failed<T>(result: Result<T>) {
+    let _ = result.inspect_err(log_error);
+}
+
+impl<'a> Supervisor<'a> {
+    pub fn new(
+        job: &'a StoredJob,
+        (index, attempt): (u64, Attempt),
+        allocation: Box<dyn Allocation>,
+        (signals, started): (Signals, Instant),
+    ) -> Result<Self> {
+        let (view, rank) = (job.read_unit(index)?, allocation.rank_info().clone());
+        let (settings, folder) = (job.settings(&view)?, job.folder.root().into());
+        let (processes, hooks, done, looked, forced) = Default::default();
+        let journal = JournalWriter::open(&view.unit.journal(attempt.number, rank.rank))?;
+        let policy =
+            Policy::new(settings.is_resumable() || view.listing.is_resumable(), job.is_packed());
+        let (clock, unit) = (Clock::new(started, &settings), view.unit);
+        let setup = TaskSetup { folder, job: job.spec.id, unit: index, settings, attempt, rank };
+        Ok(Self {
+            job,
+            unit,
+            setup,
+            allocation,
+            signals,
+            journal,
+            policy,
+            clock,
+            processes,
+            hooks,
+            done,
+            looked,
+            forced,
+        })
+    }
+
+    pub fn is_leader(&self) -> bool {
+        self.setup.rank.rank == 0
+    }
+
+    pub fn look(&self) -> Result<UnitView> {
+        self.job.read_unit(self.setup.unit)
+    }
+
+    /// A node that has lost touch with its scheduler runs on, while the job starts again elsewhere.
+    pub fn is_superseded(&self, view: &UnitView) -> bool {
+        view.attempts() > self.setup.attempt.number
+    }
+
+    pub fn record(&self, entry: Entry) {
+        log_if_failed(self.journal.write(entry));
+    }
+
+    /// Records this rank's ending as the attempt's, unless another rank has ended first.
+    pub fn record_first_exit(&self, ending: &Ending) {
+        let TaskSetup { attempt, rank, .. } = &self.setup;
+        let node = attempt.hosts.get(rank.node_rank as usize).cloned().unwrap_or_default();
+        let first_exit = FirstRankExit { rank: rank.rank, node, ending: ending.clone() };
+        log_if_failed(self.unit.claim(attempt.number, &first_exit));
+    }
+
+    /// Adds a line to the task's own log, where its user looks first.
+    pub fn log(&self, message: impl std::fmt::Display) {
+        let path = self.unit.log(self.setup.settings.error_stream(), self.setup.rank.rank);
+        let _ = files::append(&path).map(|mut log| log.write_all(log_line(message).as_bytes()));
+    }
+
+    pub fn start_process(&self) -> Result<TaskProcess> {
+        let (spec, settings) = (&self.job.spec, &self.setup.settings);
+        // A command's launcher goes around the command itself.
+        let launcher = settings.launcher.iter().flatten().filter(|_| !spec.shape.is_command());
+        let argv: Vec<String> = launcher.cloned().chain(spec.program.argv(&[TASK_ROLE])).collect();
+        let mut process = TaskProcess::start(self.job, &self.setup, &argv, &self.hooks.variables)?;
+        if self.done.asked || settings.timeout.is_some() {
+            process.send(&ToTask::TimeLeft(self.clock.left(Instant::now())));
+        }
+        Ok(process)
+    }
+
+    pub fn tell_all(&mut self, message: ToTask) {
+        self.processes.iter_mut().for_each(|process| process.send(&message));
+    }
+
+    pub fn kill(&self) {
+        let living = self.processes.iter().filter(|process| process.status.is_none());
+        living.for_each(TaskProcess::kill);
+    }
+
+    /// Sleeps until something happens, and notes which processes have ended.
+    pub fn sleep(&mut self, timeout: Duration) {
+        let sockets = self.processes.iter().filter_map(TaskProcess::to_poll).collect();
+        self.signals.wakeup.sleep(sockets, timeout);
+        while let Some((pid, status)) = tree::reap(false) {
+            let tasks = self.processes.iter_mut().map(|process| (process.pid, &mut process.status));
+            let hook = self.hooks.process.iter_mut().map(|(pid, status)| (*pid, status));
+            tasks
+                .chain(hook)
+                .filter(|(own, _)| *own == pid)
+                .for_each(|(_, own)| *own = Some(status));
+        }
+    }
+
+    /// Asks the scheduler what it is doing with the job. It gives `None` if there is no answer.
+    pub fn ask(&mut self) -> Option<AllocationState> {
+        let (answer, now) = (self.allocation.ask().inspect_err(log_error).ok(), Instant::now());
+        // Once a job is being stopped, the scheduler's end time is no longer its limit.
+        self.clock
+            .learn(answer.filter(|status| status.state == AllocationState::Running).as_ref(), now);
+        self.done.asked = true;
+        self.tell_all(ToTask::TimeLeft(self.clock.left(now)));
+        answer.map(|status| status.state)
+    }
+}

@@ -1,0 +1,58 @@
+//! What a task's process and its parent say to each other, over a socket that starts as its standard
+//! input. The parent is a supervisor or a pool's worker, and is the same build.
+
+use std::{path::PathBuf, time::Duration};
+
+use sendoff_backend::{RankInfo, Settings};
+use sendoff_store::{Failure, JobId, journal::Ending, unit::Attempt};
+use serde::{Deserialize, Serialize};
+
+pub(crate) const TASK_ROLE: &str = "task";
+
+/// The most bytes of one task with its captures, one input or one result, in a pool.
+pub const MAX_VALUE_BYTES: usize = 256 << 20;
+/// A frame holds one value of the largest size, and the small ones that may share its batch.
+pub const MAX_FRAME_BYTES: u64 = MAX_VALUE_BYTES as u64 + (4 << 20);
+
+/// The parent's first message. It travels as JSON, since `Settings` skips its unset fields.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TaskSetup {
+    pub folder: PathBuf,
+    pub job: JobId,
+    pub unit: u64,
+    pub settings: Settings,
+    pub attempt: Attempt,
+    pub rank: RankInfo,
+}
+
+/// A supervisor's later messages. A pool's worker has its own.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum ToTask {
+    /// Save and end.
+    Stop,
+    /// The job is cancelled or out of time, so a command's exit proves nothing.
+    CutShort,
+    /// The answer to [`FromTask::AskIfStopping`]. If the job is being stopped, `Stop` came before it.
+    Answered,
+    TimeLeft(Option<Duration>),
+    /// Run the items of this range, under the claim with this number.
+    Range(usize, u32),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FromTask<P = ()> {
+    Resumable,
+    Saved,
+    /// A command has exited, perhaps of a signal that has not yet reached the job's other processes.
+    AskIfStopping,
+    /// A thread has panicked. If the process then aborts, this is why.
+    Panicked(Failure),
+    /// The task's error came from a closed connection, so another rank may have failed first.
+    ConnectionLost,
+    /// A slot has loaded its task, or has nothing more to do in its range.
+    Idle,
+    /// The process is about to exit. For a slot, `Completed` means that it is between items.
+    Ended(Ending),
+    /// News of a pool's calls.
+    Pool(P),
+}
