@@ -50,6 +50,9 @@ pub(crate) enum AgentRequest {
     Forget(RequestToken),
 }
 
+/// The stack of a request's thread. A debug build needs this to decode the deepest nesting allowed.
+pub(crate) const REQUEST_STACK_BYTES: usize = 16 << 20;
+
 pub(crate) type AgentReply = Result<ByteBuf, SentError>;
 
 pub(crate) fn garbled(why: String) -> Error {
@@ -142,9 +145,8 @@ mod tests {
     fn a_request_that_nests_without_end_is_garbled() {
         let nested = |depth| [b"\x81\xaacomponents\x91".repeat(depth), vec![0x80]].concat();
         assert!(decode::<Settings>(&nested(1)).is_ok());
-        assert_eq!(
-            decode::<Settings>(&nested(100_000)).err().map(|error| error.kind()),
-            Some(ErrorKind::Data)
-        );
+        let decode = move || decode::<Settings>(&nested(100_000)).err().map(|error| error.kind());
+        let thread = std::thread::Builder::new().stack_size(REQUEST_STACK_BYTES).spawn(decode);
+        assert_eq!(thread.unwrap().join().unwrap(), Some(ErrorKind::Data));
     }
 }
