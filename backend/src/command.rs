@@ -30,14 +30,14 @@ use sendoff_store::{
 
 /// How a command ended, and what it printed.
 #[derive(Debug)]
-pub(crate) struct Output {
+pub(crate) struct CommandOutput {
     /// `None` if it was stopped for what it printed.
     pub status: Option<ExitStatus>,
     pub stdout: String,
     pub stderr: String,
 }
 
-impl Output {
+impl CommandOutput {
     pub fn succeeded(&self) -> bool {
         self.code() == Some(0)
     }
@@ -89,7 +89,7 @@ pub(crate) fn input(text: &str) -> Result<File> {
 }
 
 /// Runs `command` to its end. An error means that it did not start, or was killed at the deadline.
-pub(crate) fn run(command: &mut Command, deadline: Duration) -> Result<Output> {
+pub(crate) fn run(command: &mut Command, deadline: Duration) -> Result<CommandOutput> {
     run_until(command, deadline, |_| false)
 }
 
@@ -98,7 +98,7 @@ pub(crate) fn run_until(
     command: &mut Command,
     deadline: Duration,
     enough: fn(&str) -> bool,
-) -> Result<Output> {
+) -> Result<CommandOutput> {
     let name =
         Path::new(command.get_program()).file_name().unwrap_or_default().display().to_string();
     let unreachable = |cause: io::Error| {
@@ -130,7 +130,7 @@ pub(crate) fn run_until(
     };
     ended.map_err(unreachable)?;
     let [stdout, stderr] = texts.map(|text| String::from_utf8_lossy(&text).into_owned());
-    Ok(Output { status, stdout, stderr })
+    Ok(CommandOutput { status, stdout, stderr })
 }
 
 /// Reads both streams until the child exits (`true`) or has said `enough`. It does not reap the child.

@@ -2,24 +2,11 @@
 
 use std::ffi::OsString;
 
-/// What a user or a site sets, and a job does not.
-const SLURM_CLIENT: &[&str] = &[
-    "SLURM_ACCOUNT",
-    "SLURM_CLUSTERS",
-    "SLURM_CONF",
-    "SLURM_CONF_SERVER",
-    "SLURM_DIR",
-    "SLURM_HOME",
-    "SLURM_JWT",
-    "SLURM_MPI_TYPE",
-    "SLURM_ROOT",
-    "SLURM_SACK_SOCKET",
-    "SLURM_TIME_FORMAT",
-];
-const SLURM_JOB: &[&str] = &["SLURM_", "SLURMD_", "SRUN_", "SBATCH_MEM_BIND", "SBATCH_CPU_BIND"];
+use crate::slurm;
+
 const FLUX_JOB: &[&str] =
     &["FLUX_JOB_", "FLUX_TASK_", "FLUX_PMI_", "FLUX_KVS_NAMESPACE", "FLUX_TERMINUS_"];
-const SENDOFF_JOB: &[&str] = &["SENDOFF_FLUX_", "SENDOFF_LOCAL_", "SENDOFF_SLURM_"];
+const SENDOFF_JOB: &[&str] = &["SENDOFF_FLUX_", "SENDOFF_LOCAL_", slurm::OWN_VARIABLES];
 /// What either scheduler sets for the node and the devices that it gave.
 const PLACEMENT: &[&str] = &[
     "CUDA_VISIBLE_DEVICES",
@@ -39,14 +26,14 @@ pub fn without_parent_job(
         let found = env.iter().find(|(name, value)| name == wanted && !value.is_empty());
         found.map(|(_, value)| value.to_string_lossy().into_owned())
     };
-    let slurm = get("SLURM_JOB_ID").or_else(|| get("SLURM_JOBID"));
+    let slurm = slurm::JOB_ID_VARIABLES.into_iter().find_map(get);
     let (flux, flux_tmp) = (get("FLUX_JOB_ID"), get("FLUX_JOB_TMPDIR"));
 
     env.retain(|(name, value)| {
         let name = &*name.to_string_lossy();
         let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
         // A job's own temporary folder goes away with it.
-        let doomed = |path: &str| {
+        let is_of_the_job = |path: &str| {
             let mut numbers = path.split(|c: char| !c.is_ascii_digit());
             flux_tmp.as_deref() == Some(path)
                 || numbers.any(|number| slurm.as_deref() == Some(number))
@@ -56,9 +43,9 @@ pub fn without_parent_job(
         let placed = placed && (name != "ENVIRONMENT" || value == "BATCH");
         !(starts(SENDOFF_JOB)
             || starts(FLUX_JOB)
-            || slurm.is_some() && starts(SLURM_JOB) && !SLURM_CLIENT.contains(&name)
+            || slurm.is_some() && slurm::is_set_by_job(name)
             || (slurm.is_some() || flux.is_some()) && placed
-            || name == "TMPDIR" && doomed(&value.to_string_lossy()))
+            || name == "TMPDIR" && is_of_the_job(&value.to_string_lossy()))
     });
     env
 }

@@ -9,8 +9,8 @@ use sendoff_store::{
 };
 
 use crate::{
-    Backend, Control, Launch, Phase, Queued, Receipt, Report, SchedulerId, Settings, Status,
-    Submitted,
+    Backend, Control, Launch, Phase, Queued, Receipt, Report, SchedulerId, Settings, Submitted,
+    slurm,
 };
 
 /// Its "scheduler id" is the submitter's pid. Accepting a job runs nothing: the submitter does that afterwards.
@@ -62,12 +62,7 @@ impl Backend for Inline {
             match (job.id.cluster.as_deref() == Some(host()), pid.and_then(Stat::of)) {
                 (false, _) => Report::Unseen,
                 (true, None) => Report::Gone,
-                (true, Some(_)) => Report::Known(Status {
-                    phase: Phase::Active,
-                    state: "RUNNING".into(),
-                    reason: None,
-                    restarts: None,
-                }),
+                (true, Some(_)) => Report::Known(slurm::words::status(Phase::Active, None, None)),
             }
         };
         Ok(jobs.iter().map(report).collect())

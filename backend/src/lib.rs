@@ -8,6 +8,7 @@ pub mod finding;
 pub mod flux;
 #[cfg(test)]
 mod fuzz;
+mod id;
 mod inline;
 mod inside;
 mod kind;
@@ -22,11 +23,12 @@ pub mod tree;
 mod wakeup;
 
 pub use environment::without_parent_job;
+pub use id::SchedulerId;
 pub use inside::{Allocation, AllocationState, AllocationStatus, RankInfo, Requeue};
 pub use kind::BackendKind;
 pub use notifications::{HoldNews, Notifications};
 pub use outside::{
-    Backend, Control, End, Launch, Phase, Queued, Receipt, Report, SchedulerId, Status, Submitted,
+    Backend, Control, End, Launch, Phase, Queued, Receipt, Report, Status, Submitted,
 };
 pub use program::{LOCAL_ROLE, Program, ROLE_MARKER};
 pub use script::bash;

@@ -1,12 +1,12 @@
 //! A scheduler as seen from outside a job: submit, query, control.
 
-use std::{ffi::OsString, fmt, path::PathBuf, time::Duration};
+use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use sendoff_options::BackendColumn;
 use sendoff_store::{JobId, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::{Program, Settings};
+use crate::{Program, SchedulerId, Settings};
 
 /// Drives one scheduler. Every call has a deadline.
 pub trait Backend: Send + Sync {
@@ -133,21 +133,6 @@ pub struct Launch {
     pub after: Vec<SchedulerId>,
     /// The job whose run this one continues. It goes to the same cluster.
     pub follows: Option<SchedulerId>,
-}
-
-/// A scheduler's name for a job, an array's element or a whole array.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct SchedulerId {
-    pub id: String,
-    /// The cluster, if the scheduler named one; for local jobs, the host.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub cluster: Option<String>,
-}
-
-impl fmt::Display for SchedulerId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.id)
-    }
 }
 
 /// What a scheduler gave for a submission.

@@ -5,6 +5,8 @@ mod properties;
 
 use std::{path::Path, process::Command};
 
+use sendoff_store::unit::{Stream, log_name};
+
 use crate::Launch;
 
 /// Starts bash without depending on the job's `PATH`, where that can be done.
@@ -40,11 +42,12 @@ pub(crate) fn body(launch: &Launch, slot: &str, start: &str) -> String {
     }
 
     let locate = launch.locate.trim_end();
-    let errors = if launch.settings.merge_stderr == Some(true) { "stdout" } else { "stderr" };
+    let [output, errors] =
+        [Stream::Stdout, launch.settings.error_stream()].map(|stream| log_name(stream, 0));
     let mut script = format!(
         r#"sendoff_slot={slot}
 {locate}
-sendoff_out=$sendoff_dir/stdout.log sendoff_err=$sendoff_dir/{errors}.log sendoff_line=
+sendoff_out=$sendoff_dir/{output} sendoff_err=$sendoff_dir/{errors} sendoff_line=
 (umask go-w && mkdir -p -- "$sendoff_dir" && : >>"$sendoff_out" 2>>"$sendoff_err") || exit
 
 sendoff_finish() {{

@@ -62,7 +62,7 @@ impl StoredJob {
     pub(crate) fn keep_from_gc(&self, options: &Settings) -> Result<()> {
         let own = [self.dir().to_owned(), self.spec.program.path.clone()];
         let others = named_jobs(options).map(|id| self.folder.job_dir(id));
-        self.folder.spare(&others.chain(own).collect::<Vec<_>>())?;
+        self.folder.unmark(&others.chain(own).collect::<Vec<_>>())?;
         // Writing a record makes the job's folder anew, so that the folder is there says nothing.
         if self.paths.task().exists() || self.paths.inputs().exists() {
             return Ok(());

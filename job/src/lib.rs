@@ -5,7 +5,6 @@
 //!
 //! This crate is internal and has no stable API. Depend on `sendoff` instead.
 
-mod background;
 mod batch;
 mod budget;
 pub mod build;
@@ -29,11 +28,11 @@ mod state;
 mod status;
 mod stored;
 mod submit;
+pub mod threads;
 mod unit;
 pub mod value;
 pub mod variables;
 
-pub use background::Background;
 pub use batch::Batch;
 pub use budget::{NextStep, RetryBudget, RetrySubject};
 pub use control::NewJob;

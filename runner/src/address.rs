@@ -50,7 +50,7 @@ impl Delivery<'_> {
 static ANCHOR: u8 = 0;
 
 /// Decodes the captures `C` and has the first argument rebuild the closure `F` from them.
-pub(crate) type Entry<Rebuild> = fn(Rebuild, &Label, &mut dyn Read) -> Result<Body>;
+pub(crate) type EntryPoint<Rebuild> = fn(Rebuild, &Label, &mut dyn Read) -> Result<Body>;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Code {
@@ -63,7 +63,7 @@ fn anchor() -> usize {
 }
 
 impl Code {
-    pub fn of<C, F>(entry: Entry<fn(C) -> F>, rebuild: fn(C) -> F) -> Self {
+    pub fn of<C, F>(entry: EntryPoint<fn(C) -> F>, rebuild: fn(C) -> F) -> Self {
         Self { entry: entry as usize, rebuild: rebuild as usize }
     }
 
@@ -98,7 +98,7 @@ pub fn load(label: &Label, from: &mut dyn Read) -> Result<Body> {
     // `rebuild` at its true type, and all Rust function pointers are ABI-compatible as arguments.
     let (entry, rebuild) = unsafe {
         (
-            std::mem::transmute::<*const (), Entry<fn()>>(entry),
+            std::mem::transmute::<*const (), EntryPoint<fn()>>(entry),
             std::mem::transmute::<*const (), fn()>(rebuild),
         )
     };

@@ -2,7 +2,7 @@
 
 use std::{fmt, io, path::Path, sync::Arc};
 
-use crate::Failure;
+use crate::{Failure, JobId, id};
 
 /// A `Result` whose error is sendoff's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -93,6 +93,14 @@ impl From<Error> for SentError {
 impl From<SentError> for Error {
     fn from(SentError { kind, message, failure }: SentError) -> Self {
         Self(Arc::new(Inner { kind, message, failure, source: None }))
+    }
+}
+
+impl std::str::FromStr for JobId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        id::parse(text).map_err(invalid)
     }
 }
 

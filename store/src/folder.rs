@@ -181,7 +181,7 @@ impl Folder {
                     if files::claim_json(&path, &KeyRecord { key: key.into(), job })? =>
                 {
                     // gc may have removed a record that this walk has passed, and left a gap.
-                    self.spare(&(1..=number).map(path_of).collect::<Vec<_>>())?;
+                    self.unmark(&(1..=number).map(path_of).collect::<Vec<_>>())?;
                     return self.walk_key(key, claimant);
                 }
                 (None, Some(_)) => files::expect_json::<KeyRecord>(&path)?.job,

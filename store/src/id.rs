@@ -1,8 +1,6 @@
 //! Job ids.
 
-use std::{fmt, str::FromStr};
-
-use crate::{Error, Result, error};
+use std::fmt;
 
 /// Crockford's base 32, which has no letters that are mistaken for digits.
 const ALPHABET: &[u8; 32] = b"0123456789abcdefghjkmnpqrstvwxyz";
@@ -64,27 +62,18 @@ impl fmt::Debug for JobId {
     }
 }
 
-impl FromStr for JobId {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let parse = |text: &str| {
-            let (letters, item) = match text.split_once('_') {
-                Some((letters, item)) => (letters, Some(item.parse().ok()?)),
-                None => (text, None),
-            };
-            let letters: [u8; LETTERS] = letters.as_bytes().try_into().ok()?;
-            letters
-                .iter()
-                .all(|letter| ALPHABET.contains(letter))
-                .then_some(JobId { letters, item })
+/// `JobId::from_str` is in `error.rs`, since an error can itself hold an id.
+pub(crate) fn parse(text: &str) -> Result<JobId, String> {
+    let parse = |text: &str| {
+        let (letters, item) = match text.split_once('_') {
+            Some((letters, item)) => (letters, Some(item.parse().ok()?)),
+            None => (text, None),
         };
-        parse(text.trim()).ok_or_else(|| {
-            error::invalid(format!(
-                "{text:?} is not a job id; an id looks like dcq3xk7m2a, or dcq3xk7m2a_17 for an item"
-            ))
-        })
-    }
+        let letters: [u8; LETTERS] = letters.as_bytes().try_into().ok()?;
+        letters.iter().all(|letter| ALPHABET.contains(letter)).then_some(JobId { letters, item })
+    };
+    let forms = "an id looks like dcq3xk7m2a, or dcq3xk7m2a_17 for an item";
+    parse(text.trim()).ok_or_else(|| format!("{text:?} is not a job id; {forms}"))
 }
 
 impl From<&JobId> for JobId {
@@ -101,7 +90,7 @@ impl serde::Serialize for JobId {
 
 impl<'de> serde::Deserialize<'de> for JobId {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+        parse(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
     }
 }
 

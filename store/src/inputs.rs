@@ -12,7 +12,7 @@ use crate::{
     failpoint,
     files::{PendingFile, READABLE},
     format,
-    records::{self, Reader},
+    records::{self, RecordReader},
 };
 
 /// The index has the offset of every record whose number is a multiple of this.
@@ -75,7 +75,7 @@ impl InputWriter {
 }
 
 pub struct Inputs {
-    records: Reader,
+    records: RecordReader,
     index: File,
     /// The item after the last one read, and its offset.
     next: (u64, u64),
@@ -84,14 +84,15 @@ pub struct Inputs {
 impl Inputs {
     pub fn open(path: &Path) -> Result<Self> {
         let index = File::open(index_path(path)).doing("read", &index_path(path))?;
-        Ok(Self { records: Reader::open(path)?, index, next: (0, Reader::FIRST) })
+        Ok(Self { records: RecordReader::open(path)?, index, next: (0, RecordReader::FIRST) })
     }
 
     /// The encoded input of `item`. Reading in order is the quickest.
     pub fn get(&mut self, item: u64) -> Result<&[u8]> {
         if item.checked_sub(self.next.0).is_none_or(|ahead| ahead >= STRIDE) {
             let mut offset = [0; 8];
-            let read = self.index.read_exact_at(&mut offset, Reader::FIRST + item / STRIDE * 8);
+            let read =
+                self.index.read_exact_at(&mut offset, RecordReader::FIRST + item / STRIDE * 8);
             read.map_err(|why| error::damaged(&index_path(&self.records.path), why))?;
             self.next = (item - item % STRIDE, u64::from_le_bytes(offset));
         }

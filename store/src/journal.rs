@@ -60,7 +60,7 @@ pub struct Usage {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Line {
+pub struct JournalLine {
     pub time: Timestamp,
     #[serde(flatten)]
     pub entry: Entry,
@@ -102,7 +102,7 @@ impl JournalWriter {
 
     pub fn write(&self, entry: Entry) -> Result<()> {
         let is_last = matches!(entry, Entry::End { .. });
-        let line = Line { time: Timestamp::now(), entry };
+        let line = JournalLine { time: Timestamp::now(), entry };
         let json = serde_json::to_string(&line).doing("write", &self.path)?;
         let lead = if self.is_torn.load(SeqCst) { "\n" } else { "" };
         let written =
@@ -117,7 +117,7 @@ impl JournalWriter {
 
 /// The sound lines of a journal.
 #[derive(Clone, Debug, Default)]
-pub struct Journal(pub Vec<Line>);
+pub struct Journal(pub Vec<JournalLine>);
 
 impl Journal {
     pub fn read(path: &Path) -> Result<Self> {

@@ -38,7 +38,7 @@ pub(crate) fn frame(
     Ok(())
 }
 
-pub(crate) struct Reader {
+pub(crate) struct RecordReader {
     pub path: PathBuf,
     file: BufReader<File>,
     /// Where `file` stands.
@@ -48,7 +48,7 @@ pub(crate) struct Reader {
     payload: Vec<u8>,
 }
 
-impl Reader {
+impl RecordReader {
     pub const FIRST: u64 = format::PREAMBLE_BYTES as u64;
 
     pub fn open(path: &Path) -> Result<Self> {

@@ -1,9 +1,9 @@
 //! Removing what another process may be about to use, without a lock and without a clock.
 //!
-//! A collector first *dooms* a thing, by making an empty folder of its name, and only then looks
-//! for its users. A user first writes down its need, and only then *spares* the thing, by removing
+//! A collector first *marks* a thing, by making an empty folder of its name, and only then looks
+//! for its users. A user first writes down its need, and only then *unmarks* the thing, by removing
 //! that folder. The thing is removed by renaming it into the folder, so exactly one of them wins,
-//! and a user that still finds the thing after sparing it is safe.
+//! and a user that still finds the thing after unmarking it is safe.
 
 use std::{
     fs,
@@ -14,7 +14,7 @@ use std::{
 
 use crate::{Folder, Result, error::Doing, files, id};
 
-/// One collector's dooms, and what it has removed. Dropping it lifts the former and frees the latter.
+/// One collector's marks, and what it has removed. Dropping it deletes both.
 pub struct Trash(PathBuf);
 
 impl Trash {
@@ -28,17 +28,17 @@ impl Trash {
         files::make_dir(&dir).map(|()| Self(dir))
     }
 
-    fn mark(&self, path: &Path) -> PathBuf {
+    fn mark_of(&self, path: &Path) -> PathBuf {
         self.0.join(path.file_name().unwrap_or_default())
     }
 
-    pub fn doom(&self, path: &Path) -> Result<()> {
-        files::make_dir(&self.mark(path))
+    pub fn mark(&self, path: &Path) -> Result<()> {
+        files::make_dir(&self.mark_of(path))
     }
 
-    /// Removes what is doomed, unless it has been spared or is gone, and says whether it did.
-    pub fn take(&self, path: &Path) -> Result<bool> {
-        let inside = self.mark(path).join("doomed");
+    /// Removes what is marked, unless it has been unmarked or is gone, and says whether it did.
+    pub fn remove(&self, path: &Path) -> Result<bool> {
+        let inside = self.mark_of(path).join("doomed");
         match fs::rename(path, &inside) {
             // NFS may report failure for a rename that it made.
             Err(cause) if cause.kind() == NotFound => Ok(inside.exists()),
@@ -63,7 +63,7 @@ impl Drop for Trash {
 
 impl Folder {
     /// Keeps every running collector from removing these. Whether one already has, the caller must look.
-    pub fn spare(&self, paths: &[PathBuf]) -> Result<()> {
+    pub fn unmark(&self, paths: &[PathBuf]) -> Result<()> {
         let home = Trash::home(self);
         // An NFS client may remember that the folder was missing, and this asks the server.
         let _ = fs::DirBuilder::new().mode(files::RUNNABLE).create(&home);
@@ -71,7 +71,7 @@ impl Folder {
             for name in paths.iter().filter_map(|path| path.file_name()) {
                 let mark = home.join(&collector).join(name);
                 if fs::remove_dir(&mark).is_err() && mark.exists() {
-                    // It has been taken, which an NFS client learns by listing where it was.
+                    // It has been removed, which an NFS client learns by listing where it was.
                     let place = paths.iter().find(|path| path.ends_with(name));
                     place.and_then(|path| path.parent()).map(files::list).transpose()?;
                 }
@@ -92,14 +92,14 @@ mod tests {
         for round in 0..200 {
             files::touch(&path).unwrap();
             let trash = Trash::new(&folder).unwrap();
-            trash.doom(&path).unwrap();
-            let spare = || folder.spare(std::slice::from_ref(&path)).map(|()| path.exists());
-            let take = || trash.take(&path).unwrap();
+            trash.mark(&path).unwrap();
+            let unmark = || folder.unmark(std::slice::from_ref(&path)).map(|()| path.exists());
+            let remove = || trash.remove(&path).unwrap();
             let (is_kept, is_taken) = match round {
-                0 => (spare().unwrap(), take()),
+                0 => (unmark().unwrap(), remove()),
                 _ => std::thread::scope(|scope| {
-                    let taker = scope.spawn(take);
-                    (spare().unwrap(), taker.join().unwrap())
+                    let taker = scope.spawn(remove);
+                    (unmark().unwrap(), taker.join().unwrap())
                 }),
             };
             assert!(is_kept != is_taken && (is_kept || round > 0));
@@ -113,9 +113,9 @@ mod tests {
         let (folder, path) = (Folder::new(dir.path()).unwrap(), dir.path().join("thing"));
         files::touch(&path).unwrap();
         let [first, second] = [(); 2].map(|()| Trash::new(&folder).unwrap());
-        first.doom(&path).unwrap();
-        folder.spare(std::slice::from_ref(&path)).unwrap();
-        second.doom(&path).unwrap();
-        assert!(!first.take(&path).unwrap() && path.exists());
+        first.mark(&path).unwrap();
+        folder.unmark(std::slice::from_ref(&path)).unwrap();
+        second.mark(&path).unwrap();
+        assert!(!first.remove(&path).unwrap() && path.exists());
     }
 }

@@ -130,7 +130,7 @@ impl From<StopMarker> for Failure {
 
 /// A condition of a unit whose start each host records, since hosts' clocks cannot be compared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sighting {
+pub enum FirstSeen {
     /// Its scheduler job waits in the queue.
     Pending,
     /// Its scheduler job has ended, and no outcome shows.
@@ -253,22 +253,22 @@ impl Unit {
         files::touch(&self.dir.join(RESUMABLE))
     }
 
-    fn sighting(&self, sighting: Sighting, submission: u32) -> PathBuf {
-        let what = if sighting == Sighting::Pending { "pending" } else { "ended" };
+    fn seen_as(&self, seen_as: FirstSeen, submission: u32) -> PathBuf {
+        let what = if seen_as == FirstSeen::Pending { "pending" } else { "ended" };
         self.dir.join(format!("seen-{what}.{submission}.{}.json", host()))
     }
 
-    pub fn mark_seen(&self, sighting: Sighting, submission: u32) -> Result<()> {
-        files::claim_json(&self.sighting(sighting, submission), &Timestamp::now()).map(drop)
+    pub fn mark_seen(&self, seen_as: FirstSeen, submission: u32) -> Result<()> {
+        files::claim_json(&self.seen_as(seen_as, submission), &Timestamp::now()).map(drop)
     }
 
     /// The time since this host first called [`mark_seen`](Self::mark_seen), if it has.
     pub fn since_first_seen(
         &self,
-        sighting: Sighting,
+        seen_as: FirstSeen,
         submission: u32,
     ) -> Result<Option<Duration>> {
-        let first: Option<Timestamp> = files::read_json(&self.sighting(sighting, submission))?;
+        let first: Option<Timestamp> = files::read_json(&self.seen_as(seen_as, submission))?;
         Ok(first.map(|first| SystemTime::from(first).elapsed().unwrap_or_default()))
     }
 
@@ -281,10 +281,7 @@ impl Unit {
     }
 
     pub fn log(&self, stream: Stream, rank: u32) -> PathBuf {
-        match rank {
-            0 => self.dir.join(format!("{}.log", stream.name())),
-            _ => self.dir.join(format!("{}.{rank}.log", stream.name())),
-        }
+        self.dir.join(log_name(stream, rank))
     }
 
     pub fn progress(&self) -> PathBuf {
@@ -325,6 +322,14 @@ impl Unit {
 
     pub fn checkpoints(&self, generation: u32) -> Checkpoints {
         Checkpoints::at(self.dir.join(format!("checkpoints.{generation}")))
+    }
+}
+
+pub fn log_name(stream: Stream, rank: u32) -> String {
+    if rank == 0 {
+        format!("{}.log", stream.name())
+    } else {
+        format!("{}.{rank}.log", stream.name())
     }
 }
 

@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use sendoff_job::threads::contain;
 use sendoff_store::{
     ErrorKind, Folder, Result,
     error::{self, Doing},
@@ -20,7 +21,6 @@ use sendoff_store::{
 use crate::ssh::relay;
 use crate::{
     executor_ref, job_ref,
-    panics::contain,
     ssh::{
         forward::Operation,
         open_jobs,
@@ -56,7 +56,9 @@ pub(crate) fn serve() -> Result<i32> {
         });
         while let Ok((number, body)) = wire::read_frame(&mut from) {
             let work = move || send(number, &answer(&body).unwrap_or_else(|why| reply(Err(why))));
-            let started = thread::Builder::new().stack_size(wire::REQUEST_STACK_BYTES).spawn_scoped(scope, work);
+            let started = thread::Builder::new()
+                .stack_size(wire::REQUEST_STACK_BYTES)
+                .spawn_scoped(scope, work);
             if let Err(error) = started.doing("start a thread on", Path::new("the login node")) {
                 send(number, &reply(Err(error)));
             }

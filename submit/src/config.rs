@@ -159,11 +159,11 @@ impl ConfigFile {
         Ok(file)
     }
 
-    pub fn root(&self) -> Result<Entry<'_>> {
+    pub fn root(&self) -> Result<TomlEntry<'_>> {
         let table = DeTable::parse(&self.text)
             .map_err(|wrong| self.fault(wrong.span().unwrap_or_default().start, wrong.message()))?;
         let value = Spanned::new(0..0, DeValue::Table(table.into_inner()));
-        Ok(Entry { file: self, key: FILE_NAME.into(), offset: 0, value })
+        Ok(TomlEntry { file: self, key: FILE_NAME.into(), offset: 0, value })
     }
 
     fn fault(&self, offset: usize, message: impl Display) -> Error {
@@ -173,14 +173,14 @@ impl ConfigFile {
 }
 
 /// A key of a file, with its value.
-pub(crate) struct Entry<'a> {
+pub(crate) struct TomlEntry<'a> {
     pub key: String,
     file: &'a ConfigFile,
     offset: usize,
     value: Spanned<DeValue<'a>>,
 }
 
-impl<'a> Entry<'a> {
+impl<'a> TomlEntry<'a> {
     /// A table's entries, in the file's order.
     pub fn entries(&self) -> Result<Vec<Self>> {
         let table = self.value.get_ref().as_table().ok_or_else(|| {

@@ -101,7 +101,6 @@ mod job;
 mod job_ref;
 mod local_executor;
 mod macros;
-mod panics;
 #[cfg(feature = "pool")]
 mod pool;
 mod profile;

@@ -12,7 +12,7 @@ use sendoff_store::error;
 
 use crate::{
     Error, Executor, Options, Result,
-    config::{self, Config, Entry, Places},
+    config::{self, Config, Places, TomlEntry},
 };
 
 const DEFAULT_NAME: &str = "default";
@@ -95,7 +95,7 @@ impl Profile {
         }
     }
 
-    fn overlay(&mut self, entries: &[Entry]) -> Result<()> {
+    fn overlay(&mut self, entries: &[TomlEntry]) -> Result<()> {
         for entry in entries {
             match entry.key.as_str() {
                 "executor" => self.executor = Some(executor(entry)?),
@@ -123,7 +123,7 @@ fn variable(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
 }
 
-fn executor(entry: &Entry) -> Result<String> {
+fn executor(entry: &TomlEntry) -> Result<String> {
     let name: String = entry.read()?;
     let valid = BackendKind::ALL.map(BackendKind::name);
     if name == "auto" || valid.contains(&name.as_str()) {
@@ -133,7 +133,7 @@ fn executor(entry: &Entry) -> Result<String> {
 }
 
 /// Reads the options in a table whose only other keys are `others`.
-pub(crate) fn options_among(entries: &[Entry], others: &[&str]) -> Result<Settings> {
+pub(crate) fn options_among(entries: &[TomlEntry], others: &[&str]) -> Result<Settings> {
     // Within one table nothing overrides, so that a conflict there is refused and not hidden.
     let mut layer = Settings::default();
     for entry in entries.iter().filter(|entry| !others.contains(&entry.key.as_str())) {
@@ -144,7 +144,7 @@ pub(crate) fn options_among(entries: &[Entry], others: &[&str]) -> Result<Settin
 
 /// Resolves the path of a job's folder or working directory. In a table with a `login`, a relative
 /// one starts at the home directory on that host.
-fn place(entry: &Entry, path: &Path, table: &[Entry]) -> Result<PathBuf> {
+fn place(entry: &TomlEntry, path: &Path, table: &[TomlEntry]) -> Result<PathBuf> {
     let here = entry.anchor(path)?;
     let has_login = table.iter().any(|entry| entry.key == "login");
     Ok(if has_login { Path::new(".").join(path.strip_prefix("~").unwrap_or(path)) } else { here })
@@ -160,7 +160,7 @@ fn option_spelled(key: &str) -> Option<&'static str> {
 }
 
 /// Reads and checks one option, as settings in which only it is set.
-fn option(entry: &Entry, table: &[Entry], others: &[&str]) -> Result<Settings> {
+fn option(entry: &TomlEntry, table: &[TomlEntry], others: &[&str]) -> Result<Settings> {
     if !Settings::NAMES.contains(&entry.key.as_str()) {
         return Err(match option_spelled(&entry.key) {
             Some(ours) => entry.unknown([ours]),

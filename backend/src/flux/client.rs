@@ -11,10 +11,10 @@ use std::{
 
 use sendoff_store::{Error, ErrorKind, Result, error, process::host};
 
-use super::id::Id;
+use super::id::FluxId;
 use crate::{
     SchedulerId, Settings,
-    command::{self, Output},
+    command::{self, CommandOutput},
 };
 
 pub(super) const DEADLINE: Duration = Duration::from_secs(45);
@@ -47,7 +47,7 @@ impl Instance {
         }
         // Each node of an instance has a socket of its own, which saves the way through ssh.
         let near = Self::enclosing();
-        let is_the_same = Id::parse(&job.id).is_some_and(|id| {
+        let is_the_same = FluxId::parse(&job.id).is_some_and(|id| {
             near.call(["job", "eventlog", &id.to_string()], "show a job").is_ok()
         });
         if is_the_same { near } else { Self(Some(address.to_owned())) }
@@ -92,7 +92,7 @@ impl Instance {
         };
     }
 
-    pub fn run(&self, words: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Output> {
+    pub fn run(&self, words: impl IntoIterator<Item = impl AsRef<str>>) -> Result<CommandOutput> {
         let words = words.into_iter().map(|word| word.as_ref().to_owned());
         command::run(self.flux()?.args(words), DEADLINE)
     }
@@ -102,13 +102,13 @@ impl Instance {
         &self,
         words: impl IntoIterator<Item = impl AsRef<str>>,
         action: &str,
-    ) -> Result<Output> {
+    ) -> Result<CommandOutput> {
         let output = self.run(words)?;
         if output.succeeded() { Ok(output) } else { Err(self.failure(&output, action)) }
     }
 
     /// The error of a failed command, in Flux's own words.
-    pub fn failure(&self, output: &Output, action: &str) -> Error {
+    pub fn failure(&self, output: &CommandOutput, action: &str) -> Error {
         let words = output.words();
         let message = match (&self.0, is_unconnected(&words)) {
             (None, true) => format!(
@@ -194,7 +194,7 @@ mod tests {
             ("[Errno 1] Invalid queue 'nosuch' specified", ErrorKind::Refused, "Invalid queue"),
         ] {
             let status = Some(ExitStatusExt::from_raw(256));
-            let output = Output { status, stdout: String::new(), stderr: stderr.into() };
+            let output = CommandOutput { status, stdout: String::new(), stderr: stderr.into() };
             let error = Instance(None).failure(&output, "take the job");
             assert_eq!((error.kind(), error.to_string().contains(words)), (kind, true), "{error}");
         }

@@ -6,8 +6,8 @@ use sendoff_store::Result;
 use super::{
     client::{IDS_PER_CALL, Instance},
     eventlog::{REQUEUE, REQUEUE_HELD},
-    id::Id,
-    listing::Row,
+    id::FluxId,
+    listing::FluxRow,
     query, request,
 };
 use crate::{Control, Phase, Queued, Settings, scope, validate_values};
@@ -24,11 +24,12 @@ pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
         if instance.has_ended() {
             continue;
         }
-        let own = positions.iter().filter_map(|&at| Some((Id::parse(&jobs[at].id.id)?, &jobs[at])));
+        let own =
+            positions.iter().filter_map(|&at| Some((FluxId::parse(&jobs[at].id.id)?, &jobs[at])));
         let rows =
             query::rows_of(&instance, owner, &own.clone().map(|(id, _)| id).collect::<Vec<_>>())?;
-        let select = |wanted: &dyn Fn(&Row, Phase) -> bool| -> Vec<String> {
-            let is_wanted = |(id, job): &(Id, &Queued)| {
+        let select = |wanted: &dyn Fn(&FluxRow, Phase) -> bool| -> Vec<String> {
+            let is_wanted = |(id, job): &(FluxId, &Queued)| {
                 rows.get(id).is_some_and(|row| {
                     row.is_beside(&job.script) && wanted(row, row.status().phase)
                 })

@@ -9,7 +9,7 @@ pub(super) const REQUEUE: &str = "sendoff-requeue";
 pub(super) const REQUEUE_HELD: &str = "sendoff-requeue-held";
 
 #[derive(Deserialize)]
-struct Event {
+struct LoggedEvent {
     name: String,
     context: Exception,
 }
@@ -38,7 +38,7 @@ pub(super) fn meaning(kind: &str) -> Option<End> {
 
 /// The end that the exceptions in a JSON event log make: the first one's, unless a cancel follows.
 pub(super) fn end(log: &str) -> Option<End> {
-    let events = log.lines().filter_map(|line| serde_json::from_str::<Event>(line).ok());
+    let events = log.lines().filter_map(|line| serde_json::from_str::<LoggedEvent>(line).ok());
     let fatal = events.filter(|event| event.name == "exception" && event.context.severity == 0);
     fatal.filter_map(|event| meaning(&event.context.kind)).reduce(|first, later| {
         match (first, later) {

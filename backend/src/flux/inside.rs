@@ -26,7 +26,7 @@ use signal_hook::consts::{SIGALRM, SIGTERM};
 use super::{
     client::Instance,
     eventlog,
-    id::Id,
+    id::FluxId,
     listing,
     render::{NODE_RANK_VARIABLE, NODE_VARIABLE, PREDECESSOR_VARIABLE, SLOT_VARIABLE},
 };
@@ -60,7 +60,7 @@ pub fn allocation() -> Result<Box<dyn Allocation>> {
         signal_hook::flag::register(signal, was_signalled.clone())
             .doing("handle signals in", Path::new("the supervisor"))?;
     }
-    Ok(Box::new(Job { rank_info, is_to_be_held: AtomicBool::new(false), was_signalled }))
+    Ok(Box::new(FluxAllocation { rank_info, is_to_be_held: AtomicBool::new(false), was_signalled }))
 }
 
 fn flux(words: &[&str]) -> Result<String> {
@@ -107,13 +107,13 @@ fn judge(
     }
 }
 
-struct Job {
+struct FluxAllocation {
     rank_info: RankInfo,
     is_to_be_held: AtomicBool,
     was_signalled: Arc<AtomicBool>,
 }
 
-impl Job {
+impl FluxAllocation {
     fn status_of(&self, was_signalled: bool) -> Result<AllocationStatus> {
         let id = &self.rank_info.id.id;
         let rows = listing::parse(&flux(&["job", "list-ids", id])?)?;
@@ -139,7 +139,7 @@ impl Job {
     }
 }
 
-impl Allocation for Job {
+impl Allocation for FluxAllocation {
     fn rank_info(&self) -> &RankInfo {
         &self.rank_info
     }
@@ -186,7 +186,7 @@ fn rank_info(get: &dyn Fn(&str) -> Option<String>) -> Result<RankInfo> {
     let number =
         |name: &str| get(name).and_then(|text| text.parse::<u32>().ok()).ok_or_else(|| wrong(name));
     let id =
-        get("FLUX_JOB_ID").and_then(|id| Id::parse(&id)).ok_or_else(|| wrong("FLUX_JOB_ID"))?;
+        get("FLUX_JOB_ID").and_then(|id| FluxId::parse(&id)).ok_or_else(|| wrong("FLUX_JOB_ID"))?;
     let socket = get("FLUX_URI").and_then(|uri| Some(uri.strip_prefix("local://")?.to_owned()));
     let world_size = number("FLUX_JOB_SIZE")?;
     Ok(RankInfo {

@@ -5,7 +5,7 @@ use std::{collections::HashMap, path::Path, time::Duration};
 use sendoff_store::{ErrorKind, Result, error};
 use serde::Deserialize;
 
-use super::{eventlog, id::Id};
+use super::{eventlog, id::FluxId};
 use crate::{End, Phase, Status};
 
 const DEPEND: u32 = 2;
@@ -15,11 +15,11 @@ const RUN: u32 = 16;
 const CLEANUP: u32 = 32;
 const INACTIVE: u32 = 64;
 
-pub(super) type Listing = HashMap<Id, Row>;
+pub(super) type FluxListing = HashMap<FluxId, FluxRow>;
 
 #[derive(Clone, Debug, Deserialize)]
-pub(super) struct Row {
-    id: Id,
+pub(super) struct FluxRow {
+    id: FluxId,
     state: u32,
     urgency: Option<u32>,
     cwd: Option<String>,
@@ -37,14 +37,15 @@ pub(super) struct Row {
 }
 
 /// A row that cannot be read is an error, since leaving it out would say that its job is gone.
-pub(super) fn parse(text: &str) -> Result<Listing> {
-    let rows = text.lines().filter(|line| line.starts_with('{')).map(serde_json::from_str::<Row>);
+pub(super) fn parse(text: &str) -> Result<FluxListing> {
+    let rows =
+        text.lines().filter(|line| line.starts_with('{')).map(serde_json::from_str::<FluxRow>);
     rows.map(|row| row.map(|row| (row.id, row))).collect::<Result<_, _>>().map_err(|why| {
         error::new(ErrorKind::Unreachable, format!("cannot read Flux's list of jobs: {why}"))
     })
 }
 
-impl Row {
+impl FluxRow {
     /// Whether it was submitted from the script's folder, whose name is unique.
     pub fn is_beside(&self, script: &Path) -> bool {
         let folder = script.parent().and_then(Path::file_name);
@@ -154,7 +155,7 @@ mod tests {
     #[test]
     fn the_unknown_ends_no_job() {
         let listing = parse("a site's banner\n{\"id\": 7, \"state\": 128}\n").unwrap();
-        assert_eq!(listing[&Id(7)].status().phase, Active);
+        assert_eq!(listing[&FluxId(7)].status().phase, Active);
         assert!(parse("{\"id\": 7, \"sta").is_err());
     }
 
@@ -162,7 +163,7 @@ mod tests {
     fn fuzz_the_listing() {
         let rows: Vec<&str> = include_str!("recorded/list.jsonl").lines().collect();
         sendoff_testing::fuzz(&rows, 0, |text| {
-            for row in parse(text).iter().flat_map(Listing::values) {
+            for row in parse(text).iter().flat_map(FluxListing::values) {
                 assert_eq!(matches!(row.status().phase, Ended(_)), row.state == INACTIVE);
                 row.limit_and_left(1.8e9);
             }

@@ -1,18 +1,14 @@
 //! Flux as a back end.
 
-use std::{
-    path::Path,
-    sync::{Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::{path::Path, sync::Mutex, time::Duration};
 
 use sendoff_options::BackendColumn;
-use sendoff_store::Result;
+use sendoff_store::{Result, lock};
 
 use super::{
     client::Instance,
     control, examine,
-    query::{Cache, PACE},
+    query::{FluxCache, PACE},
     render, request, submit,
 };
 use crate::{
@@ -26,7 +22,7 @@ const SYSTEM_RUNDIR: &str = "/run/flux";
 /// Drives any number of Flux instances. A process should share one, so that its pace holds.
 #[derive(Default)]
 pub struct Flux {
-    cache: Mutex<Cache>,
+    cache: Mutex<FluxCache>,
 }
 
 impl Flux {
@@ -38,10 +34,6 @@ impl Flux {
     pub fn encloses_us() -> bool {
         Instance::enclosing().0.is_some()
             || Path::new(SYSTEM_RUNDIR).is_dir() && command::find("flux").is_some()
-    }
-
-    fn cache(&self) -> MutexGuard<'_, Cache> {
-        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -83,7 +75,7 @@ impl Backend for Flux {
     }
 
     fn query(&self, jobs: &[Queued], fresh: bool) -> Result<Vec<Report>> {
-        self.cache().query(jobs, fresh)
+        lock(&self.cache).query(jobs, fresh)
     }
 
     fn pace(&self) -> Duration {
@@ -92,7 +84,7 @@ impl Backend for Flux {
 
     fn control(&self, jobs: &[Queued], control: &Control) -> Result<()> {
         let outcome = control::apply(jobs, control);
-        self.cache().drop_listings();
+        lock(&self.cache).drop_listings();
         outcome
     }
 

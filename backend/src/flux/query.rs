@@ -10,8 +10,8 @@ use sendoff_store::Result;
 use super::{
     client::{IDS_PER_CALL, Instance},
     eventlog,
-    id::Id,
-    listing::{self, Listing},
+    id::FluxId,
+    listing::{self, FluxListing},
 };
 use crate::{
     End, Phase, Queued, Report, Status,
@@ -24,25 +24,26 @@ pub(super) const PACE: Duration = Duration::from_secs(1);
 /// the number asked about. An instance may remember a hundred thousand.
 const SLACK: usize = 2_000;
 
-pub(super) fn list(instance: &Instance, owner: u32, wanted: usize) -> Result<Listing> {
+pub(super) fn list(instance: &Instance, owner: u32, wanted: usize) -> Result<FluxListing> {
     let (user, count) = (format!("--user={owner}"), format!("--count={}", wanted + SLACK));
     let words = ["job", "list", "--states=active,inactive", &user, &count];
     listing::parse(&instance.call(words, "list its jobs")?.stdout)
 }
 
 /// The rows of those of `ids` that the instance knows, even if they are too new or too old to be listed.
-pub(super) fn look_up(instance: &Instance, ids: &[Id]) -> Result<Listing> {
-    let mut rows = Listing::new();
+pub(super) fn look_up(instance: &Instance, ids: &[FluxId]) -> Result<FluxListing> {
+    let mut rows = FluxListing::new();
     for ids in ids.chunks(IDS_PER_CALL) {
-        let call = |verb: &[&str], ids: &[Id]| {
+        let call = |verb: &[&str], ids: &[FluxId]| {
             let verb = verb.iter().map(|word| word.to_string());
-            instance.run(verb.chain(ids.iter().map(Id::to_string)))
+            instance.run(verb.chain(ids.iter().map(FluxId::to_string)))
         };
         let mut output = call(&["job", "list-ids"], ids)?;
         // It stops at the first id that it does not know, and does not say which that is.
         if !output.succeeded() {
             let sifted = call(&["jobs", "--no-header", "--format={id.dec}"], ids)?;
-            let known: Vec<Id> = sifted.stdout.split_whitespace().filter_map(Id::parse).collect();
+            let known: Vec<FluxId> =
+                sifted.stdout.split_whitespace().filter_map(FluxId::parse).collect();
             let is_denial = |line: &&str| line.starts_with("JobID") && line.ends_with("unknown");
             if known.len() + sifted.stderr.lines().filter(is_denial).count() < ids.len() {
                 return Err(instance.failure(&sifted, "show the jobs"));
@@ -61,25 +62,25 @@ pub(super) fn look_up(instance: &Instance, ids: &[Id]) -> Result<Listing> {
 }
 
 /// The rows of `ids` as of now, among others.
-pub(super) fn rows_of(instance: &Instance, owner: u32, ids: &[Id]) -> Result<Listing> {
+pub(super) fn rows_of(instance: &Instance, owner: u32, ids: &[FluxId]) -> Result<FluxListing> {
     let mut rows = list(instance, owner, ids.len())?;
-    let missing: Vec<Id> = ids.iter().copied().filter(|id| !rows.contains_key(id)).collect();
+    let missing: Vec<FluxId> = ids.iter().copied().filter(|id| !rows.contains_key(id)).collect();
     rows.extend(look_up(instance, &missing)?);
     Ok(rows)
 }
 
 #[derive(Default)]
-pub(super) struct Cache(HashMap<(u32, Option<String>), Known>);
+pub(super) struct FluxCache(HashMap<(u32, Option<String>), CachedInstance>);
 
 #[derive(Default)]
-struct Known {
+struct CachedInstance {
     /// The last answer, or failure, and when the next call is due.
-    listing: Option<(Result<Listing>, Instant)>,
+    listing: Option<(Result<FluxListing>, Instant)>,
     /// How interrupted jobs ended, by their event logs.
-    ends: HashMap<Id, End>,
+    ends: HashMap<FluxId, End>,
 }
 
-impl Cache {
+impl FluxCache {
     pub fn drop_listings(&mut self) {
         self.0.values_mut().for_each(|known| known.listing = None);
     }
@@ -91,16 +92,17 @@ impl Cache {
     }
 }
 
-impl Known {
+impl CachedInstance {
     /// `jobs` share an owner and an instance, and are not none.
     fn query(&mut self, jobs: &[&Queued], fresh: bool) -> Result<Vec<Report>> {
         let cached = self.listing.take().filter(|(_, due)| !fresh && Instant::now() < *due);
         let just_asked = cached.is_none();
         let (listing, _) = self.listing.insert(cached.unwrap_or_else(|| {
             let instance = Instance::of(&jobs[0].id);
-            let ids: Vec<Id> = jobs.iter().filter_map(|job| Id::parse(&job.id.id)).collect();
+            let ids: Vec<FluxId> =
+                jobs.iter().filter_map(|job| FluxId::parse(&job.id.id)).collect();
             let rows = rows_of(&instance, jobs[0].owner, &ids).or_else(|error| {
-                if instance.has_ended() { Ok(Listing::new()) } else { Err(error) }
+                if instance.has_ended() { Ok(FluxListing::new()) } else { Err(error) }
             });
             (rows, Instant::now() + PACE)
         }));
@@ -109,7 +111,7 @@ impl Known {
             self.ends.clear();
         }
         let report = |job: &&Queued| {
-            let row = Id::parse(&job.id.id).and_then(|id| Some((id, listing.get(&id)?)));
+            let row = FluxId::parse(&job.id.id).and_then(|id| Some((id, listing.get(&id)?)));
             let Some((id, row)) = row.filter(|(_, row)| row.is_beside(&job.script)) else {
                 return Ok(if just_asked { Report::Gone } else { Report::Unseen });
             };

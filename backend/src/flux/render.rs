@@ -4,7 +4,7 @@ use std::{ffi::OsString, os::unix::ffi::OsStrExt, path::Path};
 
 use sendoff_store::{Result, error};
 
-use super::{id::Id, request};
+use super::{id::FluxId, request};
 use crate::{Launch, script};
 
 pub(super) const SLOT_VARIABLE: &str = "SENDOFF_FLUX_SLOT";
@@ -25,13 +25,16 @@ pub(super) fn script(launch: &Launch) -> Result<String> {
         format!("#!/bin/bash\n# Each rank runs this. It is queued by flux {}\n", verb(launch));
     text.extend(options(launch)?.iter().map(|option| format!("#   {option}\n")));
     let (logs, cwd) = (quoted(&launch.log_dir)?, quoted(&launch.cwd)?);
+    let log = sendoff_store::job_dir::scheduler_log("".as_ref(), "f${sendoff_id#ƒ}")
+        .display()
+        .to_string();
     // The script enters the directory itself, since Flux falls back on the temporary one.
     text += &format!(
         r#"
 export {SLOT_VARIABLE}=$1
 shift
 sendoff_id=${{FLUX_JOB_ID#f}}
-exec >>{logs}/"f${{sendoff_id#ƒ}}.log" 2>&1 || exit
+exec >>{logs}/"{log}" 2>&1 || exit
 cd -- {cwd} || exit
 "#
     );
@@ -151,7 +154,7 @@ pub(super) fn environment(launch: &Launch) -> Vec<(OsString, OsString)> {
     }
     loader += &format!(". {}", script::quote(&launch.script.to_string_lossy()));
     env.push((LOADER_VARIABLE.into(), loader.into()));
-    let predecessor = launch.follows.as_ref().and_then(|job| Id::parse(&job.id));
+    let predecessor = launch.follows.as_ref().and_then(|job| FluxId::parse(&job.id));
     env.extend(predecessor.map(|id| (PREDECESSOR_VARIABLE.into(), id.to_string().into())));
     env
 }

@@ -13,12 +13,12 @@ use serde_json::Value;
 
 use super::{
     client::{self, DEADLINE, Instance, PROGRAM_VARIABLE, URI_VARIABLE},
-    id::Id,
+    id::FluxId,
     query, render, request,
 };
 use crate::{
     Launch, Receipt, SchedulerId, Submitted,
-    command::{self, Output},
+    command::{self, CommandOutput},
     script,
 };
 
@@ -32,9 +32,9 @@ const MAX_DEPENDENCIES: u64 = 4_000;
 const FOREIGN_PARENT_MS: i64 = 30_000;
 
 /// An instance, and its address.
-struct Target(Instance, String);
+struct SubmitTarget(Instance, String);
 
-impl Target {
+impl SubmitTarget {
     /// The instance of the job that `launch` follows; else the one that its environment names,
     /// while that lasts; else this process's.
     fn of(launch: &Launch) -> Result<Self> {
@@ -59,8 +59,8 @@ impl Target {
         Ok(flux)
     }
 
-    fn receipt(&self, ids: impl IntoIterator<Item = Id>) -> Receipt {
-        let name = |id: Id| SchedulerId { id: id.to_string(), cluster: Some(self.1.clone()) };
+    fn receipt(&self, ids: impl IntoIterator<Item = FluxId>) -> Receipt {
+        let name = |id: FluxId| SchedulerId { id: id.to_string(), cluster: Some(self.1.clone()) };
         Receipt::Jobs(ids.into_iter().map(name).collect())
     }
 
@@ -72,8 +72,8 @@ impl Target {
         {
             return Ok(vec![format!("--dependency=afterany:{own}")]);
         }
-        let mut parents: Vec<(Id, &SchedulerId)> =
-            launch.after.iter().filter_map(|job| Some((Id::parse(&job.id)?, job))).collect();
+        let mut parents: Vec<(FluxId, &SchedulerId)> =
+            launch.after.iter().filter_map(|job| Some((FluxId::parse(&job.id)?, job))).collect();
         parents.sort_by_key(|(id, _)| std::cmp::Reverse(*id));
         parents.dedup_by_key(|(id, _)| *id);
         parents.truncate((MAX_DEPENDENCIES / launch.slots.unwrap_or(1).max(1)).max(1) as usize);
@@ -90,7 +90,7 @@ impl Target {
 }
 
 pub(super) fn submit(launch: &Launch) -> Result<Submitted> {
-    let target = Target::of(launch)?;
+    let target = SubmitTarget::of(launch)?;
     let mut more = target.dependencies(launch)?;
     // Ids come in any order, so each goes to a file that is named after its slot.
     let replies = launch.slots.map(|_| tempfile::tempdir()).transpose();
@@ -125,19 +125,19 @@ pub(super) fn submit(launch: &Launch) -> Result<Submitted> {
 }
 
 /// The ids of the slots up to the first that has none, and what that one has instead.
-fn read_replies(replies: &[String]) -> (Vec<Id>, &str) {
-    let id = |reply: &String| Id::parse(reply.lines().next_back()?.trim());
-    let ids: Vec<Id> = replies.iter().map_while(id).collect();
+fn read_replies(replies: &[String]) -> (Vec<FluxId>, &str) {
+    let id = |reply: &String| FluxId::parse(reply.lines().next_back()?.trim());
+    let ids: Vec<FluxId> = replies.iter().map_while(id).collect();
     let complaint = replies.get(ids.len()).map_or("", |reply| reply.trim_start_matches("cc=0: "));
     (ids, complaint)
 }
 
 /// Takes the jobspec through the steps by which the instance itself completes and validates one.
 pub(super) fn check(launch: &Launch) -> Result<String> {
-    let target = Target::of(launch)?;
+    let target = SubmitTarget::of(launch)?;
     let mut plain = Launch { slots: None, ..launch.clone() };
     plain.settings.max_running = None;
-    let answer = |output: Output| match output.succeeded() {
+    let answer = |output: CommandOutput| match output.succeeded() {
         true => Ok(output.stdout),
         false => Err(target.0.failure(&output, "take the job")),
     };
@@ -174,13 +174,13 @@ fn verdict(answer: &str) -> Result<Value> {
 }
 
 pub(super) fn find(launch: &Launch) -> Result<Option<Receipt>> {
-    let (target, slots) = (Target::of(launch)?, launch.slots.unwrap_or(1));
+    let (target, slots) = (SubmitTarget::of(launch)?, launch.slots.unwrap_or(1));
     let rows = query::list(
         &target.0,
         geteuid().as_raw(),
         launch.settings.jobs_allowed().min(1 << 20) as usize,
     )?;
-    let mut ids: Vec<Id> =
+    let mut ids: Vec<FluxId> =
         rows.iter().filter(|(_, row)| row.is_beside(&launch.script)).map(|(id, _)| *id).collect();
     ids.sort();
     // A batch is queued part by part, so the jobs of the one in doubt are its newest.
@@ -190,7 +190,7 @@ pub(super) fn find(launch: &Launch) -> Result<Option<Receipt>> {
         let Some(slot) = slot_in(&jobspec.stdout, &render::script_name(launch)) else { break };
         found.insert(slot, id);
     }
-    let ids: Vec<Id> = (0..slots).map_while(|slot| found.get(&slot).copied()).collect();
+    let ids: Vec<FluxId> = (0..slots).map_while(|slot| found.get(&slot).copied()).collect();
     Ok((!ids.is_empty()).then(|| target.receipt(ids)))
 }
 
@@ -212,7 +212,7 @@ mod tests {
         let refused = "cc=0: [Errno 1] Invalid queue 'nosuch' specified\n";
         let replies =
             ["ƒ2MGZ5ts\n", "a site's banner\nfAhjEPzP\n", refused, "f3\n"].map(String::from);
-        assert_eq!(read_replies(&replies).0, [Id(51_371_835_392), Id(369_350_410_240)]);
+        assert_eq!(read_replies(&replies).0, [FluxId(51_371_835_392), FluxId(369_350_410_240)]);
         assert_eq!(read_replies(&replies[2..]), (vec![], &refused[6..]));
     }
 
@@ -243,7 +243,7 @@ mod tests {
             assert!(verdict(text).is_err() || text.contains("errnum"));
             assert!(slot_in(text, "job.0-9.sh").is_none() || text.contains("tasks"));
             for id in read_replies(&[text.to_owned()]).0 {
-                assert_eq!(Id::parse(&id.to_string()), Some(id));
+                assert_eq!(FluxId::parse(&id.to_string()), Some(id));
             }
         });
     }

@@ -5,7 +5,7 @@ use std::{collections::HashMap, ops::Range};
 use sendoff_store::{Error, ErrorKind, Result, Selection, error, process::Process};
 
 use super::{
-    queue::{Entry, JobEnd, Name, Queue, Stop},
+    queue::{JobEnd, LocalId, Queue, QueueEntry, Stop},
     request,
 };
 use crate::Control;
@@ -14,7 +14,7 @@ use crate::Control;
 /// After an error the queue must be thrown away.
 pub fn apply(
     queue: &mut Queue,
-    jobs: &[(Name, u64)],
+    jobs: &[(LocalId, u64)],
     control: &Control,
     now: i64,
 ) -> Result<Vec<Process>> {
@@ -58,7 +58,7 @@ fn refused(message: String) -> Error {
     error::new(ErrorKind::Refused, message)
 }
 
-fn change(entry: &mut Entry, control: &Control, now: i64) -> Result<()> {
+fn change(entry: &mut QueueEntry, control: &Control, now: i64) -> Result<()> {
     let name = entry.name();
     match (control, &mut entry.run) {
         (Control::Hold, _) | (Control::Requeue { hold: true }, None) => entry.held = true,
@@ -81,12 +81,12 @@ fn change(entry: &mut Entry, control: &Control, now: i64) -> Result<()> {
 }
 
 /// Cuts an entry at the edges of the sorted `spans`, and says of each part whether it is in one.
-fn split(entry: Entry, spans: &[Range<u64>]) -> Vec<(Entry, bool)> {
+fn split(entry: QueueEntry, spans: &[Range<u64>]) -> Vec<(QueueEntry, bool)> {
     let (mut from, end) = (entry.first, entry.last + 1);
     let mut parts = Vec::new();
     let mut cut = |until: u64, is_chosen| {
         if from < until {
-            parts.push((Entry { first: from, last: until - 1, ..entry.clone() }, is_chosen));
+            parts.push((QueueEntry { first: from, last: until - 1, ..entry.clone() }, is_chosen));
             from = until;
         }
     };
@@ -99,11 +99,11 @@ fn split(entry: Entry, spans: &[Range<u64>]) -> Vec<(Entry, bool)> {
     parts
 }
 
-fn push_merged(entries: &mut Vec<Entry>, entry: Entry) {
-    let continues = |before: &Entry| {
+fn push_merged(entries: &mut Vec<QueueEntry>, entry: QueueEntry) {
+    let continues = |before: &QueueEntry| {
         (before.id, before.last + 1) == (entry.id, entry.first)
             && entry.run.is_none()
-            && *before == Entry { first: before.first, last: before.last, ..entry.clone() }
+            && *before == QueueEntry { first: before.first, last: before.last, ..entry.clone() }
     };
     match entries.last_mut() {
         Some(before) if continues(before) => before.last = entry.last,

@@ -19,7 +19,7 @@ use sendoff_store::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::queue::{Ended, Entry, Name, Queue};
+use super::queue::{Ended, LocalId, Queue, QueueEntry};
 use crate::Program;
 
 pub const FORMAT: u32 = 1;
@@ -29,9 +29,9 @@ const HISTORY_BYTES: u64 = 256 * 1024;
 
 /// What it takes to start a submission. It is read only then, which keeps the queue small.
 #[derive(Serialize, Deserialize)]
-pub struct Spec {
+pub struct StartSpec {
     /// As it was submitted.
-    pub entry: Entry,
+    pub entry: QueueEntry,
     pub script: PathBuf,
     pub log_dir: PathBuf,
     pub program: Program,
@@ -41,8 +41,8 @@ pub struct Spec {
     pub umask: Option<u32>,
 }
 
-impl Spec {
-    pub fn log(&self, name: Name) -> Result<File> {
+impl StartSpec {
+    pub fn log(&self, name: LocalId) -> Result<File> {
         files::append(&scheduler_log(&self.log_dir, &name.to_string()))
     }
 }
@@ -146,7 +146,8 @@ impl Disk {
         if before != Some(&text) {
             PendingFile::holding(&path, READABLE, &text)?.replace()?;
         }
-        for ended in queue.ended.iter().filter(|ended| queue.find(Name(ended.id, None)).is_empty())
+        for ended in
+            queue.ended.iter().filter(|ended| queue.find(LocalId(ended.id, None)).is_empty())
         {
             self.remove_spec(ended.id);
         }
@@ -179,11 +180,11 @@ impl Disk {
         Ok(lines.filter_map(|line| serde_json::from_slice(line).ok()).collect())
     }
 
-    pub fn spec(&self, id: u64) -> Result<Spec> {
+    pub fn spec(&self, id: u64) -> Result<StartSpec> {
         files::expect_json(&self.0.job_spec(id))
     }
 
-    pub fn write_spec(&self, spec: &Spec) -> Result<()> {
+    pub fn write_spec(&self, spec: &StartSpec) -> Result<()> {
         PendingFile::json(&self.0.job_spec(spec.entry.id), spec)?.replace()
     }
 

@@ -15,7 +15,7 @@ use sendoff_store::{
 
 use super::{
     disk::{Disk, FORMAT},
-    queue::{Entry, JobEnd, Name, Queue, Run},
+    queue::{JobEnd, LocalId, Queue, QueueEntry, Run},
     request::millis,
     spawn,
     variables::TOKEN,
@@ -121,7 +121,7 @@ fn start_what_fits(disk: &Disk, queue: &mut Queue, now: i64) {
     }
 }
 
-fn start_monitor(disk: &Disk, entry: &Entry) -> Result<Process> {
+fn start_monitor(disk: &Disk, entry: &QueueEntry) -> Result<Process> {
     let spec = disk.spec(entry.id)?;
     let (name, restarts) = (entry.name().to_string(), entry.restarts.to_string());
     let role = [LOCAL_ROLE, MONITOR_ROLE, &disk.path().to_string_lossy(), &name, &restarts];
@@ -192,19 +192,26 @@ fn rebuild(disk: &Disk, damaged: Option<&[u8]>) -> Result<Queue> {
         queue.entries.dedup_by_key(|entry| (entry.id, entry.first));
     }
     ids.into_iter()
-        .filter(|id| queue.find(Name(*id, None)).is_empty())
+        .filter(|id| queue.find(LocalId(*id, None)).is_empty())
         .for_each(|id| disk.remove_spec(id));
     Ok(queue)
 }
 
-fn monitored_by(disk: &Disk, process: &Stat) -> Option<Entry> {
+fn monitored_by(disk: &Disk, process: &Stat) -> Option<QueueEntry> {
     let role = tree::role_of(process);
     let [first, second, dir, name, restarts] = role.as_slice() else { return None };
     if first != LOCAL_ROLE || second != MONITOR_ROLE || !disk.is_at(Path::new(dir)) {
         return None;
     }
-    let Name(id, slot) = Name::parse(name)?;
+    let LocalId(id, slot) = LocalId::parse(name)?;
     let (slot, restarts) = (slot.unwrap_or(0), restarts.parse().ok()?);
     let run = Some(Run::new(Process::of(process.pid), monotonic_ms()));
-    Some(Entry { first: slot, last: slot, restarts, held: false, run, ..disk.spec(id).ok()?.entry })
+    Some(QueueEntry {
+        first: slot,
+        last: slot,
+        restarts,
+        held: false,
+        run,
+        ..disk.spec(id).ok()?.entry
+    })
 }

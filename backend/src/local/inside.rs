@@ -11,7 +11,7 @@ use sendoff_store::{
 use super::{
     disk::Disk,
     dispatch::{self, PATIENCE, transact},
-    queue::{Entry, Name, Queue, Stop},
+    queue::{LocalId, Queue, QueueEntry, Stop},
     variables::{self, JOB, QUEUE, RANK, RANKS, RESTARTS, TOKEN},
 };
 use crate::{Allocation, AllocationState, AllocationStatus, RankInfo, Requeue};
@@ -37,7 +37,7 @@ impl RunningJob {
     fn change<T>(
         &self,
         patience: Duration,
-        change: impl FnOnce(&mut Entry) -> T,
+        change: impl FnOnce(&mut QueueEntry) -> T,
     ) -> Result<Option<T>> {
         transact(&self.disk, patience, |queue| {
             Ok(queue.running_as(&self.token).map(|at| change(&mut queue.entries[at])))
@@ -53,7 +53,7 @@ struct LocalAllocation {
 /// The local job that this process is a rank of.
 pub fn allocation() -> Result<Box<dyn Allocation>> {
     let job: String = variables::get(JOB)?;
-    let name = Name::parse(&job)
+    let name = LocalId::parse(&job)
         .ok_or_else(|| error::invalid(format!("{JOB} is {job:?}; leave it as it was set")))?;
     let (rank, ranks) = (variables::get(RANK)?, variables::get(RANKS)?);
     let rank_info = RankInfo {
@@ -101,7 +101,7 @@ impl Allocation for LocalAllocation {
     }
 }
 
-pub(super) fn status_of(entry: Option<&Entry>, now_ms: u64) -> AllocationStatus {
+pub(super) fn status_of(entry: Option<&QueueEntry>, now_ms: u64) -> AllocationStatus {
     let Some((entry, run)) = entry.and_then(|entry| Some((entry, entry.run.as_ref()?))) else {
         return AllocationStatus {
             state: AllocationState::Ending(Cause::NodeFailure),
@@ -121,7 +121,7 @@ pub(super) fn status_of(entry: Option<&Entry>, now_ms: u64) -> AllocationStatus 
 }
 
 /// A cancelled job stays cancelled, yet hears `true`, so that it does not submit itself again.
-pub(super) fn requeue(entry: &mut Entry, hold: bool) -> bool {
+pub(super) fn requeue(entry: &mut QueueEntry, hold: bool) -> bool {
     let Some(run) = &mut entry.run else { return false };
     if entry.no_requeue {
         return run.stop == Some(Stop::Cancel);
@@ -138,7 +138,7 @@ pub struct LentCpus(RunningJob);
 /// Inside a local job, lets the queue use the job's CPUs, so that a job it waits for can start.
 pub fn lend_slot() -> Option<LentCpus> {
     let job = RunningJob::here().ok()?;
-    let lend = |entry: &mut Entry| {
+    let lend = |entry: &mut QueueEntry| {
         entry.run.iter_mut().for_each(|run| run.lenders.push(Process::current()))
     };
     // A cluster job that a local job submitted may have inherited the variables.

@@ -17,9 +17,9 @@ use sendoff_store::{
 };
 
 use super::{
-    disk::{Disk, Spec},
+    disk::{Disk, StartSpec},
     dispatch::{self, WAKE, transact},
-    queue::{Entry, JobEnd, Name, Queue, Stop},
+    queue::{JobEnd, LocalId, Queue, QueueEntry, Stop},
     spawn, variables,
 };
 use crate::{Wakeup, script, tree};
@@ -56,7 +56,7 @@ pub fn alarm(disk: &Disk) -> Result<()> {
     }
 }
 
-pub fn main(disk: &Disk, name: Name) -> Result<()> {
+pub fn main(disk: &Disk, name: LocalId) -> Result<()> {
     // The handler comes before the first look at the queue, so no control falls between them.
     let wakeup = Wakeup::install()?;
     let is_woken = wakeup.on(WAKE as i32)?;
@@ -81,7 +81,7 @@ pub fn main(disk: &Disk, name: Name) -> Result<()> {
 /// The entry of the queue that this process monitors.
 struct MonitoredJob<'a> {
     disk: &'a Disk,
-    name: Name,
+    name: LocalId,
     me: Process,
 }
 
@@ -93,7 +93,7 @@ impl MonitoredJob<'_> {
     }
 
     /// Records `stop`, and gives the entry with the signals that came since the last call.
-    fn take_controls(&self, stop: Option<Stop>) -> Result<Option<Entry>> {
+    fn take_controls(&self, stop: Option<Stop>) -> Result<Option<QueueEntry>> {
         transact(self.disk, Duration::MAX, |queue| {
             let Some(at) = self.position(queue) else { return Ok(None) };
             let entry = &mut queue.entries[at];
@@ -105,7 +105,7 @@ impl MonitoredJob<'_> {
     }
 }
 
-fn start(disk: &Disk, spec: &Spec, entry: &Entry) -> Result<Child> {
+fn start(disk: &Disk, spec: &StartSpec, entry: &QueueEntry) -> Result<Child> {
     if let Some(mask) = spec.umask {
         stat::umask(stat::Mode::from_bits_truncate(mask));
     }
@@ -129,7 +129,7 @@ fn start(disk: &Disk, spec: &Spec, entry: &Entry) -> Result<Child> {
 fn run(
     job: &MonitoredJob,
     (wakeup, is_woken): (&Wakeup, &AtomicBool),
-    entry: Entry,
+    entry: QueueEntry,
 ) -> Result<JobEnd> {
     let spec = job.disk.spec(entry.id)?;
     let script = start(job.disk, &spec, &entry).inspect_err(|error| {

@@ -10,9 +10,9 @@ use sendoff_store::{
 
 use super::{
     control,
-    disk::{Disk, Spec},
+    disk::{Disk, StartSpec},
     dispatch::{self, PATIENCE, now, transact},
-    queue::{Name, Queue, tag},
+    queue::{LocalId, Queue, tag},
     report::{self, History},
     request,
     roles::RANKS_ROLE,
@@ -24,7 +24,7 @@ use crate::{
 };
 
 fn receipt(id: u64, array: bool) -> Receipt {
-    let id = Name(id, None).scheduler_id();
+    let id = LocalId(id, None).scheduler_id();
     if array { Receipt::Array(id) } else { Receipt::Jobs(vec![id]) }
 }
 
@@ -35,12 +35,12 @@ fn other_host(job: &Queued) -> Option<&str> {
 /// This host's queue in a job folder.
 pub struct Local {
     disk: Disk,
-    seen: Mutex<Seen>,
+    seen: Mutex<CachedQueue>,
 }
 
 /// What was last read, kept so that an unchanged queue is not parsed again.
 #[derive(Default)]
-struct Seen {
+struct CachedQueue {
     text: Option<Vec<u8>>,
     queue: Queue,
     history: Option<History>,
@@ -53,20 +53,20 @@ impl Local {
     }
 
     /// Reads the queue, and says whether it is whole.
-    fn read(&self, seen: &mut Seen) -> Result<bool> {
+    fn read(&self, seen: &mut CachedQueue) -> Result<bool> {
         let Some(text) = self.disk.read()? else {
-            *seen = Seen::default();
+            *seen = CachedQueue::default();
             return Ok(self.disk.0.job_ids()?.is_empty());
         };
         if seen.text.as_ref() != Some(&text) {
             let Some(queue) = self.disk.parse(&text)? else { return Ok(false) };
-            *seen = Seen { text: Some(text), queue, history: None };
+            *seen = CachedQueue { text: Some(text), queue, history: None };
         }
         Ok(true)
     }
 
     /// Brings `seen` up to date. It locks and writes only if there is something to do.
-    fn refresh(&self, seen: &mut Seen) -> Result<()> {
+    fn refresh(&self, seen: &mut CachedQueue) -> Result<()> {
         let mut is_whole = self.read(seen)?;
         if !(is_whole && dispatch::is_settled(&seen.queue, now())) && self.disk.is_ours() {
             transact(&self.disk, PATIENCE, |_| Ok(()))?;
@@ -131,7 +131,7 @@ impl Backend for Local {
         // Whoever starts the job has another working directory.
         let absolute =
             |path: &Path| std::path::absolute(path).map_err(|cause| error::io("find", path, cause));
-        let mut spec = Spec {
+        let mut spec = StartSpec {
             entry: request::entry(launch, now())?,
             script: absolute(&launch.script)?,
             log_dir: absolute(&launch.log_dir)?,
@@ -170,13 +170,13 @@ impl Backend for Local {
     fn query(&self, jobs: &[Queued], _fresh: bool) -> Result<Vec<Report>> {
         let mut seen = lock(&self.seen);
         self.refresh(&mut seen)?;
-        let Seen { queue, history, .. } = &mut *seen;
+        let CachedQueue { queue, history, .. } = &mut *seen;
         let (running, now) = (queue.running(), now());
         let report = |job: &Queued| {
             if other_host(job).is_some() {
                 return Ok(Report::Unseen);
             }
-            let Some(name) = Name::parse(&job.id.id) else { return Ok(Report::Gone) };
+            let Some(name) = LocalId::parse(&job.id.id) else { return Ok(Report::Gone) };
             let tag = tag(&job.script);
             if let Some(status) = report::queued(queue, &running, name, tag, now) {
                 return Ok(Report::Known(status));
@@ -193,7 +193,7 @@ impl Backend for Local {
     }
 
     fn element_id(&self, array: &SchedulerId, slot: u64) -> Option<SchedulerId> {
-        let id = Name(Name::parse(&array.id)?.0, Some(slot)).to_string();
+        let id = LocalId(LocalId::parse(&array.id)?.0, Some(slot)).to_string();
         Some(SchedulerId { id, ..array.clone() })
     }
 
@@ -220,7 +220,7 @@ impl Backend for Local {
         }
         let jobs: Vec<_> = jobs
             .iter()
-            .filter_map(|job| Some((Name::parse(&job.id.id)?, tag(&job.script))))
+            .filter_map(|job| Some((LocalId::parse(&job.id.id)?, tag(&job.script))))
             .collect();
         let apply = |queue: &mut Queue| {
             control::apply(queue, &jobs, control, now())

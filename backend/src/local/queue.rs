@@ -9,9 +9,9 @@ use crate::SchedulerId;
 
 /// A job (`7`), a whole array (`7`) or an element (`7_3`).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Name(pub u64, pub Option<u64>);
+pub struct LocalId(pub u64, pub Option<u64>);
 
-impl Name {
+impl LocalId {
     pub fn parse(text: &str) -> Option<Self> {
         Some(match text.split_once('_') {
             Some((id, slot)) => Self(id.parse().ok()?, Some(slot.parse().ok()?)),
@@ -28,7 +28,7 @@ impl Name {
     }
 }
 
-impl fmt::Display for Name {
+impl fmt::Display for LocalId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.1 {
             Some(slot) => write!(f, "{}_{slot}", self.0),
@@ -51,7 +51,7 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 /// splits one slot off. Every operation reads all entries, so they are kept small.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Entry {
+pub struct QueueEntry {
     pub id: u64,
     pub tag: u64,
     #[serde(skip_serializing_if = "is_default")]
@@ -72,7 +72,7 @@ pub struct Entry {
     #[serde(skip_serializing_if = "is_default")]
     pub begin: Option<i64>,
     #[serde(skip_serializing_if = "is_default")]
-    pub after: Vec<Name>,
+    pub after: Vec<LocalId>,
     #[serde(skip_serializing_if = "is_default")]
     pub max_running: Option<u32>,
     #[serde(skip_serializing_if = "is_default")]
@@ -142,10 +142,10 @@ pub struct Ended {
     pub end: JobEnd,
 }
 
-impl Entry {
+impl QueueEntry {
     /// The name of its first slot.
-    pub fn name(&self) -> Name {
-        Name(self.id, self.array.then_some(self.first))
+    pub fn name(&self) -> LocalId {
+        LocalId(self.id, self.array.then_some(self.first))
     }
 
     /// Tells the processes of this start of this slot from all others.
@@ -179,7 +179,7 @@ pub struct Queue {
     /// The process that waits for the next `begin`, and the time that it was told.
     pub alarm: Option<(Process, i64)>,
     /// In order of id and slot, which is the order in which they start.
-    pub entries: Vec<Entry>,
+    pub entries: Vec<QueueEntry>,
     /// What has ended since the queue was read.
     #[serde(skip)]
     pub ended: Vec<Ended>,
@@ -187,7 +187,7 @@ pub struct Queue {
 
 impl Queue {
     pub fn is_sound(&self) -> bool {
-        let is_whole = |entry: &Entry| {
+        let is_whole = |entry: &QueueEntry| {
             let is_running_many = entry.run.is_some() && entry.first != entry.last;
             entry.first <= entry.last
                 && entry.last < u64::MAX
@@ -203,7 +203,7 @@ impl Queue {
     }
 
     /// The positions of the entries that hold any slot of `name`.
-    pub fn find(&self, name: Name) -> Range<usize> {
+    pub fn find(&self, name: LocalId) -> Range<usize> {
         let slots = name.slots();
         let start =
             self.entries.partition_point(|entry| (entry.id, entry.last) < (name.0, slots.start));
@@ -218,13 +218,18 @@ impl Queue {
         self.entries.iter().position(|entry| entry.run.is_some() && entry.token() == token)
     }
 
-    pub fn running(&self) -> Vec<&Entry> {
+    pub fn running(&self) -> Vec<&QueueEntry> {
         self.entries.iter().filter(|entry| entry.run.is_some()).collect()
     }
 
-    pub fn obstacle(&self, entry: &Entry, running: &[&Entry], now: i64) -> Option<Obstacle> {
+    pub fn obstacle(
+        &self,
+        entry: &QueueEntry,
+        running: &[&QueueEntry],
+        now: i64,
+    ) -> Option<Obstacle> {
         // A parent is older than its child; any other id is from a queue that was since deleted.
-        let is_queued = |parent: &Name| parent.0 < entry.id && !self.find(*parent).is_empty();
+        let is_queued = |parent: &LocalId| parent.0 < entry.id && !self.find(*parent).is_empty();
         let siblings = || running.iter().filter(|other| other.id == entry.id).count();
         if entry.held {
             Some(Obstacle::Held)
@@ -242,17 +247,18 @@ impl Queue {
     /// The entry whose first slot should start now. Small jobs do not pass a large one, or it could starve.
     pub fn next(&self, now: i64) -> Option<usize> {
         let running = self.running();
-        let is_ready =
-            |entry: &Entry| entry.run.is_none() && self.obstacle(entry, &running, now).is_none();
+        let is_ready = |entry: &QueueEntry| {
+            entry.run.is_none() && self.obstacle(entry, &running, now).is_none()
+        };
         let at = self.entries.iter().position(is_ready)?;
         let keeps_cpus =
-            |entry: &&&Entry| entry.run.as_ref().is_some_and(|run| run.lenders.is_empty());
+            |entry: &&&QueueEntry| entry.run.as_ref().is_some_and(|run| run.lenders.is_empty());
         let used: u64 = running.iter().filter(keeps_cpus).map(|entry| entry.need()).sum();
         (used + self.entries[at].need() <= self.entries[at].of.max(1).into()).then_some(at)
     }
 
     /// The entry with the earliest `begin` that is still to come, and that time.
-    pub fn next_begin(&self, now: i64) -> Option<(&Entry, i64)> {
+    pub fn next_begin(&self, now: i64) -> Option<(&QueueEntry, i64)> {
         let waiting = self.entries.iter().filter(|entry| entry.run.is_none() && !entry.held);
         waiting
             .filter_map(|entry| Some((entry, entry.begin.filter(|begin| *begin > now)?)))
@@ -261,8 +267,8 @@ impl Queue {
 
     pub fn start(&mut self, at: usize, run: Box<Run>) {
         let entry = &mut self.entries[at];
-        let rest =
-            (entry.first < entry.last).then(|| Entry { first: entry.first + 1, ..entry.clone() });
+        let rest = (entry.first < entry.last)
+            .then(|| QueueEntry { first: entry.first + 1, ..entry.clone() });
         (entry.last, entry.run) = (entry.first, Some(run));
         self.entries.splice(at + 1..at + 1, rest);
     }

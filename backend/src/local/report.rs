@@ -2,30 +2,30 @@
 
 use std::collections::BTreeMap;
 
-use super::queue::{Ended, Entry, JobEnd, Name, Obstacle, Queue};
-use crate::{End, Phase, Status};
+use super::queue::{Ended, JobEnd, LocalId, Obstacle, Queue, QueueEntry};
+use crate::{End, Phase, Status, slurm::words};
 
 /// The status of a job that is in the queue. A whole array is as far along as its foremost slot.
-pub fn queued(queue: &Queue, running: &[&Entry], name: Name, tag: u64, now: i64) -> Option<Status> {
+pub fn queued(
+    queue: &Queue,
+    running: &[&QueueEntry],
+    name: LocalId,
+    tag: u64,
+    now: i64,
+) -> Option<Status> {
     let entries = queue.entries[queue.find(name)].iter().filter(|entry| entry.tag == tag);
     let entry = entries.min_by_key(|entry| (entry.run.is_none(), entry.held))?;
-    let (phase, state, reason) = match &entry.run {
-        Some(run) if run.stop.is_some() => (Phase::Active, "COMPLETING", None),
-        Some(_) => (Phase::Active, "RUNNING", None),
-        None => match queue.obstacle(entry, running, now) {
-            Some(Obstacle::Held) => (Phase::Held, "PENDING", Some("JobHeldUser")),
-            Some(Obstacle::Begin) => (Phase::Pending, "PENDING", Some("BeginTime")),
-            Some(Obstacle::Dependency) => (Phase::Pending, "PENDING", Some("Dependency")),
-            Some(Obstacle::MaxRunning) => (Phase::Pending, "PENDING", Some("JobArrayTaskLimit")),
-            None => (Phase::Pending, "PENDING", Some("Resources")),
-        },
+    let (phase, reason) = match entry.run.is_none().then(|| queue.obstacle(entry, running, now)) {
+        None => (Phase::Active, None),
+        Some(Some(Obstacle::Held)) => (Phase::Held, Some(words::HELD_BY_USER)),
+        Some(Some(Obstacle::Begin)) => (Phase::Pending, Some(words::BEGIN_TIME)),
+        Some(Some(Obstacle::Dependency)) => (Phase::Pending, Some(words::DEPENDENCY)),
+        Some(Some(Obstacle::MaxRunning)) => (Phase::Pending, Some(words::ARRAY_LIMIT)),
+        Some(None) => (Phase::Pending, Some(words::RESOURCES)),
     };
-    Some(Status {
-        phase,
-        state: state.into(),
-        reason: reason.map(Into::into),
-        restarts: Some(entry.restarts),
-    })
+    let status = words::status(phase, reason, Some(entry.restarts));
+    let is_stopping = entry.run.as_ref().is_some_and(|run| run.stop.is_some());
+    Some(if is_stopping { Status { state: words::STOPPING.into(), ..status } } else { status })
 }
 
 /// The records of ended jobs, by id, tag and first slot.
@@ -33,31 +33,23 @@ pub struct History(BTreeMap<(u64, u64, u64), Ended>);
 
 impl History {
     pub fn new(oldest_first: Vec<Ended>) -> Self {
-        let mut records = BTreeMap::new();
-        records.extend(
-            oldest_first.into_iter().map(|ended| ((ended.id, ended.tag, ended.first), ended)),
-        );
-        Self(records)
+        let keyed =
+            oldest_first.into_iter().map(|ended| ((ended.id, ended.tag, ended.first), ended));
+        Self(keyed.collect())
     }
 
-    pub fn status(&self, name: Name, tag: u64) -> Option<Status> {
+    pub fn status(&self, name: LocalId, tag: u64) -> Option<Status> {
         let slots = name.slots();
         let mut before =
             self.0.range((name.0, tag, 0)..(name.0, tag, slots.end)).map(|(_, ended)| ended);
         let ended = before.rfind(|ended| ended.last >= slots.start)?;
-        let (end, state) = match ended.end {
-            JobEnd::Exited(0) => (End::Exited(0), "COMPLETED"),
-            JobEnd::Exited(code) => (End::Exited(code), "FAILED"),
-            JobEnd::Cancelled => (End::Cancelled, "CANCELLED"),
-            JobEnd::TimedOut => (End::TimedOut, "TIMEOUT"),
-            JobEnd::NodeFailure => (End::NodeFailure, "NODE_FAIL"),
-            JobEnd::NeverStarted => (End::NeverStarted, "BOOT_FAIL"),
+        let end = match ended.end {
+            JobEnd::Exited(code) => End::Exited(code),
+            JobEnd::Cancelled => End::Cancelled,
+            JobEnd::TimedOut => End::TimedOut,
+            JobEnd::NodeFailure => End::NodeFailure,
+            JobEnd::NeverStarted => End::NeverStarted,
         };
-        Some(Status {
-            phase: Phase::Ended(end),
-            state: state.into(),
-            reason: None,
-            restarts: Some(ended.restarts),
-        })
+        Some(words::status(Phase::Ended(end), None, Some(ended.restarts)))
     }
 }

@@ -6,7 +6,7 @@ use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
 use sendoff_options::BackendColumn;
 use sendoff_store::{Result, error, process::host};
 
-use super::queue::{Entry, Name, tag};
+use super::queue::{LocalId, QueueEntry, tag};
 use crate::{Launch, Settings};
 
 pub const CPUS_VARIABLE: &str = "SENDOFF_LOCAL_CPUS";
@@ -21,11 +21,11 @@ pub fn accept(settings: &Settings, now: i64) -> Result<()> {
             settings.ranks()
         )));
     }
-    apply(&mut Entry::default(), settings, now)
+    apply(&mut QueueEntry::default(), settings, now)
 }
 
 /// The entry for a submission, still without its id.
-pub fn entry(launch: &Launch, now: i64) -> Result<Entry> {
+pub fn entry(launch: &Launch, now: i64) -> Result<QueueEntry> {
     accept(&launch.settings, now)?;
     let last = launch
         .slots
@@ -33,17 +33,17 @@ pub fn entry(launch: &Launch, now: i64) -> Result<Entry> {
         .checked_sub(1)
         .ok_or_else(|| error::invalid("an array needs a slot"))?;
     let parents = launch.after.iter().filter(|parent| parent.cluster.as_deref() == Some(host()));
-    let mut entry = Entry {
+    let mut entry = QueueEntry {
         tag: tag(&launch.script),
         array: launch.slots.is_some(),
         last,
         cpus: 1,
         ranks: launch.settings.ranks(),
         of: machine_cpus(&launch.env)?,
-        after: parents.filter_map(|parent| Name::parse(&parent.id)).collect(),
+        after: parents.filter_map(|parent| LocalId::parse(&parent.id)).collect(),
         no_requeue: launch.settings.forbids_requeue(),
         held: launch.settings.is_held(),
-        ..Entry::default()
+        ..QueueEntry::default()
     };
     apply(&mut entry, &launch.settings, now)?;
     if launch.settings.is_heterogeneous() {
@@ -55,7 +55,7 @@ pub fn entry(launch: &Launch, now: i64) -> Result<Entry> {
     Ok(entry)
 }
 
-pub fn update(entry: &mut Entry, settings: &Settings, now: i64) -> Result<()> {
+pub fn update(entry: &mut QueueEntry, settings: &Settings, now: i64) -> Result<()> {
     if let Some(name) = BackendColumn::Local.not_updatable(settings).first() {
         return Err(error::invalid(format!(
             "{name} cannot be changed in a queued job; cancel it and submit it again"
@@ -65,7 +65,7 @@ pub fn update(entry: &mut Entry, settings: &Settings, now: i64) -> Result<()> {
     apply(entry, settings, now)
 }
 
-fn apply(entry: &mut Entry, settings: &Settings, now: i64) -> Result<()> {
+fn apply(entry: &mut QueueEntry, settings: &Settings, now: i64) -> Result<()> {
     entry.cpus = settings.cpus.unwrap_or(entry.cpus);
     entry.limit_ms = settings.timeout.as_ref().map(|limit| millis(limit.0)).or(entry.limit_ms);
     entry.max_running = settings.max_running.or(entry.max_running);

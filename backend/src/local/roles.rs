@@ -9,7 +9,7 @@ use sendoff_store::{
 };
 use signal_hook::consts::SIGTERM;
 
-use super::{disk::Disk, job_monitor, queue::Name, variables::RANK};
+use super::{disk::Disk, job_monitor, queue::LocalId, variables::RANK};
 use crate::{
     Wakeup,
     program::{ALARM_ROLE, MONITOR_ROLE, ROLE_MARKER},
@@ -32,7 +32,7 @@ pub fn main(args: &[String]) -> Result<i32> {
     };
     match args {
         [role, dir, name, _restarts] if role == MONITOR_ROLE => {
-            job_monitor::main(&detach(dir), Name::parse(name).ok_or_else(unknown)?).map(|()| 0)
+            job_monitor::main(&detach(dir), LocalId::parse(name).ok_or_else(unknown)?).map(|()| 0)
         }
         [role, dir] if role == ALARM_ROLE => job_monitor::alarm(&detach(dir)).map(|()| 0),
         [role, count, words @ ..] if role == RANKS_ROLE => {

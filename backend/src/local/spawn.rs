@@ -22,10 +22,10 @@ use nix::{
 };
 use sendoff_store::{Result, error::Doing, process::Process};
 
-use super::{disk::Spec, variables};
+use super::{disk::StartSpec, variables};
 
 /// The job's environment, without what says that its submitter was in a local job.
-pub fn environment(spec: &Spec) -> Result<BTreeMap<OsString, OsString>> {
+pub fn environment(spec: &StartSpec) -> Result<BTreeMap<OsString, OsString>> {
     let text = fs::read(&spec.env_file).doing("read", &spec.env_file)?;
     let pairs = text.split(|byte| *byte == 0).filter_map(|entry| {
         let at = entry.iter().position(|byte| *byte == b'=')?;
@@ -38,7 +38,7 @@ pub fn environment(spec: &Spec) -> Result<BTreeMap<OsString, OsString>> {
 }
 
 /// Starts the job's program in `role`, in a new session.
-pub fn detached(spec: &Spec, role: &[&str], stderr: Option<File>) -> Result<Process> {
+pub fn detached(spec: &StartSpec, role: &[&str], stderr: Option<File>) -> Result<Process> {
     let path = &spec.program.path;
     // The program may need the job's environment to load its libraries, and to get as far as `init`.
     let mut env = environment(spec)?;

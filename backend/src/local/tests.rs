@@ -6,7 +6,7 @@ use sendoff_store::{Cause, Result, process::Process};
 
 use super::{
     control, inside,
-    queue::{Entry, JobEnd, Name, Queue, Run, Stop},
+    queue::{JobEnd, LocalId, Queue, QueueEntry, Run, Stop},
     report::{self, History},
 };
 use crate::{AllocationState, Control, End, Phase, Settings};
@@ -14,16 +14,17 @@ use crate::{AllocationState, Control, End, Phase, Settings};
 const NOW: i64 = 1000;
 
 /// A job on a machine with four CPUs.
-fn job(cpus: u32) -> Entry {
-    Entry { cpus, ranks: 1, of: 4, ..Entry::default() }
+fn job(cpus: u32) -> QueueEntry {
+    QueueEntry { cpus, ranks: 1, of: 4, ..QueueEntry::default() }
 }
 
-fn array(slots: u64) -> Entry {
-    Entry { array: true, last: slots - 1, ..job(1) }
+fn array(slots: u64) -> QueueEntry {
+    QueueEntry { array: true, last: slots - 1, ..job(1) }
 }
 
-fn queue(entries: Vec<Entry>) -> Queue {
-    let entries: Vec<_> = (1..).zip(entries).map(|(id, entry)| Entry { id, ..entry }).collect();
+fn queue(entries: Vec<QueueEntry>) -> Queue {
+    let entries: Vec<_> =
+        (1..).zip(entries).map(|(id, entry)| QueueEntry { id, ..entry }).collect();
     Queue { last_id: entries.len() as u64, entries, ..Queue::default() }
 }
 
@@ -39,28 +40,34 @@ fn dispatch(queue: &mut Queue) -> String {
 }
 
 fn apply(queue: &mut Queue, names: &str, control: Control) -> Result<()> {
-    let jobs: Vec<_> = names.split(' ').map(|name| (Name::parse(name).unwrap(), 0)).collect();
+    let jobs: Vec<_> = names.split(' ').map(|name| (LocalId::parse(name).unwrap(), 0)).collect();
     control::apply(queue, &jobs, &control, NOW).map(|_| assert!(queue.is_sound()))
 }
 
 fn phase(queue: &Queue, name: &str) -> Option<Phase> {
-    let name = Name::parse(name).unwrap();
+    let name = LocalId::parse(name).unwrap();
     let ended = || History::new(queue.ended.clone()).status(name, 0);
     report::queued(queue, &queue.running(), name, 0, NOW).or_else(ended).map(|status| status.phase)
 }
 
 #[test]
 fn what_starts() {
-    let after = |id, slot| Entry { after: vec![Name(id, slot)], ..job(1) };
+    let after = |id, slot| QueueEntry { after: vec![LocalId(id, slot)], ..job(1) };
     let table = [
         (vec![job(2), job(2), job(1)], "1 2"),
         (vec![job(3), job(2), job(1)], "1"),
         (vec![job(99), job(1)], "1"),
-        (vec![Entry { ranks: 2, ..job(2) }, job(1)], "1"),
+        (vec![QueueEntry { ranks: 2, ..job(2) }, job(1)], "1"),
         (vec![array(1 << 40), job(1)], "1_0 1_1 1_2 1_3"),
-        (vec![Entry { max_running: Some(2), ..array(9) }, job(1)], "1_0 1_1 2"),
-        (vec![Entry { held: true, ..job(4) }, job(1)], "2"),
-        (vec![Entry { begin: Some(NOW + 1), ..job(4) }, Entry { begin: Some(NOW), ..job(1) }], "2"),
+        (vec![QueueEntry { max_running: Some(2), ..array(9) }, job(1)], "1_0 1_1 2"),
+        (vec![QueueEntry { held: true, ..job(4) }, job(1)], "2"),
+        (
+            vec![
+                QueueEntry { begin: Some(NOW + 1), ..job(4) },
+                QueueEntry { begin: Some(NOW), ..job(1) },
+            ],
+            "2",
+        ),
         (vec![job(1), after(1, None), job(1)], "1 3"),
         (vec![array(2), after(1, Some(1)), after(1, Some(2))], "1_0 1_1 3"),
         (vec![after(0, None), after(2, None), after(77, None)], "1 2 3"),
@@ -93,7 +100,7 @@ fn how_a_running_job_ends() {
         ("limit own", requeued, Phase::Pending),
     ];
     for (steps, state, end) in table {
-        let mut queue = queue(vec![Entry { limit_ms: Some(900), ..job(1) }]);
+        let mut queue = queue(vec![QueueEntry { limit_ms: Some(900), ..job(1) }]);
         dispatch(&mut queue);
         for step in steps.split_whitespace() {
             match step {
@@ -139,14 +146,14 @@ fn controls_split_an_array_and_join_it_again() {
 
 #[test]
 fn a_stranger_with_the_same_id_is_left_alone() {
-    let mut queue = queue(vec![Entry { tag: 5, ..job(1) }]);
+    let mut queue = queue(vec![QueueEntry { tag: 5, ..job(1) }]);
     apply(&mut queue, "1", Control::Cancel).unwrap();
     assert_eq!((queue.entries.len(), phase(&queue, "1")), (1, None));
 }
 
 #[test]
 fn refusals() {
-    let mut queue = queue(vec![Entry { no_requeue: true, ..job(2) }, job(4)]);
+    let mut queue = queue(vec![QueueEntry { no_requeue: true, ..job(2) }, job(4)]);
     dispatch(&mut queue);
     let cpus = Control::Update(Box::new(Settings { cpus: Some(2), ..Settings::default() }));
     let nodes = Control::Update(Box::new(Settings { nodes: Some(2), ..Settings::default() }));

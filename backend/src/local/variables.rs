@@ -4,7 +4,7 @@ use std::{env, ffi::OsString, str::FromStr};
 
 use sendoff_store::{Result, error};
 
-use super::{disk::Disk, queue::Entry, request::CPUS_VARIABLE};
+use super::{disk::Disk, queue::QueueEntry, request::CPUS_VARIABLE};
 
 pub const QUEUE: &str = "SENDOFF_LOCAL_QUEUE";
 pub const JOB: &str = "SENDOFF_LOCAL_JOB";
@@ -15,7 +15,7 @@ pub const RANKS: &str = "SENDOFF_LOCAL_RANKS";
 pub const TOKEN: &str = "SENDOFF_LOCAL_TOKEN";
 pub const ALL: [&str; 7] = [QUEUE, JOB, SLOT, RESTARTS, RANK, RANKS, TOKEN];
 
-pub fn of_job(disk: &Disk, entry: &Entry) -> [(&'static str, OsString); 8] {
+pub fn of_job(disk: &Disk, entry: &QueueEntry) -> [(&'static str, OsString); 8] {
     [
         (QUEUE, disk.path().into()),
         (JOB, entry.name().to_string().into()),

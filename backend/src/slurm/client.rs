@@ -4,23 +4,22 @@ use std::{env, process::Command, time::Duration};
 
 use sendoff_store::{Error, ErrorKind, Result, error};
 
-use super::parse;
-use crate::command::{self, Output};
+use super::parse::{self, SEPARATOR};
+use crate::command::{self, CommandOutput};
 
 /// Well above Slurm's own MessageTimeout, so that its words come first.
 pub(super) const DEADLINE: Duration = Duration::from_secs(45);
 
-/// Between the fields of a row, since names, reasons and paths may hold `|`.
-pub(super) const SEPARATOR: char = '\x1f';
-
-const MEDDLING: &[&str] =
+const CHANGE_THE_OUTPUT: &[&str] =
     &["SQUEUE_", "SACCT_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_JSON", "SLURM_YAML"];
 
 /// One of the commands that query or control jobs.
 pub(super) fn tool(name: &str, cluster: Option<&str>) -> Result<Command> {
     let mut command = command::program("Slurm", name)?;
     for (variable, _) in env::vars_os() {
-        if MEDDLING.iter().any(|prefix| variable.as_encoded_bytes().starts_with(prefix.as_bytes()))
+        if CHANGE_THE_OUTPUT
+            .iter()
+            .any(|prefix| variable.as_encoded_bytes().starts_with(prefix.as_bytes()))
         {
             command.env_remove(variable);
         }
@@ -44,13 +43,13 @@ pub(super) fn squeue(cluster: Option<&str>, fields: &[&str]) -> Result<Command> 
 }
 
 /// Runs a command that must succeed. `action` follows "could not".
-pub(super) fn call(command: &mut Command, action: &str) -> Result<Output> {
+pub(super) fn call(command: &mut Command, action: &str) -> Result<CommandOutput> {
     let output = command::run(command, DEADLINE)?;
     if output.succeeded() { Ok(output) } else { Err(failure(&output, action)) }
 }
 
 /// The error of a failed command, in Slurm's own words.
-pub(super) fn failure(output: &Output, action: &str) -> Error {
+pub(super) fn failure(output: &CommandOutput, action: &str) -> Error {
     let words = output.words();
     if output.code().is_none() || parse::is_silence(&output.stderr) {
         let message =

@@ -12,11 +12,11 @@ use sendoff_options::{BackendColumn, whole_mib};
 use sendoff_store::{ErrorKind, Result};
 
 use super::{
-    client::{self, DEADLINE, SEPARATOR},
-    listing::Stretch,
+    client::{self, DEADLINE},
+    listing::JobRange,
     options,
-    parse::Id,
-    query::{Commands, Source},
+    parse::{SEPARATOR, SlurmId},
+    query::{Commands, QuerySource},
     render,
 };
 use crate::{Control, Phase, Queued, Settings, command, scope};
@@ -32,9 +32,9 @@ pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
     let mut applies = false;
     for (scope @ (_, cluster), positions) in scope::split(jobs) {
         let listing = Commands.list(scope)?;
-        let mut live: Vec<(Stretch, Phase, &Path)> = Vec::new();
+        let mut live: Vec<(JobRange, Phase, &Path)> = Vec::new();
         for job in positions.into_iter().map(|at| &jobs[at]) {
-            let Some(id) = Id::parse(&job.id.id) else { continue };
+            let Some(id) = SlurmId::parse(&job.id.id) else { continue };
             for (mut stretch, status) in listing.members(id, &job.script) {
                 if matches!(control, Control::Cancel) && id.index.is_none() {
                     stretch.elements = None;
@@ -133,11 +133,11 @@ fn only_ended(stderr: &str) -> bool {
 }
 
 /// The ids for each call, with the elements of one array as `7_[0-3,9]`.
-fn batches(stretches: BTreeSet<Stretch>) -> Vec<Vec<String>> {
-    let mut joined: Vec<Stretch> = Vec::new();
+fn batches(stretches: BTreeSet<JobRange>) -> Vec<Vec<String>> {
+    let mut joined: Vec<JobRange> = Vec::new();
     for next in stretches {
         match (joined.last_mut(), next.elements) {
-            (Some(Stretch { job, elements: Some((_, end)) }), Some((first, last)))
+            (Some(JobRange { job, elements: Some((_, end)) }), Some((first, last)))
                 if *job == next.job && first <= end.saturating_add(1) =>
             {
                 *end = last.max(*end);
@@ -145,7 +145,7 @@ fn batches(stretches: BTreeSet<Stretch>) -> Vec<Vec<String>> {
             _ => joined.push(next),
         }
     }
-    let word = |same: &[Stretch]| {
+    let word = |same: &[JobRange]| {
         let range = |(first, last)| {
             if first == last { format!("{first}") } else { format!("{first}-{last}") }
         };
@@ -263,8 +263,8 @@ mod tests {
     #[test]
     fn ids_are_joined_into_ranges() {
         let listing = recorded();
-        let ids =
-            ["11", "11_5", "13"].map(|id| listing.members(Id::parse(id).unwrap(), Path::new("/j")));
+        let ids = ["11", "11_5", "13"]
+            .map(|id| listing.members(SlurmId::parse(id).unwrap(), Path::new("/j")));
         let stretches = ids.into_iter().flatten().map(|(stretch, _)| stretch).collect();
         assert_eq!(batches(stretches), [["11_[0-2,4-20]", "13"]]);
     }

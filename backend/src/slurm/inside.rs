@@ -18,7 +18,7 @@ use sendoff_store::{Cause, ErrorKind, Result, error, job_dir::scheduler_log};
 use super::{client, hosts, parse, render::CLUSTER_VARIABLE, step_log::StepLog};
 use crate::{
     Allocation, AllocationState, AllocationStatus, RankInfo, Requeue, SchedulerId, Span,
-    command::{self, Output},
+    command::{self, CommandOutput},
 };
 
 /// Several calls must fit between SIGTERM and SIGKILL, which are 30 s apart by default.
@@ -33,17 +33,17 @@ pub fn allocation(log_dir: &Path) -> Result<Box<dyn Allocation>> {
     let host = gethostname().unwrap_or_default();
     let rank_info = rank_info(&|name| env::var(name).ok(), &host.to_string_lossy())?;
     let step_log = StepLog::new(scheduler_log(log_dir, &rank_info.id.id));
-    Ok(Box::new(Job { rank_info, noticed: OnceLock::new(), step_log }))
+    Ok(Box::new(SlurmAllocation { rank_info, noticed: OnceLock::new(), step_log }))
 }
 
-struct Job {
+struct SlurmAllocation {
     rank_info: RankInfo,
     /// The PreemptTime of the notice that began a grace time.
     noticed: OnceLock<String>,
     step_log: StepLog,
 }
 
-impl Allocation for Job {
+impl Allocation for SlurmAllocation {
     fn rank_info(&self) -> &RankInfo {
         &self.rank_info
     }
@@ -97,7 +97,7 @@ impl Allocation for Job {
 }
 
 /// Runs a command again if a signal ended it, or the program behind a site's wrapper script.
-fn persist(command: &mut Command) -> Result<Output> {
+fn persist(command: &mut Command) -> Result<CommandOutput> {
     for _ in 1..TRIES {
         let output = command::run(command, DEADLINE)?;
         if output.code().is_some_and(|code| code <= 128) {

@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-use super::parse::{self, Id};
+use super::parse::{self, SlurmId};
 use crate::{End, Phase, Status};
 
 pub(super) const SQUEUE_FIELDS: [&str; 7] =
@@ -16,13 +16,13 @@ pub(super) const SACCT_FIELDS: &str = "JobID,State,ExitCode,SubmitLine";
 /// The largest MaxArraySize that Slurm allows.
 const MAX_INDEX: u32 = 4_000_001;
 
-struct Row {
+struct SlurmRow {
     status: Status,
     /// The script's path from squeue, or sbatch's whole command line from sacct.
     command: String,
 }
 
-impl Row {
+impl SlurmRow {
     fn runs(&self, script: &Path) -> bool {
         let before = self.command.strip_suffix(&*script.to_string_lossy());
         before.is_some_and(|before| before.is_empty() || before.ends_with(' '))
@@ -33,14 +33,14 @@ type Elements = Option<(u32, u32)>;
 
 /// Jobs that share a row: a plain job, or the elements `first..=last` of an array.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Stretch {
+pub(super) struct JobRange {
     pub job: u32,
     pub elements: Elements,
 }
 
 #[derive(Default)]
-pub(super) struct Listing {
-    rows: Vec<Row>,
+pub(super) struct SlurmListing {
+    rows: Vec<SlurmRow>,
     plain: HashMap<u32, usize>,
     /// From an array and a first index to the last index and the row.
     elements: BTreeMap<(u32, u32), (u32, usize)>,
@@ -60,7 +60,7 @@ impl Stepped {
     }
 }
 
-impl Listing {
+impl SlurmListing {
     /// Rows that make no sense are skipped: another job's path may hold anything.
     pub fn from_squeue(text: &str) -> Self {
         let mut listing = Self::default();
@@ -73,7 +73,7 @@ impl Listing {
                 reason: (!matches!(reason, "" | "None")).then(|| reason.to_owned()),
                 restarts: restarts.parse().ok(),
             };
-            listing.insert(ids, Row { status, command: command.to_owned() });
+            listing.insert(ids, SlurmRow { status, command: command.to_owned() });
         }
         listing
     }
@@ -86,10 +86,10 @@ impl Listing {
                 let phase = parse::phase(state, "", "", parse::exit_code(code));
                 let status =
                     Status { phase, state: state.to_owned(), reason: None, restarts: None };
-                listing.insert(ids, Row { status, command: command.to_owned() });
+                listing.insert(ids, SlurmRow { status, command: command.to_owned() });
             } else if state == "OUT_OF_MEMORY"
                 // A step follows its job's row, and may be alone in telling why that failed.
-                && let Some(Row { status, .. }) = listing.rows.last_mut()
+                && let Some(SlurmRow { status, .. }) = listing.rows.last_mut()
                 && status.state == "FAILED"
             {
                 status.phase = Phase::Ended(End::OutOfMemory);
@@ -99,7 +99,7 @@ impl Listing {
     }
 
     /// `ids` is `7`, `7+0`, `7_3` or `7_[0,3-9:2%4]`.
-    fn insert(&mut self, ids: &str, row: Row) -> Option<()> {
+    fn insert(&mut self, ids: &str, row: SlurmRow) -> Option<()> {
         let at = self.rows.len();
         self.rows.push(row);
         let Some((job, indices)) = ids.split_once('_') else {
@@ -124,7 +124,7 @@ impl Listing {
 
     /// The rows that `id` stands for, unless they are a stranger's. Each comes with its elements,
     /// if it is an array's, and the step between them.
-    fn rows_of(&self, id: Id, script: &Path) -> Vec<(Elements, u32, &Status)> {
+    fn rows_of(&self, id: SlurmId, script: &Path) -> Vec<(Elements, u32, &Status)> {
         let job = id.job;
         let plain = self.plain.get(&job).map(|&row| (None, 1, row));
         let mut stepped = self.stepped.get(&job).into_iter().flatten();
@@ -154,10 +154,10 @@ impl Listing {
     }
 
     /// The jobs that `id` stands for, unless they are a stranger's.
-    pub fn members(&self, id: Id, script: &Path) -> Vec<(Stretch, &Status)> {
+    pub fn members(&self, id: SlurmId, script: &Path) -> Vec<(JobRange, &Status)> {
         let mut members = Vec::new();
         for (elements, step, status) in self.rows_of(id, script) {
-            let member = |elements| (Stretch { job: id.job, elements }, status);
+            let member = |elements| (JobRange { job: id.job, elements }, status);
             match elements {
                 Some((first, last)) if step > 1 => members
                     .extend((first..=last).step_by(step as usize).map(|at| member(Some((at, at))))),
@@ -168,7 +168,7 @@ impl Listing {
     }
 
     /// For a whole array, the status of its liveliest element.
-    pub fn status(&self, id: Id, script: &Path) -> Option<&Status> {
+    pub fn status(&self, id: SlurmId, script: &Path) -> Option<&Status> {
         self.rows_of(id, script).into_iter().map(|(.., status)| status).min_by_key(|status| {
             match status.phase {
                 Phase::Active => 0,
@@ -196,7 +196,7 @@ pub(super) mod tests {
     use super::*;
 
     /// Recorded on Slurm 22.05, but for the paths and the last two rows.
-    pub fn recorded() -> Listing {
+    pub fn recorded() -> SlurmListing {
         let text = "\
 6|CANCELLED|1|4294901754|0|BeginTime|/j|
 13|FAILED|0|4294901749|768|NonZeroExitCode|/j|
@@ -206,11 +206,11 @@ pub(super) mod tests {
 11_7|RUNNING|0|4294901745|0|None|/j|
 30_[0-8:4]|PENDING|0|5|0|Resources|/k|
 half a row";
-        Listing::from_squeue(&text.replace('|', "\x1f"))
+        SlurmListing::from_squeue(&text.replace('|', "\x1f"))
     }
 
-    fn phase(listing: &Listing, id: &str, script: &str) -> Option<Phase> {
-        listing.status(Id::parse(id).unwrap(), Path::new(script)).map(|status| status.phase)
+    fn phase(listing: &SlurmListing, id: &str, script: &str) -> Option<Phase> {
+        listing.status(SlurmId::parse(id).unwrap(), Path::new(script)).map(|status| status.phase)
     }
 
     #[test]
@@ -242,7 +242,7 @@ half a row";
 22|FAILED|1:0|sbatch --parsable /j
 22.batch|FAILED|1:0|
 22.0|OUT_OF_MEMORY|0:125|srun /program";
-        let listing = Listing::from_sacct(&text.replace('|', "\x1f"));
+        let listing = SlurmListing::from_sacct(&text.replace('|', "\x1f"));
         assert_eq!(phase(&listing, "21_21", "/j"), Some(Phase::Ended(End::Cancelled)));
         assert_eq!(phase(&listing, "22", "/j"), Some(Phase::Ended(End::OutOfMemory)));
         assert_eq!(phase(&listing, "22", "/k"), None);
@@ -257,7 +257,7 @@ half a row";
             "11_[0,3,20-22%2]|CANCELLED by 0|0:0|sbatch /j\n13+0|FAILED|1:0|/j\n13.0|OUT_OF_MEMORY|0:125|\n",
         ];
         sendoff_testing::fuzz(&samples.map(|rows| rows.replace('|', "\x1f")), 0, |text| {
-            for listing in [Listing::from_squeue(text), Listing::from_sacct(text)] {
+            for listing in [SlurmListing::from_squeue(text), SlurmListing::from_sacct(text)] {
                 for id in ["13", "11", "11_4"] {
                     assert!(
                         phase(&listing, id, "/j").is_none()
@@ -273,13 +273,13 @@ half a row";
     fn a_range_with_a_step_is_not_expanded() {
         let row = "7_[0-4000000:2]|PENDING|0|5|0|Resources|/j|\n".replace('|', "\x1f");
         let peak = sendoff_testing::peak_bytes(|| {
-            let listing = Listing::from_squeue(&row);
+            let listing = SlurmListing::from_squeue(&row);
             let phases = ["7", "7_4000000", "7_3"].map(|id| phase(&listing, id, "/j"));
             assert_eq!(phases, [Some(Phase::Pending), Some(Phase::Pending), None]);
         });
         assert!(peak < 4096, "{peak}");
         let listing = recorded();
-        let members = listing.members(Id::parse("30").unwrap(), Path::new("/k"));
+        let members = listing.members(SlurmId::parse("30").unwrap(), Path::new("/k"));
         let elements: Vec<_> = members.iter().flat_map(|(stretch, _)| stretch.elements).collect();
         assert_eq!(elements, [(0, 0), (4, 4), (8, 8)]);
     }

@@ -11,16 +11,15 @@ mod options;
 mod outside;
 mod parse;
 mod query;
-mod reasons;
 mod render;
 mod site;
 mod step_log;
+mod variables;
+pub(crate) mod words;
 
 pub use inside::allocation;
 pub(crate) use options::require_features;
 pub use options::{validate, validate_values};
 pub use outside::Slurm;
-pub use reasons::explain_reason;
-
-/// Slurm's word for a user's hold, which sendoff gives on every back end.
-pub const HELD_BY_USER: &str = "JobHeldUser";
+pub(crate) use variables::{JOB_ID_VARIABLES, OWN_VARIABLES, is_set_by_job};
+pub use words::{HELD_BY_USER, explain_reason};

@@ -3,18 +3,18 @@
 use std::{
     path::Path,
     process::Command,
-    sync::{Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Mutex, OnceLock},
     time::Duration,
 };
 
 use nix::unistd::geteuid;
 use sendoff_options::BackendColumn;
-use sendoff_store::{ErrorKind, Result, error};
+use sendoff_store::{ErrorKind, Result, error, lock};
 
 use super::{
     client::{self, DEADLINE},
     control, options, parse,
-    query::{Cache, Commands, PACE, Source},
+    query::{Commands, PACE, QuerySource, SlurmCache},
     render,
 };
 use crate::{
@@ -24,7 +24,7 @@ use crate::{
 /// Drives Slurm through its commands. Its pace holds for one instance, so a process should share one.
 #[derive(Default)]
 pub struct Slurm {
-    cache: Mutex<Cache>,
+    cache: Mutex<SlurmCache>,
     max_slots: OnceLock<u64>,
 }
 
@@ -37,10 +37,6 @@ impl Slurm {
     pub fn is_installed() -> bool {
         command::find("sbatch").is_some()
     }
-
-    fn cache(&self) -> MutexGuard<'_, Cache> {
-        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 fn sbatch(launch: &Launch) -> Result<Command> {
@@ -51,7 +47,7 @@ fn sbatch(launch: &Launch) -> Result<Command> {
     Ok(sbatch)
 }
 
-fn test_only(launch: &Launch) -> Result<command::Output> {
+fn test_only(launch: &Launch) -> Result<command::CommandOutput> {
     let script = command::input(&render::script(launch)?)?;
     command::run(sbatch(launch)?.arg("--test-only").stdin(script), DEADLINE)
 }
@@ -79,7 +75,7 @@ impl Backend for Slurm {
 
     /// A job's last record is sent before the job has left its nodes.
     fn changes_unannounced(&self, status: &crate::Status) -> bool {
-        status.state == "COMPLETING"
+        status.state == super::words::STOPPING
     }
 
     fn script_extension(&self) -> &'static str {
@@ -169,7 +165,7 @@ impl Backend for Slurm {
     }
 
     fn query(&self, jobs: &[Queued], fresh: bool) -> Result<Vec<Report>> {
-        self.cache().query(&Commands, jobs, fresh)
+        lock(&self.cache).query(&Commands, jobs, fresh)
     }
 
     fn examine(&self, settings: &Settings) -> Result<Vec<crate::finding::Finding>> {
@@ -190,7 +186,7 @@ impl Backend for Slurm {
 
     fn control(&self, jobs: &[Queued], control: &Control) -> Result<()> {
         let outcome = control::apply(jobs, control);
-        self.cache().drop_listings();
+        lock(&self.cache).drop_listings();
         outcome
     }
 }

@@ -2,17 +2,19 @@
 
 use std::fmt;
 
-use super::client::SEPARATOR;
 use crate::{End, Phase, SchedulerId};
+
+/// Between the fields of a row, since names, reasons and paths may hold `|`.
+pub(super) const SEPARATOR: char = '\x1f';
 
 /// A job, a whole array or an array's element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(super) struct Id {
+pub(super) struct SlurmId {
     pub job: u32,
     pub index: Option<u32>,
 }
 
-impl Id {
+impl SlurmId {
     pub fn parse(text: &str) -> Option<Self> {
         Some(match text.split_once('_') {
             Some((job, index)) => Self { job: job.parse().ok()?, index: Some(index.parse().ok()?) },
@@ -21,7 +23,7 @@ impl Id {
     }
 }
 
-impl fmt::Display for Id {
+impl fmt::Display for SlurmId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.index {
             Some(index) => write!(f, "{}_{index}", self.job),
@@ -293,7 +295,7 @@ mod tests {
         ];
         sendoff_testing::fuzz(&samples, 0, |text| {
             if let Some(SchedulerId { id, cluster }) = receipt(text) {
-                assert!(Id::parse(&id).is_some());
+                assert!(SlurmId::parse(&id).is_some());
                 assert!(cluster.is_none_or(|name| !name.contains(char::is_whitespace)));
             }
             assert!((0..=255).contains(&exit_code(text)));

@@ -14,9 +14,9 @@ use nix::unistd::geteuid;
 use sendoff_store::Result;
 
 use super::{
-    client::{self, DEADLINE, SEPARATOR},
-    listing::{Listing, SACCT_FIELDS, SQUEUE_FIELDS},
-    parse::Id,
+    client::{self, DEADLINE},
+    listing::{SACCT_FIELDS, SQUEUE_FIELDS, SlurmListing},
+    parse::{SEPARATOR, SlurmId},
 };
 use crate::{
     Phase, Queued, Report, Status, command,
@@ -31,22 +31,22 @@ const MAX_ACCOUNTED: usize = 10_000;
 const ACCOUNTING_PATIENCE: Duration = Duration::from_secs(120);
 
 /// squeue, sacct and the clock, which tests replace.
-pub(super) trait Source {
-    fn list(&self, scope: Scope) -> Result<Listing>;
+pub(super) trait QuerySource {
+    fn list(&self, scope: Scope) -> Result<SlurmListing>;
     fn account(&self, cluster: Option<&str>, jobs: &BTreeSet<u32>) -> Accounting;
     fn now(&self) -> Instant;
 }
 
 pub(super) enum Accounting {
-    Rows(Listing),
+    Rows(SlurmListing),
     Off,
     Failed,
 }
 
 pub(super) struct Commands;
 
-impl Source for Commands {
-    fn list(&self, (owner, cluster): Scope) -> Result<Listing> {
+impl QuerySource for Commands {
+    fn list(&self, (owner, cluster): Scope) -> Result<SlurmListing> {
         let squeue = |filter: Option<String>| {
             client::call(client::squeue(cluster, &SQUEUE_FIELDS)?.args(filter), "list its jobs")
         };
@@ -56,7 +56,7 @@ impl Source for Commands {
         if output.stderr.contains("Invalid user") {
             output = squeue(None)?;
         }
-        Ok(Listing::from_squeue(&output.stdout))
+        Ok(SlurmListing::from_squeue(&output.stdout))
     }
 
     fn account(&self, cluster: Option<&str>, jobs: &BTreeSet<u32>) -> Accounting {
@@ -69,7 +69,7 @@ impl Source for Commands {
                 Accounting::Off
             }
             Ok(output) if output.succeeded() => {
-                Accounting::Rows(Listing::from_sacct(&output.stdout))
+                Accounting::Rows(SlurmListing::from_sacct(&output.stdout))
             }
             _ => Accounting::Failed,
         }
@@ -81,30 +81,30 @@ impl Source for Commands {
 }
 
 #[derive(Default)]
-pub(super) struct Cache(HashMap<(u32, Option<String>), Known>);
+pub(super) struct SlurmCache(HashMap<(u32, Option<String>), CachedScope>);
 
 /// An id, and the script that tells our job from a stranger with that id.
-type Job = (Id, Arc<Path>);
+type JobKey = (SlurmId, Arc<Path>);
 
 #[derive(Default)]
-struct Known {
+struct CachedScope {
     /// The last answer, or failure, and when the next command is due.
-    listing: Option<(Result<Listing>, Instant)>,
+    listing: Option<(Result<SlurmListing>, Instant)>,
     /// What accounting said of jobs that the controller has forgotten.
-    ended: HashMap<Job, Status>,
+    ended: HashMap<JobKey, Status>,
     /// Since when accounting has failed to speak of such a job.
-    doubted: HashMap<Job, Instant>,
+    unaccounted: HashMap<JobKey, Instant>,
     accounting_is_off: bool,
 }
 
-impl Cache {
+impl SlurmCache {
     pub fn drop_listings(&mut self) {
         self.0.values_mut().for_each(|known| known.listing = None);
     }
 
     pub fn query(
         &mut self,
-        source: &impl Source,
+        source: &impl QuerySource,
         jobs: &[Queued],
         fresh: bool,
     ) -> Result<Vec<Report>> {
@@ -116,10 +116,10 @@ impl Cache {
     }
 }
 
-impl Known {
+impl CachedScope {
     fn query(
         &mut self,
-        source: &impl Source,
+        source: &impl QuerySource,
         scope: Scope,
         jobs: &[&Queued],
         pace: Duration,
@@ -130,7 +130,7 @@ impl Known {
 
         let (mut reports, mut missing) = (vec![Report::Unseen; jobs.len()], Vec::new());
         for (at, job) in jobs.iter().enumerate() {
-            let Some(id) = Id::parse(&job.id.id) else {
+            let Some(id) = SlurmId::parse(&job.id.id) else {
                 reports[at] = Report::Gone;
                 continue;
             };
@@ -158,7 +158,7 @@ impl Known {
             self.ended.clear();
         }
         if !matches!(accounting, Accounting::Failed) {
-            self.doubted.clear();
+            self.unaccounted.clear();
         }
         for (at, job) in missing {
             reports[at] = self.report_of_missing(job, &accounting, now);
@@ -166,7 +166,7 @@ impl Known {
         Ok(reports)
     }
 
-    fn report_of_missing(&mut self, job: Job, accounting: &Accounting, now: Instant) -> Report {
+    fn report_of_missing(&mut self, job: JobKey, accounting: &Accounting, now: Instant) -> Report {
         match accounting {
             Accounting::Rows(rows) => match rows.status(job.0, &job.1) {
                 Some(status @ Status { phase: Phase::Ended(_), .. }) => {
@@ -177,7 +177,7 @@ impl Known {
                 _ => Report::Gone,
             },
             Accounting::Off => Report::Gone,
-            Accounting::Failed => match now - *self.doubted.entry(job).or_insert(now) {
+            Accounting::Failed => match now - *self.unaccounted.entry(job).or_insert(now) {
                 waited if waited < ACCOUNTING_PATIENCE => Report::Unseen,
                 _ => Report::Gone,
             },

@@ -6,7 +6,7 @@ use sendoff_store::{Result, error, job_dir::scheduler_log};
 
 use super::{
     options::{self, DIRECTIVES, names_gpus},
-    parse::Id,
+    parse::SlurmId,
 };
 use crate::{Launch, Settings, script};
 
@@ -137,8 +137,12 @@ fn directives(launch: &Launch) -> Result<Vec<(&str, String)>> {
         (Some(slots), None) => Some(format!("0-{}", slots - 1)),
         (Some(slots), Some(most)) => Some(format!("0-{}%{most}", slots - 1)),
     };
-    let parents: Vec<String> =
-        launch.after.iter().filter_map(|id| Id::parse(&id.id)).map(|id| id.to_string()).collect();
+    let parents: Vec<String> = launch
+        .after
+        .iter()
+        .filter_map(|id| SlurmId::parse(&id.id))
+        .map(|id| id.to_string())
+        .collect();
     let parents = (!parents.is_empty()).then(|| format!("afterany:{}", parents.join(":")));
     let dependency: Vec<&str> =
         parents.as_deref().into_iter().chain(settings.by_name("dependency")).collect();

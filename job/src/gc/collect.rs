@@ -47,11 +47,12 @@ pub fn collect(folder: &Folder, age: Duration, is_dry: bool) -> Result<Garbage> 
         return plan.carry_out(folder, |_| Ok(true));
     }
     let trash = Trash::new(folder)?;
-    let doomed: HashSet<PathBuf> = plan.paths(folder).collect();
-    doomed.iter().try_for_each(|path| trash.doom(path))?;
-    // Whoever wrote down a need before the dooms is seen now, and whoever does so later spares.
-    let plan = if doomed.is_empty() { plan } else { survey.plan()? };
-    let garbage = plan.carry_out(folder, |path| Ok(doomed.contains(path) && trash.take(path)?))?;
+    let marked: HashSet<PathBuf> = plan.paths(folder).collect();
+    marked.iter().try_for_each(|path| trash.mark(path))?;
+    // Whoever wrote down a need before the marks is seen now, and whoever does so later unmarks.
+    let plan = if marked.is_empty() { plan } else { survey.plan()? };
+    let garbage =
+        plan.carry_out(folder, |path| Ok(marked.contains(path) && trash.remove(path)?))?;
     trash.empty()?;
     tidy(folder, survey.now)?;
     Ok(garbage)
@@ -75,17 +76,17 @@ impl GcPlan {
         ids.map(|id| folder.job_dir(*id)).chain(records.chain(&self.snapshots).cloned())
     }
 
-    fn carry_out(self, folder: &Folder, take: impl Fn(&Path) -> Result<bool>) -> Result<Garbage> {
+    fn carry_out(self, folder: &Folder, remove: impl Fn(&Path) -> Result<bool>) -> Result<Garbage> {
         let mut garbage = Garbage { kept: self.kept, ..Default::default() };
         let mut bytes = 0;
-        let mut take = |path: &Path| {
+        let mut remove = |path: &Path| {
             let size = measure(path).0;
-            take(path).inspect(|is_taken| bytes += if *is_taken { size } else { 0 })
+            remove(path).inspect(|is_removed| bytes += if *is_removed { size } else { 0 })
         };
-        // A job that was spared keeps what it names, which is why the newest go first.
+        // A job that was unmarked keeps what it names, which is why the newest go first.
         let mut needed = HashSet::new();
         for (id, needs) in self.jobs {
-            if !needed.contains(&id.to_string()) && take(&folder.job_dir(id))? {
+            if !needed.contains(&id.to_string()) && remove(&folder.job_dir(id))? {
                 garbage.jobs.push(id);
             } else if folder.has_job(id)? {
                 garbage.kept += 1;
@@ -93,7 +94,7 @@ impl GcPlan {
             }
         }
         for id in self.abandoned {
-            if take(&folder.job_dir(id))? {
+            if remove(&folder.job_dir(id))? {
                 garbage.abandoned.push(id);
             }
         }
@@ -103,7 +104,7 @@ impl GcPlan {
             // A gap in a key's records would hide those after it.
             for (path, record) in chain {
                 let is_stale = removed.contains(&record.job) || !folder.has_job(record.job)?;
-                if !is_stale || !take(&path)? {
+                if !is_stale || !remove(&path)? {
                     break;
                 }
                 freed = Some(record.key);
@@ -111,7 +112,7 @@ impl GcPlan {
             garbage.keys.extend(freed);
         }
         for path in self.snapshots {
-            if !needed.contains(&name_of(&path)) && take(&path)? {
+            if !needed.contains(&name_of(&path)) && remove(&path)? {
                 garbage.snapshots.push(path);
             }
         }

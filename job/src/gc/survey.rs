@@ -24,17 +24,17 @@ use crate::{StoredJob, dependencies::named_jobs, state::has_left_queue};
 /// What is half written may be left alone for this long by a process that still means to finish it.
 pub(super) const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
 /// For so long after its outcome a job may still run its teardown, or be started once more.
-const AFTERMATH: Duration = Duration::from_secs(24 * 3600);
+const MAY_LINGER: Duration = Duration::from_secs(24 * 3600);
 /// How long to wait for jobs that have their outcome to leave the queue.
-const WINDING_DOWN: Duration = Duration::from_secs(10);
+const WAIT_FOR_QUEUE: Duration = Duration::from_secs(10);
 
 /// The ids and the snapshots' names that a job depends on.
-type Needs = Vec<String>;
+type Referenced = Vec<String>;
 
 #[derive(Default)]
 pub(super) struct GcPlan {
     /// Newest first.
-    pub jobs: Vec<(JobId, Needs)>,
+    pub jobs: Vec<(JobId, Referenced)>,
     pub abandoned: Vec<JobId>,
     /// The last records of each key, from its end.
     pub keys: Vec<Vec<(PathBuf, KeyRecord)>>,
@@ -52,7 +52,7 @@ pub(super) struct Survey<'a> {
 
 impl<'a> Survey<'a> {
     pub fn new(folder: &'a Folder, age: Duration) -> Self {
-        Self { folder, age, now: SystemTime::now(), patience_ends: Instant::now() + WINDING_DOWN }
+        Self { folder, age, now: SystemTime::now(), patience_ends: Instant::now() + WAIT_FOR_QUEUE }
     }
 
     fn idle(&self, changed: SystemTime) -> Duration {
@@ -136,7 +136,7 @@ impl<'a> Survey<'a> {
                 return Ok(None);
             }
             // A packed map's items can all be done before a worker has its own outcome.
-            if (idle < AFTERMATH || !view.is_finished()) && job.spec.backend != BackendKind::Inline
+            if (idle < MAY_LINGER || !view.is_finished()) && job.spec.backend != BackendKind::Inline
             {
                 lingering.extend(job.queued(&view)?);
             }
@@ -236,7 +236,7 @@ fn words_in(path: &Path) -> Result<Vec<String>> {
 
 impl StoredJob {
     /// What it needs to run, now or after a restart.
-    fn needs(&self) -> Result<Needs> {
+    fn needs(&self) -> Result<Referenced> {
         let mut ids: Vec<JobId> = named_jobs(&self.spec.options).collect();
         for name in self.paths.later_batches()? {
             ids.extend(named_jobs(&self.batch(&name)?.options));

@@ -7,7 +7,7 @@ use sendoff_store::{
     Cause, Failure,
     journal::Ending,
     late::VISIBILITY_GRACE,
-    unit::{Sighting, StopMarker},
+    unit::{FirstSeen, StopMarker},
 };
 
 /// What the folder and the scheduler say of a unit.
@@ -73,7 +73,7 @@ pub(super) enum UnitAction {
     /// Send what is left of the unit's batch, if its submitter has stopped.
     TakeOver,
     /// Write down when this host first saw the unit like this, to count from then.
-    StartClock(Sighting),
+    StartClock(FirstSeen),
     /// Take it out of the queue for good.
     Stop(StopMarker),
     /// Add a hold, a release or a requeue to its history.
@@ -98,7 +98,7 @@ pub(super) fn decide(facts: UnitFacts) -> UnitAction {
         UnitFacts::Unsent { .. } => TakeOver,
         UnitFacts::Waiting { stop: Some(stop), .. } => Stop(stop),
         UnitFacts::Waiting { deadline: Some(PendingLimit { waited: None, .. }), .. } => {
-            StartClock(Sighting::Pending)
+            StartClock(FirstSeen::Pending)
         }
         UnitFacts::Waiting {
             deadline: Some(PendingLimit { limit, waited: Some(waited) }), ..
@@ -119,7 +119,7 @@ fn finalize(mut job: EndedJob) -> UnitAction {
     // A job that was cancelled before it started has written nothing that could still appear.
     if job.may_lag && (job.attempt.is_some() || job.end != Some(End::Cancelled)) {
         match job.ended_for {
-            None => return StartClock(Sighting::Ended),
+            None => return StartClock(FirstSeen::Ended),
             Some(ended_for) if ended_for < VISIBILITY_GRACE => return Nothing,
             Some(_) => {}
         }
@@ -304,7 +304,7 @@ mod tests {
                 ..Default::default()
             }))
         };
-        assert_eq!(after(None), UnitAction::StartClock(Sighting::Ended));
+        assert_eq!(after(None), UnitAction::StartClock(FirstSeen::Ended));
         assert_eq!(after(Some(VISIBILITY_GRACE / 2)), UnitAction::Nothing);
         assert!(matches!(after(Some(VISIBILITY_GRACE)), UnitAction::EndAttempt { .. }));
     }
@@ -316,7 +316,7 @@ mod tests {
             let deadline = Some(PendingLimit { limit, waited });
             decide(UnitFacts::Waiting { stop: None, deadline, has_hold_changed: false })
         };
-        assert_eq!(after(None), UnitAction::StartClock(Sighting::Pending));
+        assert_eq!(after(None), UnitAction::StartClock(FirstSeen::Pending));
         assert_eq!(after(Some(limit / 2)), UnitAction::Nothing);
         assert_eq!(after(Some(limit)), UnitAction::Stop(StopMarker::PendingTooLong));
     }

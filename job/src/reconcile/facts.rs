@@ -7,7 +7,7 @@ use sendoff_store::{
     Result,
     process::host,
     tail,
-    unit::{Sighting, Submission},
+    unit::{FirstSeen, Submission},
 };
 
 use super::decide::{EndedJob, LastAttempt, PendingLimit, UnitFacts};
@@ -53,7 +53,7 @@ impl StoredJob {
         // Another host's clock cannot be compared with this one's.
         let waited = match self.batch(&view.submission.batch)?.submitter.host == host() {
             true => Some(SystemTime::from(view.submission.time).elapsed().unwrap_or_default()),
-            false => view.unit.since_first_seen(Sighting::Pending, view.submission_number)?,
+            false => view.unit.since_first_seen(FirstSeen::Pending, view.submission_number)?,
         };
         Ok(view.attempt_of_run()?.is_none().then_some(PendingLimit { limit: limit.0, waited }))
     }
@@ -81,7 +81,7 @@ impl StoredJob {
             stop: view.stop_marker(),
             attempt,
             may_lag: self.storage.files().late.are_possible(),
-            ended_for: view.unit.since_first_seen(Sighting::Ended, view.submission_number)?,
+            ended_for: view.unit.since_first_seen(FirstSeen::Ended, view.submission_number)?,
             log_path,
             log,
             may_launch_again: is_launch_failure && has_relaunches_left(view)?,

@@ -5,20 +5,19 @@
 
 use std::{
     collections::BTreeMap,
-    panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, Mutex, OnceLock, Weak},
     thread::{self, Thread},
     time::{Duration, Instant},
 };
 
 use sendoff_backend::{Backend, local};
-use sendoff_store::{ErrorKind, Result, error, lock};
+use sendoff_store::{Error, Result, error, lock};
 
 use super::{
     round::{reconcile, warn_if_unanswered},
     tracked_job::TrackedJob,
 };
-use crate::{StoredJob, background};
+use crate::{StoredJob, threads};
 
 /// While nothing changes, a scheduler is asked up to this many times less often than it may be.
 const MOST_BACKOFF: u32 = 6;
@@ -84,8 +83,7 @@ impl StoredJob {
         let mut pollers = lock(&POLLERS);
         let inbox = pollers.entry(address(&self.backend)).or_insert_with(|| {
             let backend = self.backend.clone();
-            let thread =
-                background::spawn("sendoff-poller", move || Poller::run(backend, is_awaited));
+            let thread = threads::spawn("sendoff-poller", move || Poller::run(backend, is_awaited));
             PollerInbox { thread, new_jobs: Vec::new(), expects_change: false }
         });
         inbox.new_jobs.push(Arc::downgrade(self));
@@ -124,10 +122,10 @@ impl Poller {
         let mut poller = Self { backend, jobs: Vec::new(), last_round, last_change: now };
         while poller.read_inbox() {
             // A panic, as in a user's logger, must end the waits with an error and not leave them hanging.
-            match catch_unwind(AssertUnwindSafe(|| poller.step())) {
+            match threads::contain(|| poller.step()) {
                 Ok(pause) if !poller.jobs.is_empty() => thread::park_timeout(pause),
                 Ok(_) => {}
-                Err(_) => poller.report_panic(),
+                Err(error) => poller.report_panic(error),
             }
         }
     }
@@ -214,11 +212,7 @@ impl Poller {
         self.last_round = Some((Instant::now(), began.elapsed()));
     }
 
-    fn report_panic(&mut self) {
-        let error = error::new(
-            ErrorKind::Io,
-            "the thread that asks the scheduler panicked; see standard error",
-        );
+    fn report_panic(&mut self, error: Error) {
         for tracked in &mut self.jobs {
             if let Some(job) = tracked.job.upgrade() {
                 tracked.publish_errors(&job, Err(error.clone()));

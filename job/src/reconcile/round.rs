@@ -164,7 +164,7 @@ fn act(
             let take_over = || warn_if_scheduler_failed(job.take_over(&batch, WhenFull::Leave));
             takeovers.entry((job.spec.id, batch.name.clone())).or_insert_with(take_over).clone()
         }
-        UnitAction::StartClock(sighting) => view.unit.mark_seen(sighting, view.submission_number),
+        UnitAction::StartClock(seen_as) => view.unit.mark_seen(seen_as, view.submission_number),
         UnitAction::Stop(marker) => job.stop_units([view.index], marker).map(drop),
         UnitAction::Commit(failure) => go_on(job, view, NextStep::Finish(failure), false),
         UnitAction::Resubmit { hold } => go_on(job, view, NextStep::Again, hold),

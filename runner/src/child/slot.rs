@@ -69,8 +69,8 @@ pub(super) fn run(
             }
         });
         slot.context.shared.tell(&FromTask::Idle);
-        for (range, take) in claimed {
-            if let Some(ending) = slot.run_range(range, take, unsynced)? {
+        for (range, number) in claimed {
+            if let Some(ending) = slot.run_range(range, number, unsynced)? {
                 return Ok(ending);
             }
             slot.context.shared.tell(&FromTask::Idle);
@@ -94,13 +94,13 @@ impl Slot<'_> {
     fn run_range(
         &mut self,
         range: usize,
-        take: u32,
+        number: u32,
         unsynced: &Mutex<Option<File>>,
     ) -> Result<Option<Ending>> {
         let shared = self.context.shared.clone();
         let mut view = RangeView::new(&self.dir, &self.run, range);
-        view.refresh(take)?;
-        let (path, mut writer) = (self.dir.claim_path(range, take), view.writer()?);
+        view.refresh(number)?;
+        let (path, mut writer) = (self.dir.claim_path(range, number), view.writer()?);
         *lock(unsynced) = writer.file.try_clone().ok();
 
         let open = |stream| files::append(&Claim::log(&path, stream));

@@ -15,7 +15,7 @@ use crate::{
     wire::FromTask,
 };
 
-enum Source {
+enum Loaded {
     Closure(Body),
     Map(Body, Inputs),
     Closures(Inputs),
@@ -24,7 +24,7 @@ enum Source {
 }
 
 pub(crate) struct LoadedTask {
-    source: Source,
+    source: Loaded,
     /// It is `None` inline, where the process is the user's own.
     control: Option<Arc<CommandControl>>,
 }
@@ -36,11 +36,11 @@ impl LoadedTask {
         let body = || task().and_then(|mut task| address::load(&task.label, &mut task.body));
         let source = catch(|| {
             Ok(match job.spec.shape {
-                Shape::Closure => Source::Closure(body()?),
-                Shape::Map => Source::Map(body()?, inputs()?),
-                Shape::Closures => Source::Closures(inputs()?),
-                Shape::Command => Source::Command(task()?.decode()?),
-                Shape::Commands => Source::Commands(inputs()?),
+                Shape::Closure => Loaded::Closure(body()?),
+                Shape::Map => Loaded::Map(body()?, inputs()?),
+                Shape::Closures => Loaded::Closures(inputs()?),
+                Shape::Command => Loaded::Command(task()?.decode()?),
+                Shape::Commands => Loaded::Commands(inputs()?),
             })
         })?;
         Ok(Self { source, control })
@@ -50,16 +50,16 @@ impl LoadedTask {
     pub fn run(&mut self, context: &Context, to: Delivery) -> Ending {
         let (label, control) = (&context.shared.job.spec.input, self.control.as_deref());
         let ran = catch(|| match &mut self.source {
-            Source::Closure(body) => Ok(run_body(body, context, &[], to)),
-            Source::Map(body, inputs) => {
+            Loaded::Closure(body) => Ok(run_body(body, context, &[], to)),
+            Loaded::Map(body, inputs) => {
                 Ok(run_body(body, context, inputs.get(context.index)?, to))
             }
-            Source::Closures(inputs) => {
+            Loaded::Closures(inputs) => {
                 let mut body = address::load(label, &mut inputs.get(context.index)?)?;
                 Ok(run_body(&mut body, context, &[], to))
             }
-            Source::Command(line) => command::run(line, context, control, to),
-            Source::Commands(inputs) => {
+            Loaded::Command(line) => command::run(line, context, control, to),
+            Loaded::Commands(inputs) => {
                 let line = label.decode(inputs.get(context.index)?, &"the command")?;
                 command::run(&line, context, control, to)
             }

@@ -31,7 +31,7 @@ const EVERY_ROUND: u64 = u64::MAX;
 
 /// What a call of `checkpoint` has to do.
 #[derive(Clone, Copy)]
-pub(super) struct Duty {
+pub(super) struct CheckpointAction {
     pub save: bool,
     pub stop: bool,
 }
@@ -43,9 +43,9 @@ struct Decision {
     stop: bool,
 }
 
-struct Target {
+struct AgreedSave {
     call: u64,
-    duty: Duty,
+    action: CheckpointAction,
     at_the_latest: Option<Instant>,
 }
 
@@ -53,7 +53,7 @@ struct Target {
 struct Rounds {
     calls: u64,
     is_held: bool,
-    targets: VecDeque<Target>,
+    targets: VecDeque<AgreedSave>,
     count: u64,
     calls_at_last_vote: u64,
     /// A stop has been decided, so there are no more rounds.
@@ -84,21 +84,23 @@ impl Lockstep {
     }
 
     /// Counts a call of `checkpoint`, and says what it must do.
-    pub fn enter(&self) -> Duty {
+    pub fn enter(&self) -> CheckpointAction {
         let waited = self.decided.wait_while(lock(&self.rounds), |rounds| rounds.is_held);
         let mut rounds = waited.unwrap_or_else(PoisonError::into_inner);
         rounds.calls += 1;
-        let mut duty = Duty { save: false, stop: rounds.has_stopped };
+        let mut action = CheckpointAction { save: false, stop: rounds.has_stopped };
         while let Some(target) = rounds.targets.front()
             && (rounds.calls >= target.call
                 || target.at_the_latest.is_some_and(|at| at <= Instant::now()))
         {
-            duty =
-                Duty { save: duty.save || target.duty.save, stop: duty.stop || target.duty.stop };
+            action = CheckpointAction {
+                save: action.save || target.action.save,
+                stop: action.stop || target.action.stop,
+            };
             rounds.targets.pop_front();
         }
-        rounds.has_stopped = duty.stop;
-        duty
+        rounds.has_stopped = action.stop;
+        action
     }
 
     /// Takes part in a round if one is needed or has been opened, and says whether it did.
@@ -135,8 +137,8 @@ impl Lockstep {
         let call = decision.call.unwrap_or(0);
         let is_far_behind = call.saturating_sub(vote.calls) > 2 * u64::from(self.world_size);
         let at_the_latest = is_far_behind.then(|| Instant::now() + CATCH_UP);
-        let duty = Duty { save: decision.call.is_some(), stop: decision.stop };
-        rounds.targets.push_back(Target { call, duty, at_the_latest });
+        let action = CheckpointAction { save: decision.call.is_some(), stop: decision.stop };
+        rounds.targets.push_back(AgreedSave { call, action, at_the_latest });
         (rounds.is_held, rounds.is_stopping) = (false, decision.stop);
         self.decided.notify_all();
         true

@@ -161,11 +161,11 @@ impl Context {
 
     #[cold]
     fn save_or_stop<T: Serialize + ?Sized>(&self, state: &T) -> Result<()> {
-        let duty = self.shared.duty();
-        if duty.save {
+        let action = self.shared.action();
+        if action.save {
             self.save(state)?;
         }
-        if duty.stop {
+        if action.stop {
             self.shared.await_other_ranks();
             return Err(stopped());
         }

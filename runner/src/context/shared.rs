@@ -13,7 +13,7 @@ use sendoff_job::StoredJob;
 use sendoff_store::{Result, checkpoints::Checkpoints, lock, sealed};
 use serde::Serialize;
 
-use super::lockstep::{Duty, Lockstep};
+use super::lockstep::{CheckpointAction, Lockstep};
 use crate::wire::{FromTask, TaskSetup};
 
 const TICK: Duration = Duration::from_millis(250);
@@ -114,7 +114,7 @@ impl Shared {
         }
     }
 
-    pub(super) fn duty(&self) -> Duty {
+    pub(super) fn action(&self) -> CheckpointAction {
         self.become_resumable();
         if let Some(lockstep) = &self.lockstep {
             return lockstep.enter();
@@ -125,7 +125,7 @@ impl Shared {
         if stop {
             self.attention.store(true, SeqCst);
         }
-        Duty { save: self.is_save_due.swap(false, SeqCst) || stop, stop }
+        CheckpointAction { save: self.is_save_due.swap(false, SeqCst) || stop, stop }
     }
 
     pub(super) fn save<T: Serialize + ?Sized>(

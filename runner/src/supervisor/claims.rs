@@ -13,11 +13,11 @@ use sendoff_store::{
 
 use crate::child::record_failed_attempt;
 
-/// A range that this worker holds.
+/// A range that this worker holds, and the number of its claim on it.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct HeldRange {
     pub range: usize,
-    pub take: u32,
+    pub number: u32,
 }
 
 pub(super) struct Claims<'a> {
@@ -46,12 +46,12 @@ impl<'a> Claims<'a> {
     /// Looks for ranges whose holders have let go or have ended. Age alone never frees one.
     pub fn find_abandoned(&mut self) -> Result<()> {
         (self.left, self.busy_workers) = Default::default();
-        for (range, take) in self.dir.takes()?.into_iter().rev() {
+        for (range, number) in self.dir.latest_claims()?.into_iter().rev() {
             if self.finished.contains(&range) || range >= self.run.ends.len() {
                 continue;
             }
-            let next = HeldRange { range, take: take + 1 };
-            match Claim::glance(&self.dir.claim_path(range, take))? {
+            let next = HeldRange { range, number: number + 1 };
+            match Claim::summary(&self.dir.claim_path(range, number))? {
                 (_, Some(tally)) if tally.total() == self.run.range(range).count() as u64 => {
                     self.finished.insert(range);
                 }
@@ -82,10 +82,10 @@ impl<'a> Claims<'a> {
     }
 
     /// Claims a range: one that was left, or else a new one.
-    pub fn take(&mut self) -> Result<Option<HeldRange>> {
+    pub fn claim_next(&mut self) -> Result<Option<HeldRange>> {
         let claim = Claim { time: Timestamp::now(), ..self.claim.clone() };
         while let Some((held, failed_attempt)) = self.left.pop() {
-            if claim.take(&self.dir.claim_path(held.range, held.take))? {
+            if claim.create(&self.dir.claim_path(held.range, held.number))? {
                 if let Some(failed_attempt) = failed_attempt {
                     self.charge(held, self.blame(held, failed_attempt)?)?;
                 }
@@ -93,10 +93,10 @@ impl<'a> Claims<'a> {
             }
         }
         while self.untouched < self.run.ends.len() {
-            let held = HeldRange { range: self.untouched, take: 1 };
+            let held = HeldRange { range: self.untouched, number: 1 };
             self.untouched += 1;
-            let path = self.dir.claim_path(held.range, held.take);
-            if !path.exists() && claim.take(&path)? {
+            let path = self.dir.claim_path(held.range, held.number);
+            if !path.exists() && claim.create(&path)? {
                 return Ok(Some(held));
             }
         }
@@ -122,7 +122,7 @@ impl<'a> Claims<'a> {
 
     fn view(&self, held: HeldRange) -> Result<RangeView> {
         let mut view = RangeView::new(&self.dir, &self.run, held.range);
-        view.refresh(held.take).map(|()| view)
+        view.refresh(held.number).map(|()| view)
     }
 
     /// The item that the range's slot is running.
@@ -137,7 +137,8 @@ impl<'a> Claims<'a> {
         let view = self.view(held)?;
         let mut writer = view.writer()?;
         if let Some(place) = view.first_unfinished() {
-            writer.mark(place, Claim::log_lengths(&self.dir.claim_path(held.range, held.take)))?;
+            writer
+                .mark(place, Claim::log_lengths(&self.dir.claim_path(held.range, held.number)))?;
             record_failed_attempt(
                 &mut writer,
                 place,

@@ -25,7 +25,7 @@ const SEARCH_EVERY: Duration = Duration::from_secs(5);
 const ITEM_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-struct Slot {
+struct SlotState {
     /// It has loaded the task and waits for a range.
     is_idle: bool,
     /// Its process has been given the range.
@@ -39,7 +39,7 @@ struct Slot {
 struct Worker<'a, 'job> {
     supervisor: &'a mut Supervisor<'job>,
     claims: Claims<'job>,
-    slots: Vec<Slot>,
+    slots: Vec<SlotState>,
     searched: Instant,
     has_progressed: bool,
 }
@@ -55,7 +55,7 @@ pub(super) fn run(supervisor: &mut Supervisor) -> Result<Ending> {
     for _ in 0..count {
         supervisor.processes.push(supervisor.start_process()?);
     }
-    let slots = (0..count).map(|_| Slot::default()).collect();
+    let slots = (0..count).map(|_| SlotState::default()).collect();
     Worker { supervisor, claims, slots, searched: Instant::now(), has_progressed: false }.run()
 }
 
@@ -141,10 +141,11 @@ impl Worker<'_, '_> {
     fn assign_range(&mut self, at: usize) -> Result<()> {
         let slot = &mut self.slots[at];
         if slot.is_idle && slot.cancelled.is_none() {
-            slot.held = slot.held.map_or_else(|| self.claims.take(), |held| Ok(Some(held)))?;
-            if let Some(HeldRange { range, take }) = slot.held {
+            slot.held =
+                slot.held.map_or_else(|| self.claims.claim_next(), |held| Ok(Some(held)))?;
+            if let Some(HeldRange { range, number }) = slot.held {
                 (slot.is_idle, slot.is_working) = (false, true);
-                self.supervisor.processes[at].send(&ToTask::Range(range, take));
+                self.supervisor.processes[at].send(&ToTask::Range(range, number));
             }
         }
         Ok(())
@@ -152,7 +153,7 @@ impl Worker<'_, '_> {
 
     /// Gives idle slots work, and says whether the worker has any left.
     fn hand_out(&mut self) -> Result<bool> {
-        let is_busy = |slots: &[Slot]| slots.iter().any(|slot| !slot.is_idle);
+        let is_busy = |slots: &[SlotState]| slots.iter().any(|slot| !slot.is_idle);
         if self.searched.elapsed() >= SEARCH_EVERY {
             self.searched = Instant::now();
             self.claims.find_abandoned()?;

@@ -17,7 +17,7 @@ use crate::{
     files::{self, PendingFile, READABLE},
     format,
     journal::Ending,
-    records::{self, FRAME_BYTES, Reader},
+    records::{self, FRAME_BYTES, RecordReader},
     unit::Stream,
 };
 
@@ -89,8 +89,8 @@ pub(super) fn numbers<const N: usize>(payload: &[u8]) -> Option<[u64; N]> {
 }
 
 impl Claim {
-    /// Takes the range, unless that claim exists.
-    pub fn take(&self, path: &Path) -> Result<bool> {
+    /// Claims the range, unless that claim exists, and says whether it did.
+    pub fn create(&self, path: &Path) -> Result<bool> {
         let mut bytes = format::preamble().to_vec();
         push(&mut bytes, tag::CLAIM, 0, |bytes| {
             serde_json::to_writer(bytes, self).doing("write", path)
@@ -99,9 +99,9 @@ impl Claim {
     }
 
     /// The holder, and the tally if it has let go, without reading the records between.
-    pub fn glance(path: &Path) -> Result<(Claim, Option<Tally>)> {
-        let mut reader = Reader::open(path)?;
-        let claim = match reader.read(Reader::FIRST)? {
+    pub fn summary(path: &Path) -> Result<(Claim, Option<Tally>)> {
+        let mut reader = RecordReader::open(path)?;
+        let claim = match reader.read(RecordReader::FIRST)? {
             Some(([tag::CLAIM, _, _, _, _, json @ ..], _)) => serde_json::from_slice(json).ok(),
             _ => None,
         };

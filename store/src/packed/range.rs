@@ -6,7 +6,7 @@ use super::{
     Claim, ClaimWriter, FailedAttempt, PackedRun, PackedRunDir, Tally,
     claim::{numbers, tag},
 };
-use crate::{Failure, Result, error, records::Reader, unit::Stream};
+use crate::{Failure, Result, error, records::RecordReader, unit::Stream};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FinalState {
@@ -46,12 +46,12 @@ impl Tally {
 #[derive(Clone, Copy, Debug)]
 pub struct ItemView {
     pub final_state: FinalState,
-    take: u32,
+    claim: u32,
     place: u32,
     offset: u64,
 }
 
-struct Take {
+struct ClaimFile {
     path: PathBuf,
     claim: Option<Claim>,
     /// How far the file has been read and found sound.
@@ -64,36 +64,36 @@ struct Take {
 pub struct RangeView {
     dir: PackedRunDir,
     range: usize,
-    takes: Vec<Take>,
+    files: Vec<ClaimFile>,
     items: Vec<Option<ItemView>>,
     failed_attempts: BTreeMap<usize, Vec<FailedAttempt>>,
     tally: Tally,
-    reader: Option<(u32, Reader)>,
+    reader: Option<(u32, RecordReader)>,
 }
 
 impl RangeView {
     /// A view that has read nothing yet.
     pub fn new(dir: &PackedRunDir, run: &PackedRun, range: usize) -> Self {
         let items = vec![None; run.range(range).count()];
-        let (takes, failed_attempts, tally) = Default::default();
-        Self { dir: dir.clone(), range, takes, items, failed_attempts, tally, reader: None }
+        let (files, failed_attempts, tally) = Default::default();
+        Self { dir: dir.clone(), range, files, items, failed_attempts, tally, reader: None }
     }
 
-    /// Reads what is new in the first `takes` claims.
-    pub fn refresh(&mut self, takes: u32) -> Result<()> {
+    /// Reads what is new in the claims up to the number `latest`.
+    pub fn refresh(&mut self, latest: u32) -> Result<()> {
         self.reader = None;
-        for number in 1..=takes {
-            if self.takes.len() < number as usize {
+        for number in 1..=latest {
+            if self.files.len() < number as usize {
                 let path = self.dir.claim_path(self.range, number);
-                self.takes.push(Take {
+                self.files.push(ClaimFile {
                     path,
                     claim: None,
-                    sound: Reader::FIRST,
+                    sound: RecordReader::FIRST,
                     is_sealed: false,
                     marks: Vec::new(),
                 });
             }
-            if !self.takes[number as usize - 1].is_sealed {
+            if !self.files[number as usize - 1].is_sealed {
                 self.read_on(number)?;
             }
         }
@@ -101,9 +101,9 @@ impl RangeView {
     }
 
     fn read_on(&mut self, number: u32) -> Result<()> {
-        let take = &mut self.takes[number as usize - 1];
-        let mut reader = Reader::open(&take.path)?;
-        while let Some((&[tag, a, b, c, d, ref payload @ ..], next)) = reader.read(take.sound)? {
+        let file = &mut self.files[number as usize - 1];
+        let mut reader = RecordReader::open(&file.path)?;
+        while let Some((&[tag, a, b, c, d, ref payload @ ..], next)) = reader.read(file.sound)? {
             let place = u32::from_le_bytes([a, b, c, d]) as usize;
             let final_state = match tag {
                 tag::VALUE => Some(FinalState::Completed),
@@ -117,25 +117,25 @@ impl RangeView {
                 (_, Some(final_state), Some(item @ None)) => {
                     *item = Some(ItemView {
                         final_state,
-                        take: number,
+                        claim: number,
                         place: place as u32,
-                        offset: take.sound,
+                        offset: file.sound,
                     });
                     self.tally.count(Some(final_state));
                 }
-                (tag::CLAIM, ..) => take.claim = serde_json::from_slice(payload).ok(),
+                (tag::CLAIM, ..) => file.claim = serde_json::from_slice(payload).ok(),
                 (tag::FAILED_ATTEMPT, ..) => self
                     .failed_attempts
                     .entry(place)
                     .or_default()
                     .extend(serde_json::from_slice(payload)),
                 (tag::MARK, ..) => {
-                    take.marks.extend(numbers(payload).map(|lengths| (place, lengths)))
+                    file.marks.extend(numbers(payload).map(|lengths| (place, lengths)))
                 }
-                (tag::SEAL, ..) => take.is_sealed = true,
+                (tag::SEAL, ..) => file.is_sealed = true,
                 _ => {}
             }
-            take.sound = next;
+            file.sound = next;
         }
         Ok(())
     }
@@ -163,32 +163,32 @@ impl RangeView {
 
     /// The claim that has not been let go of, if there is one.
     pub fn holder(&self) -> Option<&Claim> {
-        self.takes.last().filter(|take| !take.is_sealed)?.claim.as_ref()
+        self.files.last().filter(|file| !file.is_sealed)?.claim.as_ref()
     }
 
     /// The claim under which an item ended, or else the latest.
     pub fn claim_of(&self, place: usize) -> Option<&Claim> {
-        let take = self.item(place).map_or(self.takes.len(), |item| item.take as usize);
-        self.takes.get(take.checked_sub(1)?)?.claim.as_ref()
+        let number = self.item(place).map_or(self.files.len(), |item| item.claim as usize);
+        self.files.get(number.checked_sub(1)?)?.claim.as_ref()
     }
 
     /// Opens the latest claim that has been read, for its holder to go on writing.
     pub fn writer(&self) -> Result<ClaimWriter> {
-        let path = self.dir.claim_path(self.range, self.takes.len() as u32);
-        match self.takes.last() {
-            Some(take) if take.claim.is_some() => ClaimWriter::open(&path, take.sound),
+        let path = self.dir.claim_path(self.range, self.files.len() as u32);
+        match self.files.last() {
+            Some(file) if file.claim.is_some() => ClaimWriter::open(&path, file.sound),
             _ => Err(error::damaged(&path, "it does not name its worker")),
         }
     }
 
     /// An item's encoded result, or its failure.
     pub fn outcome(&mut self, item: ItemView) -> Result<Result<&[u8], Failure>> {
-        let path = &self.takes[item.take as usize - 1].path;
+        let path = &self.files[item.claim as usize - 1].path;
         let reader = match self.reader.take() {
-            Some((take, reader)) if take == item.take => reader,
-            _ => Reader::open(path)?,
+            Some((claim, reader)) if claim == item.claim => reader,
+            _ => RecordReader::open(path)?,
         };
-        let (_, reader) = self.reader.insert((item.take, reader));
+        let (_, reader) = self.reader.insert((item.claim, reader));
         let damaged = || error::damaged(path, format!("at byte {}", item.offset));
         // Whoever finds a claim damaged cuts it there, and goes on with other records in that place.
         match (reader.read(item.offset)?, item.final_state) {
@@ -209,9 +209,9 @@ impl RangeView {
     /// The parts of the claims' logs that an item printed, in order.
     pub fn printed(&self, place: usize, stream: Stream) -> Vec<(PathBuf, Range<u64>)> {
         let mut parts = Vec::new();
-        for (number, take) in (1..).zip(&self.takes) {
-            let (log, mut start) = (Claim::log(&take.path, stream), 0);
-            for (marked, lengths) in &take.marks {
+        for (number, file) in (1..).zip(&self.files) {
+            let (log, mut start) = (Claim::log(&file.path, stream), 0);
+            for (marked, lengths) in &file.marks {
                 let end = lengths[stream as usize];
                 if *marked == place && start < end {
                     parts.push((log.clone(), start..end));
@@ -220,8 +220,8 @@ impl RangeView {
             }
             // What follows the last mark is from the item that this claim had reached.
             let reached =
-                self.items.iter().position(|item| item.is_none_or(|item| item.take > number));
-            if !take.is_sealed && reached == Some(place) {
+                self.items.iter().position(|item| item.is_none_or(|item| item.claim > number));
+            if !file.is_sealed && reached == Some(place) {
                 parts.push((log, start..u64::MAX));
             }
         }
@@ -249,8 +249,8 @@ mod tests {
         };
         let claim = Claim { worker: 0, attempt: 1, node: "n1".into(), time };
         let take = |number| {
-            assert!(claim.take(&dir.claim_path(0, number)).unwrap());
-            assert!(!claim.take(&dir.claim_path(0, number)).unwrap());
+            assert!(claim.create(&dir.claim_path(0, number)).unwrap());
+            assert!(!claim.create(&dir.claim_path(0, number)).unwrap());
             let mut view = RangeView::new(&dir, &run, 0);
             view.refresh(number).unwrap();
             view
@@ -276,7 +276,7 @@ mod tests {
             .map(|place| view.outcome(view.item(place).unwrap()).unwrap().map(<[u8]>::to_vec));
         assert_eq!(outcomes, [Ok(b"zero".to_vec()), Ok(b"one".to_vec()), Err(Failure::TimedOut)]);
         assert_eq!(view.tally(), tally);
-        assert_eq!(Claim::glance(&dir.claim_path(0, 1)).unwrap().1, None);
-        assert_eq!(Claim::glance(&dir.claim_path(0, 2)).unwrap().1, Some(tally));
+        assert_eq!(Claim::summary(&dir.claim_path(0, 1)).unwrap().1, None);
+        assert_eq!(Claim::summary(&dir.claim_path(0, 2)).unwrap().1, Some(tally));
     }
 }

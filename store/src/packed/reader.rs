@@ -31,7 +31,7 @@ pub struct PackedItem {
 struct RunListing {
     closed: Option<Outcome>,
     withdrawn: BTreeSet<u64>,
-    takes: Option<BTreeMap<usize, u32>>,
+    latest_claims: Option<BTreeMap<usize, u32>>,
 }
 
 /// Reads each file once until [`forget`](Self::forget) is called, so that its answers agree.
@@ -114,21 +114,21 @@ impl PackedReader {
                 unknown.insert(RunListing {
                     closed: dir.closed()?,
                     withdrawn: dir.withdrawn()?,
-                    takes: None,
+                    latest_claims: None,
                 })
             }
         })
     }
 
-    fn takes(&mut self, run: &PackedRun, range: usize) -> Result<u32> {
-        if self.listing(run)?.takes.is_none() {
-            self.listing(run)?.takes = Some(self.dir(run).takes()?);
+    fn latest_claims(&mut self, run: &PackedRun, range: usize) -> Result<u32> {
+        if self.listing(run)?.latest_claims.is_none() {
+            self.listing(run)?.latest_claims = Some(self.dir(run).latest_claims()?);
         }
         Ok(self
             .listing(run)?
-            .takes
+            .latest_claims
             .as_ref()
-            .and_then(|takes| takes.get(&range).copied())
+            .and_then(|latest_claims| latest_claims.get(&range).copied())
             .unwrap_or(0))
     }
 
@@ -139,13 +139,13 @@ impl PackedReader {
             .get(&key)
             .is_some_and(|(view, is_current)| *is_current || view.is_finished());
         if !is_usable {
-            let (takes, dir) = (self.takes(run, range)?, self.dir(run));
+            let (latest_claims, dir) = (self.latest_claims(run, range)?, self.dir(run));
             let known = self.ranges.remove(&key);
             if self.ranges.len() >= CACHED_RANGES {
                 self.ranges.pop_first();
             }
             let mut view = known.map_or_else(|| RangeView::new(&dir, run, range), |(view, _)| view);
-            view.refresh(takes)?;
+            view.refresh(latest_claims)?;
             self.ranges.insert(key, (view, true));
         }
         let job_dir = &self.job_dir;
@@ -161,7 +161,7 @@ impl PackedReader {
     }
 
     fn record(&mut self, run: &PackedRun, range: usize, place: usize) -> Result<Option<ItemView>> {
-        match self.takes(run, range)? {
+        match self.latest_claims(run, range)? {
             0 => Ok(None),
             _ => self.range(run, range).map(|view| view.item(place)),
         }
@@ -244,8 +244,8 @@ impl PackedReader {
     fn finished_range(&mut self, run: &PackedRun, range: usize) -> Result<Option<Tally>> {
         let key = (run.number, range);
         if !self.finished_ranges.contains_key(&key)
-            && let take @ 1.. = self.takes(run, range)?
-            && let (_, Some(tally)) = Claim::glance(&self.dir(run).claim_path(range, take))?
+            && let number @ 1.. = self.latest_claims(run, range)?
+            && let (_, Some(tally)) = Claim::summary(&self.dir(run).claim_path(range, number))?
             && tally.total() == run.range(range).count() as u64
         {
             self.finished_ranges.insert(key, tally);
@@ -259,7 +259,7 @@ impl PackedReader {
         if place > 0 || self.runs.len() > 1 || !self.listing(&run)?.withdrawn.is_empty() {
             return Ok(None);
         }
-        let is_untouched = self.takes(&run, range)? == 0 && self.closing(&run)?.is_none();
+        let is_untouched = self.latest_claims(&run, range)? == 0 && self.closing(&run)?.is_none();
         let tally =
             if is_untouched { Some(Tally::default()) } else { self.finished_range(&run, range)? };
         Ok(tally.map(|tally| (tally, run.range(range).end)))
@@ -279,7 +279,9 @@ impl PackedReader {
         let mut holders = Vec::new();
         for run in self.runs()?.to_vec() {
             for range in 0..run.ends.len() {
-                if self.takes(&run, range)? > 0 && self.finished_range(&run, range)?.is_none() {
+                if self.latest_claims(&run, range)? > 0
+                    && self.finished_range(&run, range)?.is_none()
+                {
                     let view = self.range(&run, range)?;
                     holders.extend(view.holder().filter(|_| !view.is_finished()).cloned());
                 }

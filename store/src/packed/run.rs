@@ -93,23 +93,23 @@ impl PackedRunDir {
     }
 
     /// The `take`-th claim on a range, counted from 1.
-    pub fn claim_path(&self, range: usize, take: u32) -> PathBuf {
-        self.dir.join(format!("claims/{range}.{take}"))
+    pub fn claim_path(&self, range: usize, number: u32) -> PathBuf {
+        self.dir.join(format!("claims/{range}.{number}"))
     }
 
     /// How often each claimed range has been taken.
-    pub fn takes(&self) -> Result<BTreeMap<usize, u32>> {
-        let mut takes = BTreeMap::new();
+    pub fn latest_claims(&self) -> Result<BTreeMap<usize, u32>> {
+        let mut latest_claims = BTreeMap::new();
         for name in files::list(&self.dir.join("claims"))? {
             let parsed = name
                 .split_once('.')
-                .and_then(|(range, take)| range.parse().ok().zip(take.parse().ok()));
-            if let Some((range, take)) = parsed {
-                let last: &mut u32 = takes.entry(range).or_default();
-                *last = (*last).max(take);
+                .and_then(|(range, number)| range.parse().ok().zip(number.parse().ok()));
+            if let Some((range, number)) = parsed {
+                let last: &mut u32 = latest_claims.entry(range).or_default();
+                *last = (*last).max(number);
             }
         }
-        Ok(takes)
+        Ok(latest_claims)
     }
 
     /// Once all workers have ended: the outcome of every item that has none of its own.

@@ -25,11 +25,11 @@ pub const CODECS: &[Codec] = &[
 /// What a reader gave, by what was asked for. A refusal gives nothing.
 pub type Facts = BTreeMap<String, String>;
 
-type Reader = Box<dyn Fn(&mut Facts) -> Result<()>>;
+type RecordReader = Box<dyn Fn(&mut Facts) -> Result<()>>;
 
 pub struct Sample {
     pub path: PathBuf,
-    read: Reader,
+    read: RecordReader,
 }
 
 impl Sample {
@@ -127,7 +127,7 @@ pub fn claimed(
         time,
     };
     let claim = Claim { worker: 0, attempt: 1, node: "n1".into(), time };
-    assert!(dir.claim(&pass).unwrap() && claim.take(&dir.claim_path(0, 1)).unwrap());
+    assert!(dir.claim(&pass).unwrap() && claim.create(&dir.claim_path(0, 1)).unwrap());
     let mut view = RangeView::new(&dir, &pass, 0);
     view.refresh(1).unwrap();
     (dir, view)
@@ -156,7 +156,7 @@ fn packed(job_dir: &Path) -> [Sample; 2] {
                 tell(facts, pass.items.get(position).unwrap(), view.outcome(found)?);
             }
         }
-        let (claim, tally) = Claim::glance(&dir.claim_path(0, 1))?;
+        let (claim, tally) = Claim::summary(&dir.claim_path(0, 1))?;
         tell(facts, "claim", claim);
         tally.into_iter().for_each(|tally| tell(facts, "tally", tally));
         Ok(())

@@ -5,7 +5,7 @@ use sendoff_backend::{BackendKind, Span, options_of};
 use super::config::{PoolConfig, WorkerProfile};
 use crate::{
     Options, Result,
-    config::{Config, Entry, Places},
+    config::{Config, Places, TomlEntry},
     profile::options_among,
 };
 
@@ -55,7 +55,7 @@ impl PoolConfig {
     }
 }
 
-fn overlay(mut profile: WorkerProfile, table: &Entry) -> Result<WorkerProfile> {
+fn overlay(mut profile: WorkerProfile, table: &TomlEntry) -> Result<WorkerProfile> {
     let entries = table.entries()?;
     for entry in &entries {
         match entry.key.as_str() {

@@ -3,6 +3,7 @@
 use std::{collections::VecDeque, io::Read, ops::Range, time::Instant};
 
 use sendoff_job::Encoded;
+use sendoff_job::threads::contain;
 use sendoff_store::{
     Error, Result,
     error::{Doing, SentError},
@@ -11,7 +12,6 @@ use sendoff_store::{
 use super::remaining::{ItemResult, Remaining, WaitGoal};
 use crate::{
     job_ref::JobRef,
-    panics::contain,
     ssh::{
         connection::Lease,
         forward::{AgentClient, forward},

@@ -11,10 +11,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use sendoff_job::threads::contain;
 use sendoff_store::lock;
 
 use super::awaited::{self, AwaitedJob};
-use crate::{job_ref::JobRef, panics::contain};
+use crate::job_ref::JobRef;
 
 const SHORTEST_PAUSE: Duration = Duration::from_micros(300);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
@@ -59,17 +60,13 @@ pub(super) fn watch(awaited: AwaitedJob, inbox: &Arc<Mutex<WaitInbox>>) {
 fn send(login: Option<&'static str>, new: Option<WatchedJob>) {
     type Watchers = BTreeMap<Option<&'static str>, mpsc::Sender<Option<WatchedJob>>>;
     static WATCHERS: Mutex<Watchers> = Mutex::new(BTreeMap::new());
-    // Nothing could end a wait without the thread, so at a limit on threads this waits for room.
-    let start = || loop {
+    let start = || {
         let (sender, receiver) = mpsc::channel();
-        let builder = thread::Builder::new().name("sendoff-watcher".into());
-        match builder.spawn(move || run(&receiver, login.is_some())) {
-            Ok(_) => break sender,
-            Err(cause) => {
-                sendoff_store::warn!("cannot start a thread, and will try again: {cause}")
-            }
-        }
-        thread::sleep(Duration::from_secs(1));
+        let receiver = Arc::new(Mutex::new(receiver));
+        sendoff_job::threads::spawn("sendoff-watcher", move || {
+            run(&lock(&receiver), login.is_some())
+        });
+        sender
     };
     let _ = lock(&WATCHERS).entry(login).or_insert_with(start).send(new);
 }

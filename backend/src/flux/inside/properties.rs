@@ -59,7 +59,7 @@ fn fuzz_the_resources() {
 fn fuzz_the_variables_of_a_rank() {
     fuzz(&[include_str!("../recorded/environment.txt")], 0, |env| {
         match super::tests::seated(env) {
-            Ok(rank_info) => assert!(Id::parse(&rank_info.id.id).is_some()),
+            Ok(rank_info) => assert!(FluxId::parse(&rank_info.id.id).is_some()),
             Err(refusal) => assert!(refusal.to_string().contains("FLUX_"), "{refusal}"),
         }
     });

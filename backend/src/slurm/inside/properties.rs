@@ -136,7 +136,9 @@ fn fuzz_the_variables_of_a_rank() {
     ];
     fuzz(&samples, 2 * hosts::tests::ALLOWANCE, |env| match super::tests::seated(env) {
         Ok(rank_info) => {
-            assert!(parse::Id::parse(&rank_info.id.id).is_some() && !rank_info.hosts.is_empty())
+            assert!(
+                parse::SlurmId::parse(&rank_info.id.id).is_some() && !rank_info.hosts.is_empty()
+            )
         }
         Err(refusal) => assert!(refusal.to_string().starts_with("SLURM_"), "{refusal}"),
     });

@@ -15,7 +15,7 @@ use crate::{
     HoldNews, Notifications, SchedulerId,
     slurm::{
         client,
-        parse::{self, Id},
+        parse::{self, SlurmId},
     },
 };
 
@@ -34,7 +34,7 @@ struct JobRecords {
 #[derive(Default)]
 struct Inbox {
     count: u64,
-    by_job: HashMap<Id, JobRecords>,
+    by_job: HashMap<SlurmId, JobRecords>,
 }
 
 /// One user's recent records. A thread adds to them for as long as anyone holds them.
@@ -54,8 +54,8 @@ impl Notifications for KafkaRecords {
     }
 
     fn news(&self, job: &SchedulerId, known: u64) -> Option<(u64, Vec<HoldNews>)> {
-        let (id, inbox) = (Id::parse(&job.id)?, lock(&self.inbox));
-        let subjects = [Some(Id { index: None, ..id }), id.index.and(Some(id))];
+        let (id, inbox) = (SlurmId::parse(&job.id)?, lock(&self.inbox));
+        let subjects = [Some(SlurmId { index: None, ..id }), id.index.and(Some(id))];
         let by_job = || subjects.iter().flatten().filter_map(|subject| inbox.by_job.get(subject));
         let latest =
             by_job().map(|records| records.latest).max().filter(|latest| *latest > known)?;

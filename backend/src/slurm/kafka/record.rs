@@ -3,7 +3,7 @@
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
 use serde::Deserialize;
 
-use crate::{HoldNews, slurm::parse::Id};
+use crate::{HoldNews, slurm::parse::SlurmId};
 
 /// Slurm's number for "none".
 const NO_VAL: u32 = 0xffff_fffe;
@@ -12,7 +12,7 @@ const REASON_CHARS: usize = 200;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct KafkaRecord {
-    pub subject: Id,
+    pub subject: SlurmId,
     pub owner: u32,
     pub hold: Option<HoldNews>,
 }
@@ -71,7 +71,7 @@ impl KafkaRecord {
             })
         });
         let job = array.or(leader).unwrap_or(fields.jobid);
-        Some(Self { subject: Id { job, index: task }, owner: fields.user_id, hold })
+        Some(Self { subject: SlurmId { job, index: task }, owner: fields.user_id, hold })
     }
 }
 

@@ -14,7 +14,7 @@ enum Life {
     Purged,
 }
 
-/// Job `n` is on the cluster `a` if `n` is even, and else on `b`.
+/// JobKey `n` is on the cluster `a` if `n` is even, and else on `b`.
 struct Site {
     lives: [Life; 4],
     down: Vec<&'static str>,
@@ -33,7 +33,7 @@ impl Site {
         Self { lives, down: Vec::new(), has_accounting: true, sacct_fails: false, now }
     }
 
-    fn query(&self, cache: &mut Cache, jobs: &[usize], fresh: bool) -> Vec<Report> {
+    fn query(&self, cache: &mut SlurmCache, jobs: &[usize], fresh: bool) -> Vec<Report> {
         let queued = |&job: &usize| Queued {
             id: SchedulerId { id: job.to_string(), cluster: Some(cluster_of(job).into()) },
             script: Path::new("/j").into(),
@@ -44,8 +44,8 @@ impl Site {
     }
 }
 
-impl Source for Site {
-    fn list(&self, (_, cluster): Scope) -> Result<Listing> {
+impl QuerySource for Site {
+    fn list(&self, (_, cluster): Scope) -> Result<SlurmListing> {
         if self.down.contains(&cluster.unwrap()) {
             return Err(error::new(ErrorKind::Unreachable, "Socket timed out"));
         }
@@ -55,7 +55,7 @@ impl Source for Site {
             Life::Purged => format!("{job}|RUNNING|0|1|0|None|/a/stranger|\n"),
         };
         let rows: String = self.lives.into_iter().enumerate().map(row).collect();
-        Ok(Listing::from_squeue(&rows.replace('|', "\x1f")))
+        Ok(SlurmListing::from_squeue(&rows.replace('|', "\x1f")))
     }
 
     fn account(&self, _: Option<&str>, jobs: &BTreeSet<u32>) -> Accounting {
@@ -63,7 +63,9 @@ impl Source for Site {
         match (self.has_accounting, self.sacct_fails) {
             (false, _) => Accounting::Off,
             (true, true) => Accounting::Failed,
-            _ => Accounting::Rows(Listing::from_sacct(&jobs.iter().map(row).collect::<String>())),
+            _ => Accounting::Rows(SlurmListing::from_sacct(
+                &jobs.iter().map(row).collect::<String>(),
+            )),
         }
     }
 
@@ -80,7 +82,7 @@ fn is_cancelled(report: &Report) -> bool {
 fn a_failed_query_ends_no_job_and_every_ended_job_is_reported() {
     cases(500, |random| {
         let mut site = Site { has_accounting: random.bool(), ..Site::new([Life::Running; 4]) };
-        let (mut cache, mut purged) = (Cache::default(), [None; 4]);
+        let (mut cache, mut purged) = (SlurmCache::default(), [None; 4]);
         for _ in 0..random.usize(..40) {
             let job = random.usize(..4);
             match (random.u8(..5), site.lives[job]) {
@@ -120,7 +122,7 @@ fn a_failed_query_ends_no_job_and_every_ended_job_is_reported() {
 #[test]
 fn a_failing_sacct_is_waited_out_for_each_job() {
     let mut site = Site { sacct_fails: true, ..Site::new([Life::Purged; 4]) };
-    let mut cache = Cache::default();
+    let mut cache = SlurmCache::default();
     assert_eq!(site.query(&mut cache, &[0], true), [Report::Unseen]);
     site.now += ACCOUNTING_PATIENCE;
     assert_eq!(site.query(&mut cache, &[0, 2], true), [Report::Gone, Report::Unseen]);
@@ -131,6 +133,6 @@ fn a_failing_sacct_is_waited_out_for_each_job() {
 #[test]
 fn a_cluster_that_is_down_hides_no_job_of_another() {
     let site = Site { down: vec!["a"], ..Site::new([Life::Cancelled; 4]) };
-    let reports = site.query(&mut Cache::default(), &[0, 1], true);
+    let reports = site.query(&mut SlurmCache::default(), &[0, 1], true);
     assert!(reports[0] == Report::Unseen && is_cancelled(&reports[1]), "{reports:?}");
 }

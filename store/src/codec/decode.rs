@@ -17,7 +17,7 @@ use serde::de::{
     SeqAccess, VariantAccess, Visitor,
 };
 
-use super::{Codec, MAX_DEPTH, TOO_DEEP};
+use super::kinds::{Codec, MAX_DEPTH, TOO_DEEP};
 
 const NIL: u8 = 0xc0;
 /// The markers of bytes and of strings from 64 KiB.
@@ -31,22 +31,22 @@ const TRUSTED_BYTES: u64 = 64 << 10;
 pub(super) fn message_pack<T: DeserializeOwned>(
     from: impl Read,
 ) -> Result<T, rmp_serde::decode::Error> {
-    let source = Source(RefCell::new((None, from)), Codec::MessagePack);
-    T::deserialize(Lean(&mut rmp_serde::Deserializer::new(&source), &source, 0))
+    let source = Input(RefCell::new((None, from)), Codec::MessagePack);
+    T::deserialize(Bounded(&mut rmp_serde::Deserializer::new(&source), &source, 0))
 }
 
 #[cfg(feature = "bincode")]
 pub(super) fn bincode<T: DeserializeOwned>(
     from: impl Read,
 ) -> Result<T, bincode::error::DecodeError> {
-    let source = Source(RefCell::new((None, from)), Codec::Bincode);
+    let source = Input(RefCell::new((None, from)), Codec::Bincode);
     let mut decoder =
         bincode::serde::OwnedSerdeDecoder::from_reader(&source, bincode::config::standard());
-    T::deserialize(Lean(decoder.as_deserializer(), &source, 0))
+    T::deserialize(Bounded(decoder.as_deserializer(), &source, 0))
 }
 
 #[cfg(feature = "bincode")]
-impl<R: Read> bincode::de::read::Reader for &Source<R> {
+impl<R: Read> bincode::de::read::Reader for &Input<R> {
     #[inline]
     fn read(&mut self, bytes: &mut [u8]) -> Result<(), bincode::error::DecodeError> {
         let additional = bytes.len();
@@ -56,9 +56,9 @@ impl<R: Read> bincode::de::read::Reader for &Source<R> {
 }
 
 /// The input, shared with the decoder, and the marker that has been looked at but not taken.
-struct Source<R>(RefCell<(Option<u8>, R)>, Codec);
+struct Input<R>(RefCell<(Option<u8>, R)>, Codec);
 
-impl<R: Read> Read for &Source<R> {
+impl<R: Read> Read for &Input<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let (peeked, from) = &mut *self.0.borrow_mut();
         match buffer.first_mut().and_then(|first| peeked.take().map(|marker| *first = marker)) {
@@ -81,7 +81,7 @@ impl<R: Read> Read for &Source<R> {
     }
 }
 
-impl<R: Read> Source<R> {
+impl<R: Read> Input<R> {
     fn marker<E: Error>(&self) -> Result<u8, E> {
         let (mut source, mut marker) = (self, [0]);
         source.read_exact(&mut marker).map_err(E::custom)?;
@@ -114,7 +114,7 @@ impl<R: Read> Source<R> {
 
 /// Any of serde's decoding parts, with the number of containers around it. It passes the wrapping
 /// on to the values within.
-struct Lean<'a, T, R>(T, &'a Source<R>, usize);
+struct Bounded<'a, T, R>(T, &'a Input<R>, usize);
 
 macro_rules! as_it_is {
     ($($method:ident)*) => {$(
@@ -129,7 +129,7 @@ macro_rules! into_containers {
     ($($method:ident($($argument:ident: $kind:ty),*))*) => {$(
         #[inline]
         fn $method<V: Visitor<'de>>(self, $($argument: $kind,)* visitor: V) -> Result<V::Value, Self::Error> {
-            self.0.$method($($argument,)* Lean(visitor, self.1, self.2))
+            self.0.$method($($argument,)* Bounded(visitor, self.1, self.2))
         }
     )*};
 }
@@ -141,7 +141,7 @@ macro_rules! buffers {
             let length = match self.1.1 {
                 Codec::Bincode => u64::deserialize(self.0)?,
                 Codec::MessagePack if self.1.marker()? == $marker => self.1.long_length()?,
-                Codec::MessagePack => return self.0.$method(Lean(visitor, self.1, self.2)),
+                Codec::MessagePack => return self.0.$method(Bounded(visitor, self.1, self.2)),
             };
             $visit(visitor, self.1.bytes(length)?)
         }
@@ -155,7 +155,7 @@ fn visit_text<'de, V: Visitor<'de>, E: Error>(visitor: V, bytes: Vec<u8>) -> Res
     }
 }
 
-impl<'de, D: Deserializer<'de>, R: Read> Deserializer<'de> for Lean<'_, D, R> {
+impl<'de, D: Deserializer<'de>, R: Read> Deserializer<'de> for Bounded<'_, D, R> {
     type Error = D::Error;
 
     as_it_is! {
@@ -188,7 +188,7 @@ impl<'de, D: Deserializer<'de>, R: Read> Deserializer<'de> for Lean<'_, D, R> {
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
         match self.1.1 {
             Codec::MessagePack if self.1.marker()? != NIL => visitor.visit_some(self),
-            _ => self.0.deserialize_option(Lean(visitor, self.1, self.2)),
+            _ => self.0.deserialize_option(Bounded(visitor, self.1, self.2)),
         }
     }
 
@@ -202,7 +202,7 @@ impl<'de, D: Deserializer<'de>, R: Read> Deserializer<'de> for Lean<'_, D, R> {
                 self.0.deserialize_newtype_struct(name, visitor)
             }
             _ if self.2 >= MAX_DEPTH => Err(Error::custom(TOO_DEEP)),
-            _ => visitor.visit_newtype_struct(Lean(self.0, self.1, self.2 + 1)),
+            _ => visitor.visit_newtype_struct(Bounded(self.0, self.1, self.2 + 1)),
         }
     }
 
@@ -225,7 +225,7 @@ macro_rules! leaves {
     };
 }
 
-impl<'de, V: Visitor<'de>, R: Read> Visitor<'de> for Lean<'_, V, R> {
+impl<'de, V: Visitor<'de>, R: Read> Visitor<'de> for Bounded<'_, V, R> {
     type Value = V::Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -241,7 +241,7 @@ impl<'de, V: Visitor<'de>, R: Read> Visitor<'de> for Lean<'_, V, R> {
     }
 
     fn visit_some<D: Deserializer<'de>>(self, decoder: D) -> Result<V::Value, D::Error> {
-        self.0.visit_some(Lean(decoder, self.1, self.2))
+        self.0.visit_some(Bounded(decoder, self.1, self.2))
     }
 
     /// Only for MessagePack's extensions, which hold no markers and no containers.
@@ -250,38 +250,38 @@ impl<'de, V: Visitor<'de>, R: Read> Visitor<'de> for Lean<'_, V, R> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, elements: A) -> Result<V::Value, A::Error> {
-        self.0.visit_seq(Lean(elements, self.1, self.2 + 1))
+        self.0.visit_seq(Bounded(elements, self.1, self.2 + 1))
     }
 
     fn visit_map<A: MapAccess<'de>>(self, entries: A) -> Result<V::Value, A::Error> {
-        self.0.visit_map(Lean(entries, self.1, self.2 + 1))
+        self.0.visit_map(Bounded(entries, self.1, self.2 + 1))
     }
 
     fn visit_enum<A: EnumAccess<'de>>(self, variant: A) -> Result<V::Value, A::Error> {
-        self.0.visit_enum(Lean(variant, self.1, self.2 + 1))
+        self.0.visit_enum(Bounded(variant, self.1, self.2 + 1))
     }
 }
 
-impl<'de, S: DeserializeSeed<'de>, R: Read> DeserializeSeed<'de> for Lean<'_, S, R> {
+impl<'de, S: DeserializeSeed<'de>, R: Read> DeserializeSeed<'de> for Bounded<'_, S, R> {
     type Value = S::Value;
 
     #[inline]
     fn deserialize<D: Deserializer<'de>>(self, decoder: D) -> Result<S::Value, D::Error> {
         match self.2 {
-            0..=MAX_DEPTH => self.0.deserialize(Lean(decoder, self.1, self.2)),
+            0..=MAX_DEPTH => self.0.deserialize(Bounded(decoder, self.1, self.2)),
             _ => Err(Error::custom(TOO_DEEP)),
         }
     }
 }
 
-impl<'de, A: SeqAccess<'de>, R: Read> SeqAccess<'de> for Lean<'_, A, R> {
+impl<'de, A: SeqAccess<'de>, R: Read> SeqAccess<'de> for Bounded<'_, A, R> {
     type Error = A::Error;
 
     fn next_element_seed<S: DeserializeSeed<'de>>(
         &mut self,
         seed: S,
     ) -> Result<Option<S::Value>, A::Error> {
-        self.0.next_element_seed(Lean(seed, self.1, self.2))
+        self.0.next_element_seed(Bounded(seed, self.1, self.2))
     }
 
     fn size_hint(&self) -> Option<usize> {
@@ -289,18 +289,18 @@ impl<'de, A: SeqAccess<'de>, R: Read> SeqAccess<'de> for Lean<'_, A, R> {
     }
 }
 
-impl<'de, A: MapAccess<'de>, R: Read> MapAccess<'de> for Lean<'_, A, R> {
+impl<'de, A: MapAccess<'de>, R: Read> MapAccess<'de> for Bounded<'_, A, R> {
     type Error = A::Error;
 
     fn next_key_seed<S: DeserializeSeed<'de>>(
         &mut self,
         seed: S,
     ) -> Result<Option<S::Value>, A::Error> {
-        self.0.next_key_seed(Lean(seed, self.1, self.2))
+        self.0.next_key_seed(Bounded(seed, self.1, self.2))
     }
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, A::Error> {
-        self.0.next_value_seed(Lean(seed, self.1, self.2))
+        self.0.next_value_seed(Bounded(seed, self.1, self.2))
     }
 
     fn size_hint(&self) -> Option<usize> {
@@ -308,19 +308,19 @@ impl<'de, A: MapAccess<'de>, R: Read> MapAccess<'de> for Lean<'_, A, R> {
     }
 }
 
-impl<'a, 'de, A: EnumAccess<'de>, R: Read> EnumAccess<'de> for Lean<'a, A, R> {
+impl<'a, 'de, A: EnumAccess<'de>, R: Read> EnumAccess<'de> for Bounded<'a, A, R> {
     type Error = A::Error;
-    type Variant = Lean<'a, A::Variant, R>;
+    type Variant = Bounded<'a, A::Variant, R>;
 
     fn variant_seed<S: DeserializeSeed<'de>>(
         self,
         seed: S,
     ) -> Result<(S::Value, Self::Variant), A::Error> {
-        self.0.variant_seed(seed).map(|(name, variant)| (name, Lean(variant, self.1, self.2)))
+        self.0.variant_seed(seed).map(|(name, variant)| (name, Bounded(variant, self.1, self.2)))
     }
 }
 
-impl<'de, A: VariantAccess<'de>, R: Read> VariantAccess<'de> for Lean<'_, A, R> {
+impl<'de, A: VariantAccess<'de>, R: Read> VariantAccess<'de> for Bounded<'_, A, R> {
     type Error = A::Error;
 
     fn unit_variant(self) -> Result<(), A::Error> {
@@ -328,7 +328,7 @@ impl<'de, A: VariantAccess<'de>, R: Read> VariantAccess<'de> for Lean<'_, A, R> 
     }
 
     fn newtype_variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<S::Value, A::Error> {
-        self.0.newtype_variant_seed(Lean(seed, self.1, self.2))
+        self.0.newtype_variant_seed(Bounded(seed, self.1, self.2))
     }
 
     into_containers! {

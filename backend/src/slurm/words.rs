@@ -1,4 +1,30 @@
-//! Slurm's reasons for a job's waiting, in plain words. The other back ends give the same reasons.
+//! Slurm's words for states and for reasons to wait. The local back end shows the same ones.
+
+use crate::{End, Phase, Status};
+
+/// The reason for a user's hold, which a job's history gives on every back end.
+pub const HELD_BY_USER: &str = "JobHeldUser";
+pub const BEGIN_TIME: &str = "BeginTime";
+pub const DEPENDENCY: &str = "Dependency";
+pub const ARRAY_LIMIT: &str = "JobArrayTaskLimit";
+pub const RESOURCES: &str = "Resources";
+/// The state of a job that is being stopped.
+pub const STOPPING: &str = "COMPLETING";
+
+/// What Slurm would show for a job in this phase.
+pub fn status(phase: Phase, reason: Option<&str>, restarts: Option<u32>) -> Status {
+    let state = match phase {
+        Phase::Pending | Phase::Held => "PENDING",
+        Phase::Active | Phase::Suspended => "RUNNING",
+        Phase::Ended(End::Exited(0)) => "COMPLETED",
+        Phase::Ended(End::Cancelled) => "CANCELLED",
+        Phase::Ended(End::TimedOut) => "TIMEOUT",
+        Phase::Ended(End::NodeFailure) => "NODE_FAIL",
+        Phase::Ended(End::NeverStarted) => "BOOT_FAIL",
+        Phase::Ended(_) => "FAILED",
+    };
+    Status { phase, state: state.into(), reason: reason.map(Into::into), restarts }
+}
 
 /// The start of a reason, in lower case and with only its letters, and what it means.
 const MEANINGS: &[(&str, &str)] = &[

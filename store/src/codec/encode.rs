@@ -4,15 +4,15 @@ use std::io::{self, Write};
 
 use serde::ser::{self, Error, Serialize, Serializer};
 
-use super::{MAX_DEPTH, MAX_VALUE_BYTES, TOO_DEEP};
+use super::kinds::{MAX_DEPTH, MAX_VALUE_BYTES, TOO_DEEP};
 
 /// A writer that takes no more than one value may have.
-pub(super) struct Short<W> {
+pub(super) struct Counted<W> {
     to: W,
     bytes: u64,
 }
 
-impl<W> Short<W> {
+impl<W> Counted<W> {
     pub fn new(to: W) -> Self {
         Self { to, bytes: 0 }
     }
@@ -22,7 +22,7 @@ impl<W> Short<W> {
     }
 }
 
-impl<W: Write> Write for Short<W> {
+impl<W: Write> Write for Counted<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.write_all(bytes).map(|()| bytes.len())
     }
@@ -42,19 +42,19 @@ impl<W: Write> Write for Short<W> {
 }
 
 /// A value or any of serde's encoding parts, with the number of containers around it.
-pub(super) struct Shallow<T>(pub T, pub usize);
+pub(super) struct Nested<T>(pub T, pub usize);
 
-impl<T: Serialize + ?Sized> Serialize for Shallow<&T> {
+impl<T: Serialize + ?Sized> Serialize for Nested<&T> {
     #[inline]
     fn serialize<S: Serializer>(&self, encoder: S) -> Result<S::Ok, S::Error> {
         match self.1 {
-            0..=MAX_DEPTH => self.0.serialize(Shallow(encoder, self.1)),
+            0..=MAX_DEPTH => self.0.serialize(Nested(encoder, self.1)),
             _ => Err(Error::custom(TOO_DEEP)),
         }
     }
 }
 
-type Name = &'static str;
+type Str = &'static str;
 
 macro_rules! leaves {
     ($($method:ident($($argument:ident: $kind:ty),*))*) => {$(
@@ -69,23 +69,23 @@ macro_rules! wrappers {
     ($($method:ident($($argument:ident: $kind:ty),*) + $levels:literal)*) => {$(
         #[inline]
         fn $method<T: Serialize + ?Sized>(self, $($argument: $kind,)* value: &T) -> Result<S::Ok, S::Error> {
-            self.0.$method($($argument,)* &Shallow(value, self.1 + $levels))
+            self.0.$method($($argument,)* &Nested(value, self.1 + $levels))
         }
     )*};
 }
 
 macro_rules! containers {
     ($($method:ident($($argument:ident: $kind:ty),*) -> $part:ident + $levels:literal)*) => {$(
-        type $part = Shallow<S::$part>;
+        type $part = Nested<S::$part>;
 
         #[inline]
         fn $method(self, $($argument: $kind),*) -> Result<Self::$part, S::Error> {
-            Ok(Shallow(self.0.$method($($argument),*)?, self.1 + $levels))
+            Ok(Nested(self.0.$method($($argument),*)?, self.1 + $levels))
         }
     )*};
 }
 
-impl<S: Serializer> Serializer for Shallow<S> {
+impl<S: Serializer> Serializer for Nested<S> {
     type Ok = S::Ok;
     type Error = S::Error;
 
@@ -94,14 +94,14 @@ impl<S: Serializer> Serializer for Shallow<S> {
         serialize_i8(v: i8) serialize_i16(v: i16) serialize_i32(v: i32) serialize_i64(v: i64)
         serialize_u8(v: u8) serialize_u16(v: u16) serialize_u32(v: u32) serialize_u64(v: u64)
         serialize_i128(v: i128) serialize_u128(v: u128) serialize_str(v: &str) serialize_bytes(v: &[u8])
-        serialize_none() serialize_unit() serialize_unit_struct(name: Name)
-        serialize_unit_variant(name: Name, index: u32, variant: Name)
+        serialize_none() serialize_unit() serialize_unit_struct(name: Str)
+        serialize_unit_variant(name: Str, index: u32, variant: Str)
     }
 
     wrappers! {
         serialize_some() + 0
-        serialize_newtype_struct(name: Name) + 1
-        serialize_newtype_variant(name: Name, index: u32, variant: Name) + 1
+        serialize_newtype_struct(name: Str) + 1
+        serialize_newtype_variant(name: Str, index: u32, variant: Str) + 1
     }
 
     // A variant with several fields decodes as a container within another.
@@ -109,10 +109,10 @@ impl<S: Serializer> Serializer for Shallow<S> {
         serialize_seq(len: Option<usize>) -> SerializeSeq + 1
         serialize_map(len: Option<usize>) -> SerializeMap + 1
         serialize_tuple(len: usize) -> SerializeTuple + 1
-        serialize_struct(name: Name, len: usize) -> SerializeStruct + 1
-        serialize_tuple_struct(name: Name, len: usize) -> SerializeTupleStruct + 1
-        serialize_tuple_variant(name: Name, index: u32, variant: Name, len: usize) -> SerializeTupleVariant + 2
-        serialize_struct_variant(name: Name, index: u32, variant: Name, len: usize) -> SerializeStructVariant + 2
+        serialize_struct(name: Str, len: usize) -> SerializeStruct + 1
+        serialize_tuple_struct(name: Str, len: usize) -> SerializeTupleStruct + 1
+        serialize_tuple_variant(name: Str, index: u32, variant: Str, len: usize) -> SerializeTupleVariant + 2
+        serialize_struct_variant(name: Str, index: u32, variant: Str, len: usize) -> SerializeStructVariant + 2
     }
 
     fn is_human_readable(&self) -> bool {
@@ -122,14 +122,14 @@ impl<S: Serializer> Serializer for Shallow<S> {
 
 macro_rules! parts {
     ($($part:ident { $($method:ident($($key:ident)?))* })*) => {$(
-        impl<S: ser::$part> ser::$part for Shallow<S> {
+        impl<S: ser::$part> ser::$part for Nested<S> {
             type Ok = S::Ok;
             type Error = S::Error;
 
             $(
                 #[inline]
-                fn $method<T: Serialize + ?Sized>(&mut self, $($key: Name,)? value: &T) -> Result<(), S::Error> {
-                    self.0.$method($($key,)? &Shallow(value, self.1))
+                fn $method<T: Serialize + ?Sized>(&mut self, $($key: Str,)? value: &T) -> Result<(), S::Error> {
+                    self.0.$method($($key,)? &Nested(value, self.1))
                 }
             )*
 
