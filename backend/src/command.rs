@@ -25,7 +25,7 @@ use nix::{
 };
 use sendoff_store::{
     ErrorKind, Result,
-    error::{self, Doing},
+    error::{self, IoContext},
 };
 
 /// How a command ended, and what it printed.

@@ -55,11 +55,11 @@ impl From<Exit> for ExitCode {
     }
 }
 
-pub type Result<T = Exit, E = Error> = std::result::Result<T, E>;
+pub type Result<T = Exit, E = CliError> = std::result::Result<T, E>;
 
 /// Why a verb stopped short.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Error {
+pub enum CliError {
     Message(Exit, String),
     /// The reader has all that it wants, as `head` has after ten lines.
     ClosedPipe,
@@ -67,7 +67,7 @@ pub enum Error {
     Silent(Exit),
 }
 
-impl Error {
+impl CliError {
     pub fn new(exit: Exit, message: impl Display) -> Self {
         Self::Message(exit, message.to_string())
     }
@@ -77,7 +77,7 @@ impl Error {
     }
 }
 
-impl From<sendoff::Error> for Error {
+impl From<sendoff::Error> for CliError {
     fn from(error: sendoff::Error) -> Self {
         let exit = match error.kind() {
             ErrorKind::Invalid | ErrorKind::NotFound => Exit::USAGE,

@@ -7,7 +7,7 @@ use sendoff::{
 };
 use serde_json::{Map, json};
 
-use crate::exit::{Error, Result};
+use crate::exit::{CliError, Result};
 
 fn flags() -> impl Iterator<Item = (&'static OptionRow, OptionFlag)> {
     OPTIONS.iter().filter_map(|row| Some((row, row.flag?)))
@@ -39,7 +39,7 @@ impl OptionFlags {
                 *job = json!(executor.find(job.as_str().unwrap_or_default())?.id());
             }
         }
-        serde_json::from_value(fields.into()).map_err(Error::usage)
+        serde_json::from_value(fields.into()).map_err(CliError::usage)
     }
 }
 

@@ -11,15 +11,15 @@ use indicatif::MultiProgress;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
 
-use crate::exit::{Error, Exit, Result};
+use crate::exit::{CliError, Exit, Result};
 
 /// The bars on standard error, which make way for whatever is printed.
 pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
-fn cannot_write(cause: io::Error) -> Error {
+fn cannot_write(cause: io::Error) -> CliError {
     match cause.kind() {
-        io::ErrorKind::BrokenPipe => Error::ClosedPipe,
-        _ => Error::new(Exit::FILE, format!("cannot write the output: {cause}")),
+        io::ErrorKind::BrokenPipe => CliError::ClosedPipe,
+        _ => CliError::new(Exit::FILE, format!("cannot write the output: {cause}")),
     }
 }
 
@@ -38,7 +38,7 @@ pub fn check_reader() -> Result<()> {
     let mut watched = [PollFd::new(stdout.as_fd(), PollFlags::empty())];
     let _ = poll(&mut watched, PollTimeout::ZERO);
     match watched[0].revents().is_some_and(|heard| heard.contains(PollFlags::POLLERR)) {
-        true => Err(Error::ClosedPipe),
+        true => Err(CliError::ClosedPipe),
         false => Ok(()),
     }
 }
@@ -55,7 +55,7 @@ pub fn json(value: &impl Serialize) -> Result<()> {
 
 pub fn to_json(value: &impl Serialize) -> Result<String> {
     let text = serde_json::to_string(value)
-        .map_err(|cause| Error::new(Exit::FILE, format!("cannot show that as JSON: {cause}")))?;
+        .map_err(|cause| CliError::new(Exit::FILE, format!("cannot show that as JSON: {cause}")))?;
     // JSON lets DEL and the C1 controls stand for themselves, and terminals obey them.
     Ok(escaped(&text, |character| format!("\\u{:04x}", u32::from(character))))
 }
@@ -87,14 +87,14 @@ pub fn printable(text: &str) -> String {
 }
 
 /// Prints an error's message on standard error, and returns its exit code.
-pub fn report(error: impl Into<Error>) -> Exit {
+pub fn report(error: impl Into<CliError>) -> Exit {
     match error.into() {
-        Error::Message(exit, message) => {
+        CliError::Message(exit, message) => {
             complain(&message);
             exit
         }
-        Error::ClosedPipe => Exit::SUCCESS,
-        Error::Silent(exit) => exit,
+        CliError::ClosedPipe => Exit::SUCCESS,
+        CliError::Silent(exit) => exit,
     }
 }
 

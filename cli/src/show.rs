@@ -6,7 +6,7 @@ use console::style;
 use jiff::{Timestamp, tz::TimeZone};
 use sendoff::{Counts, Info, JobId, State};
 
-use crate::{exit::Error, output::one_line};
+use crate::{exit::CliError, output::one_line};
 
 /// A state, in colour if standard output takes that.
 pub fn state(state: State) -> String {
@@ -27,8 +27,8 @@ pub fn by_name<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, String> 
     value.map_err(|why| why.to_string().replace("unknown variant", "there is no"))
 }
 
-pub fn no_such_rank(job: JobId, ranks: usize) -> Error {
-    Error::usage(format!("job {job} has {}, counted from 0", counted(ranks, "rank")))
+pub fn no_such_rank(job: JobId, ranks: usize) -> CliError {
+    CliError::usage(format!("job {job} has {}, counted from 0", counted(ranks, "rank")))
 }
 
 pub fn counted(count: usize, noun: &str) -> String {

@@ -14,7 +14,7 @@ use signal_hook::{
 
 use crate::{
     bars::Bars,
-    exit::{Error, Exit, Result},
+    exit::{CliError, Exit, Result},
     output,
 };
 
@@ -42,8 +42,8 @@ impl Deadline {
     }
 }
 
-fn no_thread(cause: std::io::Error) -> Error {
-    Error::new(Exit::FILE, format!("cannot start a thread: {cause}"))
+fn no_thread(cause: std::io::Error) -> CliError {
+    CliError::new(Exit::FILE, format!("cannot start a thread: {cause}"))
 }
 
 fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {

@@ -12,7 +12,7 @@ use elf::{ElfStream, abi::PT_NOTE, endian::AnyEndian, note::Note};
 use sendoff_backend::Program;
 use sendoff_store::{
     Folder, Result,
-    error::{self, Doing},
+    error::{self, IoContext},
 };
 
 /// Unlike the program's path, this stays right after cargo has replaced the file.

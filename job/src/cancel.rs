@@ -52,7 +52,10 @@ impl StoredJob {
         }
         // A running supervisor commits the outcome itself, once its task has saved and is gone.
         let finish = |view: &UnitView| match view.is_underway()? {
-            true => Ok(files::sync_dir(view.unit.dir())),
+            true => {
+                files::sync_dir(view.unit.dir());
+                Ok(())
+            }
             false => self.commit(view, view.stop_marker().map(Into::into)),
         };
         errors.extend(views.iter().filter_map(|view| finish(view).err()));

@@ -11,7 +11,7 @@ use std::{
 use sendoff_backend::{Settings, without_parent_job};
 use sendoff_store::{
     Result,
-    error::{self, Doing},
+    error::{self, IoContext},
     files::{self, PendingFile, RUNNABLE, SECRET},
 };
 

@@ -10,9 +10,9 @@ use serde::{
 use serde_json::Value;
 
 /// Names a value in a message, without making the text unless there is one.
-pub struct Of(pub &'static str, pub JobId);
+pub struct ValueName(pub &'static str, pub JobId);
 
-impl fmt::Display for Of {
+impl fmt::Display for ValueName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "the {} of job {}", self.0, self.1)
     }

@@ -20,7 +20,9 @@ use nix::{
 };
 use sendoff_backend::tree;
 use sendoff_job::{StoredJob, variables};
-use sendoff_store::{Failure, Result, error::Doing, files, frames::FrameBuffer, journal::Ending};
+use sendoff_store::{
+    Failure, Result, error::IoContext, files, frames::FrameBuffer, journal::Ending,
+};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{

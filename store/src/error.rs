@@ -162,11 +162,11 @@ pub fn is_full(error: &Error) -> bool {
 }
 
 /// Names the action and the path of a failed system call.
-pub trait Doing<T> {
+pub trait IoContext<T> {
     fn doing(self, action: &str, path: &Path) -> Result<T>;
 }
 
-impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
     fn doing(self, action: &str, path: &Path) -> Result<T> {
         self.map_err(|cause| io(action, path, cause))
     }

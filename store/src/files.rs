@@ -13,7 +13,7 @@ use tempfile::NamedTempFile;
 
 use crate::{
     Result,
-    error::{self, Doing},
+    error::{self, IoContext},
     failpoint,
 };
 

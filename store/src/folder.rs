@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Error, ErrorKind, JobId, Result,
-    error::{self, Doing},
+    error::{self, IoContext},
     failpoint,
     files::{self, PendingFile, RUNNABLE},
     id,

@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     Result,
-    error::{self, Doing},
+    error::{self, IoContext},
     failpoint,
     files::{PendingFile, READABLE},
     format,

@@ -9,7 +9,7 @@ use std::{
 use crate::{
     ErrorKind, Result,
     codec::TOO_LARGE,
-    error::{self, Doing},
+    error::{self, IoContext},
     format,
 };
 

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     Codec, ErrorKind, Result, codec,
-    error::{self, Doing},
+    error::{self, IoContext},
     failpoint,
     files::{PendingFile, READABLE},
     format,
@@ -57,14 +57,14 @@ impl Label {
 }
 
 /// Counts and checksums what passes, and keeps the error that an encoder would turn into text.
-pub struct Meter<'a> {
+pub struct ChecksumWriter<'a> {
     file: &'a File,
     bytes: u64,
     checksum: crc32fast::Hasher,
     failed: Option<io::Error>,
 }
 
-impl Write for Meter<'_> {
+impl Write for ChecksumWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.bytes += bytes.len() as u64;
         self.checksum.update(bytes);
@@ -79,7 +79,7 @@ impl Write for Meter<'_> {
 }
 
 /// Where an encoder writes.
-pub type Sink<'a> = BufWriter<Meter<'a>>;
+pub type Sink<'a> = BufWriter<ChecksumWriter<'a>>;
 
 /// Writes what `encode` produces, ready to be committed at `path`.
 pub fn pending(
@@ -92,19 +92,19 @@ pub fn pending(
     let mut file = draft.file();
     file.seek(SeekFrom::Start((HEADER_BYTES + text.len()) as u64)).doing("write", path)?;
 
-    let meter = Meter { file, bytes: 0, checksum: Default::default(), failed: None };
-    let mut sink = BufWriter::with_capacity(BUFFER_BYTES, meter);
+    let counter = ChecksumWriter { file, bytes: 0, checksum: Default::default(), failed: None };
+    let mut sink = BufWriter::with_capacity(BUFFER_BYTES, counter);
     let encoded = encode(&mut sink).and_then(|()| sink.flush().map_err(|why| why.to_string()));
-    let (meter, _) = sink.into_parts();
-    if let Some(cause) = meter.failed {
+    let (counter, _) = sink.into_parts();
+    if let Some(cause) = counter.failed {
         return Err(error::io("write", path, cause));
     }
     encoded.map_err(|why| label.cannot_encode(&why))?;
 
     let mut header = format::preamble().to_vec();
     header.extend((text.len() as u32).to_le_bytes());
-    header.extend(meter.bytes.to_le_bytes());
-    header.extend(meter.checksum.finalize().to_le_bytes());
+    header.extend(counter.bytes.to_le_bytes());
+    header.extend(counter.checksum.finalize().to_le_bytes());
     header.extend(format::checksum(&[&header, &text]));
     header.extend(text);
     failpoint::step();

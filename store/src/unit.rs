@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Failure, Result, checkpoints::Checkpoints, error::Doing, files, hooks::HooksDir,
+    Failure, Result, checkpoints::Checkpoints, error::IoContext, files, hooks::HooksDir,
     journal::Ending, process::host,
 };
 
@@ -240,8 +240,9 @@ impl Unit {
         files::touch(&self.dir.join(format!("alone.{run}")))
     }
 
-    pub fn mark_exiting(&self, attempt: u32) -> Result<()> {
-        files::touch(&self.dir.join(format!("halting.{attempt}")))
+    /// True for the first rank of the attempt that calls it, which then says how the attempt ended.
+    pub fn claim_exiting(&self, attempt: u32, rank: u32) -> Result<bool> {
+        files::claim_json(&self.dir.join(format!("halting.{attempt}")), &rank)
     }
 
     /// True for the first rank of the attempt that calls it, which a rank does when it panics.

@@ -13,7 +13,7 @@ use std::{
 use sendoff_job::threads::contain;
 use sendoff_store::{
     ErrorKind, Folder, Result,
-    error::{self, Doing},
+    error::{self, IoContext},
     lock, requests,
 };
 

@@ -9,7 +9,7 @@ use std::{
 };
 
 use nix::unistd::{Gid, Group, Uid, User};
-use sendoff_store::error::{self, Doing};
+use sendoff_store::error::{self, IoContext};
 use serde::de::DeserializeOwned;
 use toml::{
     Spanned,
@@ -23,12 +23,12 @@ const TOP_LEVEL: &[&str] = &["profile", "pool", "trust"];
 const MAX_BYTES: u64 = 1 << 20;
 
 /// Where to look.
-pub(crate) struct Places {
+pub(crate) struct ConfigPaths {
     pub cwd: Option<PathBuf>,
     pub user_file: Option<PathBuf>,
 }
 
-impl Places {
+impl ConfigPaths {
     pub fn current() -> Self {
         let xdg = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from);
         let base = xdg.filter(|dir| dir.is_absolute());
@@ -49,7 +49,7 @@ pub(crate) struct Config {
 }
 
 impl Config {
-    pub fn load(places: &Places) -> Result<Self> {
+    pub fn load(places: &ConfigPaths) -> Result<Self> {
         let mut config = Self { files: Vec::new(), ignored: Vec::new() };
         let mut trusted = Vec::new();
         if let Some(path) = &places.user_file

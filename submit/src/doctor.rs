@@ -10,7 +10,7 @@ use sendoff_backend::{
 use sendoff_job::Work;
 use sendoff_runner::task::{Closure, task};
 use sendoff_store::{
-    Error, Failure, Folder, Result, error::Doing, files, process, sealed::Label, unit::Stream,
+    Error, Failure, Folder, Result, error::IoContext, files, process, sealed::Label, unit::Stream,
 };
 
 use crate::{

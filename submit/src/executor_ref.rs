@@ -6,7 +6,7 @@ use sendoff_backend::{BackendKind, finding::Finding};
 use sendoff_job::{Contents, JobSpec, StoredJob, Work, gc, lookup};
 use sendoff_store::{
     JobId, Result,
-    error::{self, Doing, SentError},
+    error::{self, IoContext, SentError},
 };
 
 use crate::{

@@ -12,7 +12,7 @@ use sendoff_store::error;
 
 use crate::{
     Error, Executor, Options, Result,
-    config::{self, Config, Places, TomlEntry},
+    config::{self, Config, ConfigPaths, TomlEntry},
 };
 
 const DEFAULT_NAME: &str = "default";
@@ -52,7 +52,7 @@ impl Profile {
     /// If there is no such profile, a file is not TOML, or this profile has an unknown key or a
     /// wrong value. The message gives the file and the line.
     pub fn load(name: &str) -> Result<Self> {
-        Self::from_config(&Config::load(&Places::current())?, name)
+        Self::from_config(&Config::load(&ConfigPaths::current())?, name)
     }
 
     /// The profile that `SENDOFF_PROFILE` names, or else the one named `default`.

@@ -18,7 +18,7 @@ use std::{
 use jiff::Timestamp;
 use sendoff_store::{
     Cause, ErrorKind, Result,
-    error::{self, Doing},
+    error::{self, IoContext},
     process::host,
 };
 use signal_hook::consts::{SIGALRM, SIGTERM};

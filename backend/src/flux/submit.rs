@@ -7,7 +7,7 @@ use nix::unistd::geteuid;
 use sendoff_options::BackendColumn;
 use sendoff_store::{
     ErrorKind, Result,
-    error::{self, Doing},
+    error::{self, IoContext},
 };
 use serde_json::Value;
 

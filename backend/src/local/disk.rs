@@ -12,7 +12,7 @@ use std::{
 
 use sendoff_store::{
     ErrorKind, Result,
-    error::{self, Doing},
+    error::{self, IoContext},
     files::{self, PendingFile, READABLE},
     job_dir::scheduler_log,
     local_queue::LocalQueueDir,

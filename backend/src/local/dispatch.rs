@@ -15,7 +15,7 @@ use sendoff_store::{
 
 use super::{
     disk::{Disk, FORMAT},
-    queue::{JobEnd, LocalId, Queue, QueueEntry, Run},
+    queue::{JobEnd, LocalId, Queue, QueueEntry, RunningJob},
     request::millis,
     spawn,
     variables::TOKEN,
@@ -106,7 +106,7 @@ fn start_what_fits(disk: &Disk, queue: &mut Queue, now: i64) {
     while let Some(at) = queue.next(now) {
         let entry = &queue.entries[at];
         match start_monitor(disk, entry) {
-            Ok(monitor) => queue.start(at, Run::new(monitor, monotonic_ms())),
+            Ok(monitor) => queue.start(at, RunningJob::new(monitor, monotonic_ms())),
             Err(error) if is_temporary(&error) => {
                 return log::debug!("local job {} stays queued: {error}", entry.name());
             }
@@ -205,7 +205,7 @@ fn monitored_by(disk: &Disk, process: &Stat) -> Option<QueueEntry> {
     }
     let LocalId(id, slot) = LocalId::parse(name)?;
     let (slot, restarts) = (slot.unwrap_or(0), restarts.parse().ok()?);
-    let run = Some(Run::new(Process::of(process.pid), monotonic_ms()));
+    let run = Some(RunningJob::new(Process::of(process.pid), monotonic_ms()));
     Some(QueueEntry {
         first: slot,
         last: slot,

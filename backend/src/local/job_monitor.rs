@@ -11,7 +11,7 @@ use std::{
 use nix::sys::{signal::Signal, stat};
 use sendoff_store::{
     Result,
-    error::Doing,
+    error::IoContext,
     notice::log_error,
     process::{Process, Stat},
 };

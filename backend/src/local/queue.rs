@@ -83,11 +83,11 @@ pub struct QueueEntry {
     #[serde(skip_serializing_if = "is_default")]
     pub restarts: u32,
     #[serde(skip_serializing_if = "is_default")]
-    pub run: Option<Box<Run>>,
+    pub run: Option<Box<RunningJob>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Run {
+pub struct RunningJob {
     #[serde(rename = "shepherd")]
     pub monitor: Process,
     /// On the host's monotonic clock.
@@ -99,7 +99,7 @@ pub struct Run {
     pub lenders: Vec<Process>,
 }
 
-impl Run {
+impl RunningJob {
     pub fn new(monitor: Process, started_ms: u64) -> Box<Self> {
         Box::new(Self { monitor, started_ms, stop: None, signals: Vec::new(), lenders: Vec::new() })
     }
@@ -265,7 +265,7 @@ impl Queue {
             .min_by_key(|pair| pair.1)
     }
 
-    pub fn start(&mut self, at: usize, run: Box<Run>) {
+    pub fn start(&mut self, at: usize, run: Box<RunningJob>) {
         let entry = &mut self.entries[at];
         let rest = (entry.first < entry.last)
             .then(|| QueueEntry { first: entry.first + 1, ..entry.clone() });

@@ -4,7 +4,7 @@ use std::{env, path::PathBuf, process::Command, time::Duration};
 
 use sendoff_store::{
     Result,
-    error::{self, Doing},
+    error::{self, IoContext},
     local_queue::LocalQueueDir,
 };
 use signal_hook::consts::SIGTERM;

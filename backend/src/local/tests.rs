@@ -6,7 +6,7 @@ use sendoff_store::{Cause, Result, process::Process};
 
 use super::{
     control, inside,
-    queue::{JobEnd, LocalId, Queue, QueueEntry, Run, Stop},
+    queue::{JobEnd, LocalId, Queue, QueueEntry, RunningJob, Stop},
     report::{self, History},
 };
 use crate::{AllocationState, Control, End, Phase, Settings};
@@ -33,7 +33,7 @@ fn dispatch(queue: &mut Queue) -> String {
     let mut started = Vec::new();
     while let Some(at) = queue.next(NOW) {
         started.push(queue.entries[at].name().to_string());
-        queue.start(at, Run::new(Process::current(), 0));
+        queue.start(at, RunningJob::new(Process::current(), 0));
     }
     assert!(queue.is_sound());
     started.join(" ")

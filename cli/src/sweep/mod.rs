@@ -17,7 +17,7 @@ use sendoff::{Command, Options};
 use serde_json::json;
 use template::{INDEX, Template};
 
-use crate::exit::{Error, Result};
+use crate::exit::{CliError, Result};
 
 /// A sweep's file is held in memory, so that all of it is checked before anything is queued.
 const MAX_FILE_BYTES: u64 = 256 << 20;
@@ -88,11 +88,12 @@ impl SweepFlags {
             true => read(&mut std::io::stdin()),
             false => std::fs::File::open(path).and_then(|mut file| read(&mut file)),
         };
-        let length = length.map_err(|why| Error::usage(format!("cannot read {source}: {why}")))?;
+        let length =
+            length.map_err(|why| CliError::usage(format!("cannot read {source}: {why}")))?;
         if length as u64 > MAX_FILE_BYTES {
-            return Err(Error::usage(format!("{source} is over 256 MiB; split the sweep")));
+            return Err(CliError::usage(format!("{source} is over 256 MiB; split the sweep")));
         }
-        let in_source = |why| Error::usage(format!("{source}{why}"));
+        let in_source = |why| CliError::usage(format!("{source}{why}"));
         let text = rows::decode(&bytes, self.encoding, &source).map_err(in_source)?;
         let rows = Rows::parse(&text, self.delimiter).map_err(in_source)?;
         let template = Template::new(words, &rows.columns).map_err(|name| {
@@ -102,7 +103,7 @@ impl SweepFlags {
         })?;
         // `{}` suggests input for xargs, which has no header, so its first item would be lost.
         if !template.varies() && words.iter().any(|word| word.to_string_lossy().contains("{}")) {
-            return Err(Error::usage(format!(
+            return Err(CliError::usage(format!(
                 "{{}} names no column: begin {source} with a line of names, such as file, and write {{file}}"
             )));
         }
@@ -111,8 +112,8 @@ impl SweepFlags {
     }
 }
 
-fn unknown(name: &str, known: &str) -> Error {
-    Error::usage(format!(
+fn unknown(name: &str, known: &str) -> CliError {
+    CliError::usage(format!(
         "the command has {{{name}}}, which is no column: {known}; to pass the braces on, write {{{{{name}}}}}"
     ))
 }

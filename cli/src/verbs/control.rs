@@ -3,7 +3,7 @@
 use sendoff::{Handle, Options, State};
 
 use crate::{
-    exit::{Error, Exit, Result},
+    exit::{CliError, Exit, Result},
     flags::OptionFlags,
     output,
     session::Session,
@@ -85,7 +85,7 @@ pub struct UpdateArgs {
 pub fn update(UpdateArgs { targets, options }: UpdateArgs, session: &Session) -> Result {
     let options = options.resolve(&session.executor()?)?;
     if options == Options::new() {
-        return Err(Error::usage("say what to change, as in --time 2h or --partition low"));
+        return Err(CliError::usage("say what to change, as in --time 2h or --partition low"));
     }
     targets.each(session, |job| job.update(options.clone()))
 }

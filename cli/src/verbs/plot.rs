@@ -6,7 +6,7 @@ use sendoff::{Handle, Info};
 use serde_json::json;
 
 use crate::{
-    exit::{Error, Exit, Result},
+    exit::{CliError, Exit, Result},
     output,
     session::Session,
     show,
@@ -29,7 +29,7 @@ pub struct PlotArgs {
 impl PlotArgs {
     pub fn run(self, session: &Session) -> Result {
         if self.output.is_none() && !session.json && std::io::stdout().is_terminal() {
-            return Err(Error::usage(
+            return Err(CliError::usage(
                 "the picture is SVG; name a file for it, as in -o timeline.svg",
             ));
         }
@@ -49,7 +49,7 @@ impl PlotArgs {
         let svg = svg::draw(&title, &lanes);
         if let Some(path) = &self.output {
             std::fs::write(path, &svg).map_err(|cause| {
-                Error::new(Exit::FILE, format!("cannot write {}: {cause}", path.display()))
+                CliError::new(Exit::FILE, format!("cannot write {}: {cause}", path.display()))
             })?;
         }
         let path = self.output.as_ref().map(|path| path.to_string_lossy());

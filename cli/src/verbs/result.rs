@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde_json::Map;
 
 use crate::{
-    exit::{Error, Exit, Result},
+    exit::{CliError, Exit, Result},
     output,
     session::Session,
     show,
@@ -51,7 +51,7 @@ impl ResultArgs {
             Handle::Job(job) if is_over => {
                 output::json(&own_value(self.of_rank(job)??, is_command)).map(|()| Exit::SUCCESS)
             }
-            _ => Err(Error::new(
+            _ => Err(CliError::new(
                 Exit::TIMEOUT,
                 format!("the timeout has passed, and job {} is still {}", info.id, info.state),
             )),

@@ -5,7 +5,7 @@ use signal_hook::consts::SIGPIPE;
 
 use super::submit::JobArgs;
 use crate::{
-    exit::{Error, Exit, Result},
+    exit::{CliError, Exit, Result},
     log_printer::LogPrinter,
     output,
     session::Session,
@@ -33,7 +33,7 @@ impl RunArgs {
             }
             match error {
                 // An exit code of 0 would be mistaken for the command's own.
-                Error::ClosedPipe => Error::Silent(Exit::signalled(SIGPIPE)),
+                CliError::ClosedPipe => CliError::Silent(Exit::signalled(SIGPIPE)),
                 other => other,
             }
         })
@@ -50,8 +50,8 @@ fn follow(session: &Session, job: &Handle) -> Result {
     let Some(failure) = &info.failure else { return Ok(Exit::of_state(info.state)) };
     Err(match &info.counts {
         Some(counts) => {
-            Error::new(Exit::FAILED, format!("job {}: {}", info.id, show::counts(counts)))
+            CliError::new(Exit::FAILED, format!("job {}: {}", info.id, show::counts(counts)))
         }
-        None => Error::new(Exit::of_failure(failure), format!("job {}: {failure}", info.id)),
+        None => CliError::new(Exit::of_failure(failure), format!("job {}: {failure}", info.id)),
     })
 }

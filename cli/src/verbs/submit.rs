@@ -6,7 +6,7 @@ use sendoff::{Executor, Handle};
 use serde_json::json;
 
 use crate::{
-    exit::{Error, Exit, Result},
+    exit::{CliError, Exit, Result},
     flags::OptionFlags,
     output,
     session::Session,
@@ -81,7 +81,7 @@ impl SubmitArgs {
         } else {
             let job = self.work.submit(session)?;
             let printed = match session.json {
-                true => job.info().map_err(Error::from).and_then(|info| output::json(&info)),
+                true => job.info().map_err(CliError::from).and_then(|info| output::json(&info)),
                 false => output::line(job.id()),
             };
             printed.inspect_err(|_| output::complain(&format!("job {} is queued", job.id())))?;

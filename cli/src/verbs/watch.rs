@@ -9,7 +9,7 @@ use sendoff::{Handle, Info, JobId};
 
 use super::ls;
 use crate::{
-    exit::{Error, Exit, Result},
+    exit::{CliError, Exit, Result},
     listing::{PAGE, visit_all},
     output,
     session::Session,
@@ -96,7 +96,7 @@ impl WatchArgs {
             }
             if deadline.left().is_zero() {
                 let left = show::counted(unfinished, "job");
-                return Err(Error::new(
+                return Err(CliError::new(
                     Exit::TIMEOUT,
                     format!("the timeout has passed, with {left} unfinished"),
                 ));

@@ -30,8 +30,9 @@ mod admin {
         fn the_campaigns_administrator_exposes_it_and_the_job_then_runs_once() {
             // The bed is local, so that this process never asks the wrong cluster about these jobs.
             let bed = Bed::new("local");
-            // A node that registers within this time of a job's start is not asked for the job.
-            let mut description = Description::one_node().with_setting("BatchStartTimeout=55");
+            // A node that registers within this time, plus up to 10 s, of a job's start or the
+            // controller's is not asked for the job. The administrator acts after a minute.
+            let mut description = Description::one_node().with_setting("BatchStartTimeout=30");
             description.nodes[0].count = 2;
             description.partitions[0].nodes = "n[1-2]".into();
             let cluster = TemporaryCluster::start(&description)?;

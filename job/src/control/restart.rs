@@ -1,6 +1,9 @@
 //! Opening a new run of items that have finished.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    sync::Arc,
+};
 
 use sendoff_backend::Settings;
 use sendoff_store::{ErrorKind, Result, Selection, error, job_dir, packed::FinalState};
@@ -98,7 +101,7 @@ impl StoredJob {
     fn group(&self, items: &Selection, changes: &Settings) -> Result<Vec<RestartGroup>> {
         let (mut groups, mut group_of_unit) = (Vec::<RestartGroup>::new(), HashMap::new());
         self.storage.visit_finished(items, &mut |item, has_completed, view| {
-            if !group_of_unit.contains_key(&view.index) {
+            if let Entry::Vacant(group_index) = group_of_unit.entry(view.index) {
                 let mut options = Settings { hold: None, begin: None, ..self.settings(view)? };
                 options.overlay(changes.clone());
                 let earlier = self.batch(&view.submission.batch)?;
@@ -110,7 +113,7 @@ impl StoredJob {
                     groups.len() - 1
                 });
                 groups[at].restart.units.push(view.clone());
-                group_of_unit.insert(view.index, at);
+                group_index.insert(at);
             }
             let restart = &mut groups[group_of_unit[&view.index]].restart;
             restart.items.push(item);

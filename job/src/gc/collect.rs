@@ -9,7 +9,7 @@ use std::{
 
 use sendoff_store::{
     Folder, JobId, Result,
-    error::Doing,
+    error::IoContext,
     files::{self, children, name_of},
     trash::Trash,
 };

@@ -12,7 +12,7 @@ use nix::unistd::geteuid;
 use sendoff_backend::{BackendKind, Phase, Queued, Report, Status};
 use sendoff_store::{
     ErrorKind, Folder, JobId, Result,
-    error::Doing,
+    error::IoContext,
     files::{self, children, name_of},
     folder::KeyRecord,
     job_dir::JobDir,

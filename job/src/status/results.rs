@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::{
     Encoded, Shape, StoredJob,
     command::CommandLine,
-    value::{self, Of},
+    value::{self, ValueName},
 };
 
 /// How many inputs are read at once.
@@ -90,7 +90,7 @@ impl StoredJob {
         }
         let mut inputs = Inputs::open(&self.paths.inputs())?;
         let line: CommandLine =
-            self.spec.input.decode(inputs.get(item)?, &Of("command", self.item_id(item)))?;
+            self.spec.input.decode(inputs.get(item)?, &ValueName("command", self.item_id(item)))?;
         Ok(Some(line.words()))
     }
 
@@ -113,7 +113,7 @@ impl StoredJob {
     }
 
     fn show_input(&self, item: u64, bytes: &[u8]) -> Result<Value> {
-        let (label, what) = (&self.spec.input, Of("input", self.item_id(item)));
+        let (label, what) = (&self.spec.input, ValueName("input", self.item_id(item)));
         if self.spec.shape == Shape::Map {
             return value::decode(label, bytes, &what);
         }

@@ -25,7 +25,7 @@ use inbox::{HubInbox, HubInput};
 use jobs::{JobAction, WorkerJobs};
 use port::HubPort;
 use sendoff_backend::{BackendKind, local};
-use sendoff_store::{Folder, Result, error::Doing, pool::PoolDir, process};
+use sendoff_store::{Folder, Result, error::IoContext, pool::PoolDir, process};
 use state::HubState;
 
 use crate::{

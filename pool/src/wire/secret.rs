@@ -26,7 +26,7 @@ use rustls::{
 };
 use sendoff_store::{
     Result,
-    error::{self, Doing},
+    error::{self, IoContext},
     files::{PendingFile, SECRET},
 };
 

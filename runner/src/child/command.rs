@@ -18,7 +18,7 @@ use sendoff_backend::{Settings, tree};
 use sendoff_job::{command::CommandLine, environment, variables};
 use sendoff_store::{
     Cause, Codec, Failure, Result,
-    error::{self, Doing},
+    error::{self, IoContext},
     files,
     journal::Ending,
     lock,

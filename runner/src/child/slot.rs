@@ -15,7 +15,7 @@ use sendoff_backend::Settings;
 use sendoff_job::{NextStep, RetryBudget};
 use sendoff_store::{
     Cause, Failure, Result,
-    error::Doing,
+    error::IoContext,
     files,
     journal::Ending,
     lock,

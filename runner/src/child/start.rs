@@ -12,7 +12,7 @@ use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout};
 use sendoff_job::StoredJob;
 use sendoff_store::{
     Folder, Result,
-    error::{self, Doing},
+    error::{self, IoContext},
     files, frames, lock,
     unit::Stream,
 };

@@ -15,7 +15,7 @@ use sendoff_store::{
 use super::{
     admission::{Admission, Candidate},
     conclusion::{exit_code, failure_delay},
-    state::{Supervisor, TICK, log_if_failed},
+    state::{Supervisor, TICK},
     worker,
 };
 use crate::{
@@ -108,14 +108,13 @@ impl Supervisor<'_> {
             return Ok(1);
         }
         let delay = |ending: &Ending| failure_delay(ending, may_be_secondary);
-        if attempt.world_size > 1 && own != Ending::Completed && delay(&own).is_zero() {
-            // Judging asks the scheduler, which can take longer than another rank's delay.
-            log_if_failed(self.unit.mark_exiting(attempt.number));
-        }
+        // The order is settled before judging, which asks the scheduler and so can take any time.
+        let is_first =
+            attempt.world_size > 1 && own != Ending::Completed && self.is_first_after(delay(&own));
         let mut ending = self.judge(own);
         match attempt.world_size {
             1 => self.run_epilogs(&ending),
-            _ => ending = self.join_ranks(ending.clone(), delay(&ending))?,
+            _ => ending = self.join_ranks(ending.clone(), delay(&ending), is_first)?,
         }
         if !(self.is_leader() && self.policy.is_undecided(&ending)) {
             self.record(Entry::End { ending: ending.clone(), usage });

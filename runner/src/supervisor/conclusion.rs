@@ -19,7 +19,9 @@ pub(super) fn failure_delay(ending: &Ending, may_be_secondary: bool) -> Duration
     Duration::from_millis(match ending {
         Ending::Failed(Task { .. } | Panic { .. }) if may_be_secondary => 1500,
         // These are how a program that does not handle a closed connection ends.
-        Ending::Failed(Panic { .. } | Exit { code: 1 } | Signal { signal: 13 }) => 200,
+        Ending::Failed(Panic { .. } | Exit { code: 1 } | Signal { signal: 13 }) => 400,
+        // A library may have turned the loss of a crashed rank into an error of its own.
+        Ending::Failed(Task { .. }) => 200,
         _ => 0,
     })
 }
@@ -110,6 +112,20 @@ mod tests {
     use RequeueAction::*;
 
     use super::*;
+
+    #[test]
+    fn a_crash_is_blamed_first_and_a_lost_connection_last_whatever_the_words() {
+        let delay = |failure, is_lost| failure_delay(&Ending::Failed(failure), is_lost);
+        let error = |words: &str| Failure::Task { chain: vec![words.into()] };
+        let in_order = [
+            delay(Failure::Signal { signal: 6 }, false),
+            delay(error("the geofence is empty"), false),
+            delay(Failure::Exit { code: 1 }, false),
+            delay(error("my peer has left"), true),
+        ];
+        assert!(in_order.is_sorted_by(|earlier, later| earlier < later), "{in_order:?}");
+        assert_eq!(delay(error("connection reset"), false), delay(error("bad input"), false));
+    }
 
     #[test]
     fn a_job_that_may_be_cancelled_is_never_forced_back_into_the_queue() {

@@ -12,7 +12,7 @@ use sendoff_backend::tree;
 use sendoff_job::variables;
 use sendoff_store::{
     Cause, Failure, Result,
-    error::{self, Doing},
+    error::{self, IoContext},
     files::{self, PendingFile, SECRET},
     hooks::HooksDir,
     journal::Ending,

@@ -15,11 +15,24 @@ use super::{
 };
 
 impl Supervisor<'_> {
-    /// Records this rank's ending, after `delay`, if it is the first without a result. Rank 0 then
-    /// waits for all, and returns the ending of the whole attempt.
-    pub fn join_ranks(&mut self, mut own: Ending, delay: Duration) -> Result<Ending> {
-        if !delay.is_zero() {
-            std::thread::sleep(delay);
+    /// Waits for `delay`, and says whether this rank is then the first to end without a result.
+    pub fn is_first_after(&mut self, delay: Duration) -> bool {
+        let began = Instant::now();
+        while let Some(left) = delay.checked_sub(began.elapsed()) {
+            self.step(left.min(TICK));
+        }
+        self.unit.claim_exiting(self.setup.attempt.number, self.setup.rank.rank).unwrap_or(false)
+    }
+
+    /// Records this rank's ending if it is the first without a result. Rank 0 then waits for all, and
+    /// returns the ending of the whole attempt.
+    pub fn join_ranks(
+        &mut self,
+        mut own: Ending,
+        delay: Duration,
+        is_first: bool,
+    ) -> Result<Ending> {
+        if !is_first && !delay.is_zero() && is_own_cause(&own, delay, &self.policy) {
             self.await_exiting_rank();
             own = self.policy.judge(own);
         }

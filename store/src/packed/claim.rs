@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Cause, Failure, Result,
-    error::{self, Doing},
+    error::{self, IoContext},
     failpoint,
     files::{self, PendingFile, READABLE},
     format,

@@ -5,7 +5,7 @@ use sendoff_backend::{BackendKind, Span, options_of};
 use super::config::{PoolConfig, WorkerProfile};
 use crate::{
     Options, Result,
-    config::{Config, Places, TomlEntry},
+    config::{Config, ConfigPaths, TomlEntry},
     profile::options_among,
 };
 
@@ -28,7 +28,7 @@ impl PoolConfig {
     /// If a file is not TOML, or the table has an unknown key or a wrong value. The message gives
     /// the file and the line.
     pub fn load() -> Result<Self> {
-        Self::from_config(&Config::load(&Places::current())?)
+        Self::from_config(&Config::load(&ConfigPaths::current())?)
     }
 
     fn from_config(config: &Config) -> Result<Self> {
@@ -89,7 +89,7 @@ mod tests {
         let user_file = dir.path().join("user.toml");
         fs::write(&user_file, user).unwrap();
         project.inspect(|text| fs::write(dir.path().join("sendoff.toml"), text).unwrap());
-        Config::load(&Places { cwd: Some(dir.path().into()), user_file: Some(user_file) })
+        Config::load(&ConfigPaths { cwd: Some(dir.path().into()), user_file: Some(user_file) })
     }
 
     #[test]

@@ -25,7 +25,7 @@ impl Site {
     }
 
     fn load(&self, name: &str) -> Result<Profile> {
-        let places = Places {
+        let places = ConfigPaths {
             cwd: Some(self.path("project/deep/down")),
             user_file: Some(self.path("user/sendoff.toml")),
         };

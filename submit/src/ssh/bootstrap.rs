@@ -13,7 +13,7 @@ use sendoff_store::{
     Error,
     ErrorKind::{Invalid, Unreachable},
     Folder, Result,
-    error::{self, Doing},
+    error::{self, IoContext},
 };
 
 use super::wire::{AGENT_ROLE, GREETING};

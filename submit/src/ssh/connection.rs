@@ -16,7 +16,7 @@ use std::{
 
 use sendoff_store::{
     Error, ErrorKind, Result,
-    error::{self, Doing},
+    error::{self, IoContext},
     lock,
     notice::printable,
 };

@@ -13,7 +13,7 @@ use std::{
 
 use sendoff_store::{
     Result,
-    error::Doing,
+    error::IoContext,
     files::{self, RUNNABLE},
 };
 use serde::{Deserialize, Serialize};

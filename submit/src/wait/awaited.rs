@@ -6,7 +6,7 @@ use sendoff_job::Encoded;
 use sendoff_job::threads::contain;
 use sendoff_store::{
     Error, Result,
-    error::{Doing, SentError},
+    error::{IoContext, SentError},
 };
 
 use super::remaining::{ItemResult, Remaining, WaitGoal};

@@ -62,7 +62,7 @@ impl<R: DeserializeOwned> ResultWait<R> {
 
     fn decode(&mut self, (position, (index, encoded)): (usize, ItemResult)) -> (usize, Result<R>) {
         let (job, item) = &self.jobs[position];
-        let what = value::Of("result", job.id(Some(index)));
+        let what = value::ValueName("result", job.id(Some(index)));
         let result = encoded.and_then(|encoded| match encoded {
             Encoded::Bytes(bytes) => value::decode(&job.spec().result, &bytes[..], &what),
             Encoded::File(file) => value::decode(&file.label, file.body, &what),
