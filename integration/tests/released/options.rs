@@ -15,9 +15,9 @@ cases!([Single] on [local]: an_option_that_the_release_lacks_is_refused_by_name)
 /// Each flag that `restart` has gained since the first release, as `--NAME=VALUE` or `--NAME`.
 const ADDED_FLAGS: &[&str] = &[];
 
-/// Text, counts, switches, times, sizes, signals, lists, maps and words.
+/// Text, counts, switches, times, sizes, signals, lists and maps. A restart cannot change the codec.
 const EACH_KIND: &str = "--name renamed --comment 'two words' --cpus 2 --mem 0.5G --time 1h30m \
-    --resumable --stop-signal USR1 --merge-stderr=false --codec messagepack \
+    --resumable --stop-signal USR1 --merge-stderr=false \
     --checkpoint-interval 1500ms --warning-lead 45s --hook-timeout 4m --max-pending 1-00:00:00 \
     --retries 1 --max-timeouts 2 --max-requeues 3 --requeue-on-exit 75,76 --max-exit-requeues 4 \
     --env WORD=new --sbatch nice=0 --launcher 'env LAUNCHED=1' --srun-args '--cpu-bind=none' \
