@@ -41,7 +41,7 @@ pub struct Info {
     pub nodes: Vec<String>,
     /// How many ranks it has.
     pub ranks: u32,
-    /// The number of its run: 1, and one more for each restart.
+    /// The number of its run: 1, and one more for each restart. For an array, the highest of its items.
     pub run: u32,
     /// How often it has been started, in all runs; for an array, how often its scheduler jobs have.
     pub attempts: u32,

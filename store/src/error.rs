@@ -125,7 +125,7 @@ pub fn failed(failure: Failure, message: String) -> Error {
 /// A file whose content is not what was written.
 pub fn damaged(path: &Path, detail: impl fmt::Display) -> Error {
     let message = format!(
-        "{} is damaged ({detail}); restore it from a backup, or run the job again",
+        "{} is damaged ({detail}); restore it from a backup, or submit the job again",
         path.display()
     );
     new(ErrorKind::Data, message)

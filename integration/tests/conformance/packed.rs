@@ -21,6 +21,7 @@ on_every_back_end!(
     a_requeued_worker_resumes_each_item,
     a_worker_out_of_time_goes_on,
     a_killed_worker_loses_no_result,
+    runs_and_attempts_count_as_without_workers,
     one_item_can_be_cancelled_and_restarted,
     a_cancelled_map_keeps_its_results_and_restarts,
 );
@@ -208,6 +209,25 @@ fn a_killed_worker_loses_no_result(bed: &Bed) -> Result<()> {
     let array = bed.with(Options::new().workers(1)).map(0..1000, task)?;
     assert!(array.results().map(Result::unwrap).eq(0..1000));
     assert_eq!((notes(bed.path("ran")).len(), array.info()?.attempts), (1001, 2));
+    Ok(())
+}
+
+fn runs_and_attempts_count_as_without_workers(bed: &Bed) -> Result<()> {
+    for options in [Options::new(), Options::new().workers(1)] {
+        let task = task!(|ctx, n: u32| {
+            ensure!(ctx.attempt() > n, "not yet");
+            Ok(ctx.attempt())
+        });
+        let array = bed.with(options.retries(1)).map([0, 2, 3], task)?;
+        assert_eq!((array.wait()?, array.info()?.run), (State::Failed, 1));
+        for index in [1, 2] {
+            array.get(index).unwrap().restart()?;
+        }
+        assert_eq!(array.results().collect::<Result<Vec<_>, _>>()?, [1, 3, 4]);
+        let counters = |index| array.get(index).unwrap().info().map(|it| (it.run, it.attempts));
+        assert_eq!([counters(0)?, counters(1)?, counters(2)?], [(1, 1), (2, 3), (2, 4)]);
+        assert_eq!(array.info()?.run, 2);
+    }
     Ok(())
 }
 

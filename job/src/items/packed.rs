@@ -308,12 +308,18 @@ impl Items for PackedItems {
     }
 
     fn add_to_info(&self, info: &mut Info, item: u64, _unit: Option<&UnitView>) -> Result<()> {
-        let item = self.reader().describe(item)?;
+        let mut reader = self.reader();
+        let (index, item) = (item, reader.describe(item)?);
+        let (earlier_runs, earlier_attempts) = reader.earlier_runs(item.run.number, index)?;
         let has_begun = !matches!(info.state, State::Pending | State::Held | State::Cancelled);
         info.nodes.extend(item.claim.filter(|_| has_begun).map(|claim| claim.node));
-        (info.run, info.attempts) =
-            (item.run.number, (item.failed_attempts.len() + info.nodes.len()) as u32);
+        let attempts = (item.failed_attempts.len() + info.nodes.len()) as u32;
+        (info.run, info.attempts) = (earlier_runs + 1, earlier_attempts + attempts);
         Ok(())
+    }
+
+    fn add_to_array_info(&self, info: &mut Info) -> Result<()> {
+        self.reader().highest_run().map(|run| info.run = run)
     }
 
     fn visit_finished(

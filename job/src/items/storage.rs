@@ -166,6 +166,11 @@ pub trait Items: Send + Sync {
     /// Fills in an item's run, attempts, nodes, times and usage. `unit` is the one that runs it.
     fn add_to_info(&self, info: &mut Info, item: u64, unit: Option<&UnitView>) -> Result<()>;
 
+    /// Fills in what the units do not say of the whole array.
+    fn add_to_array_info(&self, _info: &mut Info) -> Result<()> {
+        Ok(())
+    }
+
     /// Visits each item with whether it completed, and with the unit whose settings it ran under.
     /// It fails at an item that has not finished.
     fn visit_finished(

@@ -108,6 +108,7 @@ impl StoredJob {
             self.storage.add_to_info(&mut info, item, seen.first().map(|seen| &seen.view))?;
         } else {
             seen.iter().try_for_each(|seen| info::add_unit(&mut info, &seen.view))?;
+            self.storage.add_to_array_info(&mut info)?;
             info.nodes.sort();
             info.nodes.dedup();
         }

@@ -59,7 +59,7 @@ pub(super) fn run(
     let mut reader = PackedReader::new(job.dir());
     let (run, runs) = (reader.run_of_worker(context.index)?, reader.runs()?.to_vec());
     let (dir, spare) = (PackedRunDir::of(job.dir(), run.number), Spare::of_slot(&context.shared));
-    let mut slot = Slot { task, context, run, runs, dir, spare, result: Vec::new() };
+    let mut slot = Slot { task, context, reader, run, runs, dir, spare, result: Vec::new() };
     let unsynced = &Mutex::new(None::<File>);
     std::thread::scope(|scope| {
         let (_running, ended) = mpsc::channel::<()>();
@@ -82,6 +82,7 @@ pub(super) fn run(
 struct Slot<'a> {
     task: &'a mut LoadedTask,
     context: &'a mut Context,
+    reader: PackedReader,
     run: Arc<PackedRun>,
     runs: Vec<Arc<PackedRun>>,
     dir: PackedRunDir,
@@ -118,6 +119,7 @@ impl Slot<'_> {
         {
             let item = self.run.items.get(position).unwrap_or(position);
             let mut failed_attempts = view.failed_attempts(place).to_vec();
+            let (_, earlier) = self.reader.earlier_runs(self.run.number, item)?;
             let mut runs_again = true;
             while runs_again {
                 if shared.is_stopping() {
@@ -128,7 +130,7 @@ impl Slot<'_> {
                 }
                 let ending = match cancelled.contains(&item) {
                     true => Ending::Interrupted(Cause::Cancelled),
-                    false => self.run_item(item, failed_attempts.len()),
+                    false => self.run_item(item, earlier + failed_attempts.len() as u32 + 1),
                 };
                 if marked != lengths() {
                     marked = lengths();
@@ -162,9 +164,9 @@ impl Slot<'_> {
         Ok(None)
     }
 
-    fn run_item(&mut self, item: u64, failed_attempts: usize) -> Ending {
+    fn run_item(&mut self, item: u64, attempt: u32) -> Ending {
         let context = &mut *self.context;
-        (context.index, context.attempt) = (item, failed_attempts as u32 + 1);
+        (context.index, context.attempt) = (item, attempt);
         context.generation = PackedReader::generation(&self.runs, self.run.number, item);
         self.result.clear();
         let unit = context.shared.job.spec.shape.is_command().then(|| context.unit());

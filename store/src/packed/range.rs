@@ -161,6 +161,20 @@ impl RangeView {
         self.items.iter().position(Option::is_none)
     }
 
+    /// True if the range has a holder, which is at this item.
+    pub fn is_current(&self, place: usize) -> bool {
+        self.holder().is_some() && self.first_unfinished() == Some(place)
+    }
+
+    /// How often an item was started. A cancelled item's record does not say that it had begun.
+    pub fn attempts(&self, place: usize) -> u32 {
+        let has_last = self.item(place).map_or_else(
+            || self.is_current(place),
+            |item| item.final_state != FinalState::Cancelled,
+        );
+        self.failed_attempts(place).len() as u32 + u32::from(has_last)
+    }
+
     /// The claim that has not been let go of, if there is one.
     pub fn holder(&self) -> Option<&Claim> {
         self.files.last().filter(|file| !file.is_sealed)?.claim.as_ref()

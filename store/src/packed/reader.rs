@@ -11,7 +11,7 @@ use super::{
     Claim, FailedAttempt, FinalState, ItemView, PackedRun, PackedRunDir, RangeView, Tally,
 };
 use crate::{
-    Failure, Result, error,
+    ErrorKind, Failure, Result, error,
     unit::{Outcome, Stream},
 };
 
@@ -83,14 +83,9 @@ impl PackedReader {
 
     /// The latest run that has the item, the range there, and its place in the range.
     fn locate(&mut self, item: u64) -> Result<(Arc<PackedRun>, usize, usize)> {
-        let found = self
-            .runs()?
-            .iter()
-            .rev()
-            .find_map(|run| Some((run.clone(), run.items.position(item)?)));
-        let (run, position) = found.ok_or_else(|| self.no_run())?;
-        let range = run.range_at(position);
-        let place = (position - run.range(range).start) as usize;
+        let found =
+            self.runs()?.iter().rev().find_map(|run| Some((run.clone(), run.place_of(item)?)));
+        let (run, (range, place)) = found.ok_or_else(|| self.no_run())?;
         Ok((run, range, place))
     }
 
@@ -109,7 +104,9 @@ impl PackedReader {
             Entry::Vacant(unknown) => {
                 let dir = PackedRunDir::of(&self.job_dir, run.number);
                 if dir.is_missing() {
-                    return Err(error::damaged(&self.job_dir, "it has been removed"));
+                    let message =
+                        format!("{} has been removed; submit the job again", dir.path().display());
+                    return Err(error::new(ErrorKind::NotFound, message));
                 }
                 unknown.insert(RunListing {
                     closed: dir.closed()?,
@@ -219,22 +216,44 @@ impl PackedReader {
     pub fn describe(&mut self, item: u64) -> Result<PackedItem> {
         let (run, range, place) = self.locate(item)?;
         let view = self.range(&run, range)?;
-        let is_current = view.holder().is_some() && view.first_unfinished() == Some(place);
+        let is_current = view.is_current(place);
         let (claim, failed_attempts) =
             (view.claim_of(place).cloned(), view.failed_attempts(place).to_vec());
         Ok(PackedItem { run, claim, failed_attempts, is_current })
+    }
+
+    /// How many runs an item had before the packed run `number`, and how many attempts in them.
+    pub fn earlier_runs(&mut self, number: u32, item: u64) -> Result<(u32, u32)> {
+        let earlier: Vec<_> =
+            self.runs()?.iter().filter(|run| run.number < number).cloned().collect();
+        let (mut runs, mut attempts) = (0, 0);
+        for run in earlier {
+            let Some((range, place)) = run.place_of(item) else { continue };
+            runs += 1;
+            // A restart is the cure for a damaged claim, so such a claim must not fail the new run.
+            attempts += self.range(&run, range).map_or(1, |view| view.attempts(place));
+        }
+        Ok((runs, attempts))
+    }
+
+    /// The highest run number of any item.
+    pub fn highest_run(&mut self) -> Result<u32> {
+        let spans = self.runs()?.iter().flat_map(|run| run.items.spans());
+        let mut edges: Vec<_> = spans.flat_map(|span| [(span.start, 1), (span.end, -1)]).collect();
+        edges.sort_unstable();
+        let depths = edges.iter().scan(0, |depth: &mut i32, (_, step)| {
+            *depth += step;
+            Some(depth.unsigned_abs())
+        });
+        Ok(depths.max().unwrap_or(1))
     }
 
     /// The parts of logs that the item printed, through all runs.
     pub fn printed(&mut self, item: u64, stream: Stream) -> Result<Vec<(PathBuf, Range<u64>)>> {
         let mut parts = Vec::new();
         for run in self.runs()?.to_vec() {
-            if let Some(position) = run.items.position(item) {
-                let range = run.range_at(position);
-                parts.extend(
-                    self.range(&run, range)?
-                        .printed((position - run.range(range).start) as usize, stream),
-                );
+            if let Some((range, place)) = run.place_of(item) {
+                parts.extend(self.range(&run, range)?.printed(place, stream));
             }
         }
         Ok(parts)

@@ -51,6 +51,13 @@ impl PackedRun {
         self.ends.partition_point(|end| *end <= position)
     }
 
+    /// The item's range and its place there, if this run has the item.
+    pub fn place_of(&self, item: u64) -> Option<(usize, usize)> {
+        let position = self.items.position(item)?;
+        let range = self.range_at(position);
+        Some((range, (position - self.range(range).start) as usize))
+    }
+
     /// Whether the numbers agree, as they do unless the file is damaged.
     fn is_sound(&self) -> bool {
         let short =
