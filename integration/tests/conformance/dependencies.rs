@@ -1,14 +1,17 @@
 //! Jobs that run after others, and jobs that submit jobs.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use sendoff::{ErrorKind, Executor, Failure, JobId, Options, State, task};
-use sendoff_integration::{Bed, many::*, on_every_back_end, until};
+use sendoff_integration::{Bed, PATIENCE, many::*, on_every_back_end, until};
 
 on_every_back_end!(
     a_child_reads_its_parents_results,
     a_failed_parent_fails_all_that_need_it,
     a_cancelled_parent_fails_its_child,
     one_failed_parent_is_enough,
+    a_wait_for_a_child_enforces_its_ancestors_max_pending,
     a_requeued_parent_keeps_its_child_waiting,
     a_resubmitted_parent_keeps_its_child_waiting,
     a_parent_must_exist,
@@ -88,6 +91,19 @@ fn one_failed_parent_is_enough(bed: &Bed) -> Result<()> {
     failing.release()?;
     assert_eq!(failure_of(child.result()), Failure::Dependency { parent: failing.id() });
     assert_eq!((cleanup.wait()?, never.state()?), (State::Completed, State::Held));
+    Ok(())
+}
+
+fn a_wait_for_a_child_enforces_its_ancestors_max_pending(bed: &Bed) -> Result<()> {
+    // Only ids are kept, since a handle would enforce the limit by itself.
+    let submit = |options: Options| bed.with(options).command(["true"]).map(|job| job.id());
+    let first = submit(Options::new().hold(true).max_pending(Duration::from_secs(2)))?;
+    let second = submit(Options::new().after(first))?;
+    let last = bed.with(Options::new().after_any(second)).command(["true"])?;
+    assert_eq!(last.wait_timeout(PATIENCE)?, Some(State::Completed));
+    let failure = |id| failure_of(bed.attach::<()>(id).unwrap().result());
+    assert!(matches!(failure(first), Failure::PendingTooLong { .. }));
+    assert_eq!(failure(second), Failure::Dependency { parent: first });
     Ok(())
 }
 

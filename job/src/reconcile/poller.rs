@@ -4,7 +4,7 @@
 //! delays neither another's jobs nor any result, which waiters read from the folder themselves.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     sync::{Arc, Mutex, OnceLock, Weak},
     thread::{self, Thread},
     time::{Duration, Instant},
@@ -204,12 +204,34 @@ impl Poller {
             let result: Result<()> = tracked.after_round(&job);
             tracked.publish_errors(&job, disk_full.clone().map_or(result, Err));
         }
+        self.track_parents();
         self.jobs.retain(TrackedJob::stays_tracked);
         if has_changed {
             self.last_change = Instant::now();
             wake_waiters();
         }
         self.last_round = Some((Instant::now(), began.elapsed()));
+    }
+
+    /// Tracks the parents of waiting jobs, each once. Otherwise nobody might enforce a parent's
+    /// `max_pending`, and its child would wait for ever.
+    fn track_parents(&mut self) {
+        if self.jobs.iter().all(|tracked| tracked.parents_to_track.is_empty()) {
+            return;
+        }
+        let jobs = self.jobs.iter().filter_map(|tracked| tracked.job.upgrade());
+        let mut opened: HashMap<_, _> = jobs.map(|job| (job.dir().to_owned(), Some(job))).collect();
+        for tracked in &mut self.jobs {
+            let Some(job) = tracked.job.upgrade() else { continue };
+            for id in tracked.parents_to_track.drain() {
+                // The child itself reports a parent that is missing or damaged.
+                let open = || StoredJob::open(&job.folder, id).ok().map(Arc::new);
+                if let Some(parent) = opened.entry(job.folder.job_dir(id)).or_insert_with(open) {
+                    parent.track();
+                    tracked.tracked_parents.insert(id, parent.clone());
+                }
+            }
+        }
     }
 
     fn report_panic(&mut self, error: Error) {

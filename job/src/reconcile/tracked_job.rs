@@ -1,7 +1,7 @@
 //! What the poller remembers of one job, and does for it before and after each round.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     sync::{Arc, Weak},
     time::{Duration, Instant},
 };
@@ -12,6 +12,7 @@ use sendoff_store::{Error, JobId, Result, lock};
 use super::{listener::NotificationListener, round::TrackedUnit};
 use crate::{
     StoredJob,
+    dependencies::parent_ids,
     state::{has_left_queue, status_in},
 };
 
@@ -31,9 +32,17 @@ pub(super) struct TrackedJob {
     /// The jobs that its units need to complete.
     parents: HashSet<JobId>,
     parents_due: Instant,
+    /// The parents of units that have just been queued, for the poller to track.
+    pub parents_to_track: HashSet<JobId>,
+    /// A job is tracked only while it is held, so these are held for as long as this one is.
+    pub tracked_parents: HashMap<JobId, Arc<StoredJob>>,
     /// How many rounds in a row have failed for the job as a whole.
     failed_rounds: u32,
     has_explained_hold: bool,
+}
+
+fn is_waiting(status: &Status) -> bool {
+    matches!(status.phase, Phase::Pending | Phase::Held)
 }
 
 impl TrackedJob {
@@ -45,6 +54,8 @@ impl TrackedJob {
             listener: NotificationListener::of(job, wake),
             parents: HashSet::new(),
             parents_due: Instant::now(),
+            parents_to_track: HashSet::new(),
+            tracked_parents: HashMap::new(),
             failed_rounds: 0,
             has_explained_hold: false,
         }
@@ -91,8 +102,13 @@ impl TrackedJob {
     pub fn after_round(&mut self, job: &StoredJob) -> Result<()> {
         let may_have_open_items = !self.units.is_empty() || self.failed_rounds > 0;
         self.units.retain(|unit| !unit.is_finished());
-        for view in self.units.iter_mut().filter_map(|unit| unit.view.take()) {
-            self.parents.extend(job.batch(&view.submission.batch)?.options.after.iter().flatten());
+        for unit in &mut self.units {
+            let Some(view) = unit.view.take() else { continue };
+            let options = &job.batch(&view.submission.batch)?.options;
+            self.parents.extend(options.after.iter().flatten());
+            if unit.has_changed && status_in(&unit.report).is_some_and(is_waiting) {
+                self.parents_to_track.extend(parent_ids(options).map(|(id, _)| id.whole()));
+            }
         }
         if may_have_open_items && self.units.is_empty() {
             // The last worker may have died between its own outcome and those of its items.
@@ -115,9 +131,8 @@ impl TrackedJob {
         if self.parents.is_empty() || began < self.parents_due {
             return Ok(());
         }
-        let waiting = self.statuses().filter(|(unit, status)| {
-            unit.error.is_none() && matches!(status.phase, Phase::Pending | Phase::Held)
-        });
+        let waiting =
+            self.statuses().filter(|(unit, status)| unit.error.is_none() && is_waiting(status));
         let waiting: Vec<u64> = waiting.map(|(unit, _)| unit.index).collect();
         if !waiting.is_empty() {
             job.fail_if_parent_failed(&waiting, &self.parents)?;
