@@ -1,6 +1,7 @@
 //! Waiting for many jobs at once, until a deadline or Ctrl-C, with bars on a terminal.
 
 use std::{
+    collections::HashSet,
     sync::{Arc, Mutex, PoisonError},
     thread,
     time::{Duration, Instant},
@@ -112,17 +113,33 @@ impl WaitWithBars {
         self.set.pending()
     }
 
-    /// The next job to finish. It is `None` once all have, or after `timeout`.
-    pub fn next(&mut self, timeout: Duration) -> Result<Option<(Handle, State)>> {
-        let Some((job, state)) = self.set.next_timeout(timeout) else { return Ok(None) };
+    /// The next job to finish, or to have an error. It is `None` once all have, or after `timeout`.
+    pub fn next(&mut self, timeout: Duration) -> Option<(Handle, sendoff::Result<State>)> {
+        let (job, state) = self.set.next_timeout(timeout)?;
         lock(&self.shown).0.retain(|other| other.id() != job.id());
-        Ok(Some((job, state?)))
+        Some((job, state))
+    }
+}
+
+/// Reports the errors of single jobs, each once, so that a wait goes on for the others.
+#[derive(Default)]
+pub struct JobErrors {
+    reported: HashSet<String>,
+    highest: Option<Exit>,
+}
+
+impl JobErrors {
+    pub fn check<T>(&mut self, result: sendoff::Result<T>) -> Option<T> {
+        if let Err(error) = &result
+            && self.reported.insert(error.to_string())
+        {
+            self.highest = self.highest.max(Some(output::report(error.clone())));
+        }
+        result.ok()
     }
 
-    /// Waits for all, and says whether they finished in time.
-    pub fn finish(mut self, deadline: Deadline) -> Result<bool> {
-        while self.next(deadline.left())?.is_some() {}
-        Ok(self.unfinished().len() == 0)
+    pub fn exit(&self) -> Exit {
+        self.highest.unwrap_or(Exit::SUCCESS)
     }
 }
 

@@ -43,7 +43,8 @@ struct ItemLine {
 impl ResultArgs {
     pub fn run(self, session: &Session) -> Result {
         let (deadline, job) = (self.timeout.start(), session.find(&self.id)?);
-        let is_over = WaitWithBars::new(std::slice::from_ref(&job))?.finish(deadline)?;
+        let ended = WaitWithBars::new(std::slice::from_ref(&job))?.next(deadline.left());
+        let is_over = ended.map(|(_, state)| state).transpose()?.is_some();
         let info = job.info()?;
         let is_command = info.command.is_some();
         match &job {

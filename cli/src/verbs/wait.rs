@@ -1,13 +1,11 @@
 //! `sendoff wait`.
 
-use sendoff::Handle;
-
 use super::ls;
 use crate::{
     exit::{Exit, Result},
     output,
     session::Session,
-    waiting::{self, Timeout, WaitWithBars},
+    waiting::{self, JobErrors, Timeout, WaitWithBars},
 };
 
 #[derive(clap::Args)]
@@ -21,10 +19,20 @@ pub struct WaitArgs {
 
 impl WaitArgs {
     pub fn run(self, session: &Session) -> Result {
-        let (deadline, jobs) = (self.timeout.start(), session.find_all(&self.ids)?);
+        let (deadline, mut jobs) = (self.timeout.start(), session.find_all(&self.ids)?);
         waiting::on_interrupt("stopped waiting; the jobs go on".into())?;
-        let is_over = WaitWithBars::new(&jobs)?.finish(deadline)?;
-        let infos = jobs.iter().map(Handle::info).collect::<sendoff::Result<Vec<_>>>()?;
+        let (mut waiting, mut errors) = (WaitWithBars::new(&jobs)?, JobErrors::default());
+        while let Some((job, state)) = waiting.next(deadline.left()) {
+            if errors.check(state).is_none() {
+                jobs.retain(|other| other.id() != job.id());
+            }
+        }
+        let is_over = waiting.unfinished().len() == 0;
+        drop(waiting);
+        let infos: Vec<_> = jobs.iter().filter_map(|job| errors.check(job.info())).collect();
+        if infos.is_empty() {
+            return Ok(errors.exit());
+        }
         let printed = match session.json {
             true => infos.iter().try_for_each(output::json),
             false => ls::print(&infos.iter().map(ls::row).collect::<Vec<_>>()),
@@ -35,6 +43,6 @@ impl WaitArgs {
             output::complain("the timeout has passed; what has not finished goes on");
         }
         // How the jobs ended matters to a script even if nobody reads the table.
-        Ok(printed.map_or_else(output::report, |()| exit).max(exit))
+        Ok(printed.map_or_else(output::report, |()| exit).max(exit).max(errors.exit()))
     }
 }

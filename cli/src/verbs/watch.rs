@@ -14,7 +14,7 @@ use crate::{
     output,
     session::Session,
     show,
-    waiting::{self, Timeout, WaitWithBars},
+    waiting::{self, JobErrors, Timeout, WaitWithBars},
 };
 
 const PAUSE: Duration = Duration::from_secs(1);
@@ -72,14 +72,15 @@ impl WatchArgs {
             !output::BARS.is_hidden() && console::Term::stdout().is_term() && !session.json;
         let (mut changes, mut exit) =
             (ChangePrinter { json: session.json, last: HashMap::new() }, Exit::SUCCESS);
-        let mut pause = Duration::ZERO;
+        let (mut pause, mut errors) = (Duration::ZERO, JobErrors::default());
         loop {
             let next_round = Instant::now() + pause.min(deadline.left());
             while let Some((job, state)) =
-                waiting.next(next_round.saturating_duration_since(Instant::now()))?
+                waiting.next(next_round.saturating_duration_since(Instant::now()))
             {
+                let Some(state) = errors.check(state) else { continue };
                 exit = exit.max(Exit::of_state(state));
-                changes.print(&job.info()?)?;
+                errors.check(job.info()).map_or(Ok(()), |info| changes.print(&info))?;
             }
             let began = Instant::now();
             if is_of_folder {
@@ -89,15 +90,16 @@ impl WatchArgs {
             }
             let unfinished = waiting.unfinished().len();
             if !has_bars {
-                waiting.unfinished().try_for_each(|job| changes.print(&job.info()?))?;
+                let mut infos = waiting.unfinished().filter_map(|job| errors.check(job.info()));
+                infos.try_for_each(|info| changes.print(&info))?;
             }
             if unfinished == 0 {
-                return Ok(exit);
+                return Ok(exit.max(errors.exit()));
             }
             if deadline.left().is_zero() {
                 let left = show::counted(unfinished, "job");
                 return Err(CliError::new(
-                    Exit::TIMEOUT,
+                    Exit::TIMEOUT.max(errors.exit()),
                     format!("the timeout has passed, with {left} unfinished"),
                 ));
             }

@@ -96,3 +96,29 @@ fn more_jobs_than_waiters_are_all_waited_for() {
     let states = desk.json(&format!("({release}) & sendoff wait --json a_{{0..39}} 2>notices"));
     assert_eq!(states.iter().filter(|job| job["state"] == "completed").count(), 40);
 }
+
+#[test]
+fn a_removed_job_does_not_end_the_wait_for_the_others() {
+    for (verb, shape) in [("wait", ""), ("watch", ""), ("wait", "--array 0-3 --workers 1")] {
+        let desk = Desk::new();
+        desk.json(&format!("sendoff --json submit -J removed --hold {shape} -- true"));
+        desk.json("sendoff --json submit -J kept --hold -- true");
+        let id = desk.executor().find("removed").unwrap().id();
+        let line = format!("sendoff {verb} --json removed kept >out 2>notices");
+        let mut waiter = desk.program("bash").args(["-c", &line]).spawn().unwrap();
+        let notices = || std::fs::read_to_string(desk.path("notices")).unwrap_or_default();
+        until("it waits for both", || notices().matches("is held").count() == 2);
+        desk.json(&format!("mv logs/jobs/*/*/{id} removed"));
+        until("it reports the removed job", || {
+            notices().lines().any(|it| {
+                it.starts_with("sendoff: ")
+                    && !it.contains("is held")
+                    && !it.contains("local executor")
+            })
+        });
+        desk.json("sendoff --json release kept");
+        assert_eq!(waiter.wait().unwrap().code(), Some(2), "{}", notices());
+        let last = &desk.json("tail -n 1 out")[0];
+        assert_eq!((&last["name"], &last["state"]), (&"kept".into(), &"completed".into()));
+    }
+}
