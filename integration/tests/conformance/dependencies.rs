@@ -102,7 +102,7 @@ fn a_wait_for_a_child_enforces_its_ancestors_max_pending(bed: &Bed) -> Result<()
     let last = bed.with(Options::new().after_any(second)).command(["true"])?;
     assert_eq!(last.wait_timeout(PATIENCE)?, Some(State::Completed));
     let failure = |id| failure_of(bed.attach::<()>(id).unwrap().result());
-    assert!(matches!(failure(first), Failure::PendingTooLong { .. }));
+    assert_eq!(failure(first), Failure::PendingTooLong);
     assert_eq!(failure(second), Failure::Dependency { parent: first });
     Ok(())
 }
