@@ -55,10 +55,8 @@ pub fn open() -> Result<File> {
 
 fn content_hash() -> Result<blake3::Hash> {
     static HASH: LazyLock<Result<blake3::Hash>> = LazyLock::new(|| {
-        Ok(blake3::Hasher::new()
-            .update_reader(open()?)
-            .doing("read", Path::new(OWN_BYTES))?
-            .finalize())
+        let mut hasher = blake3::Hasher::new();
+        Ok(hasher.update_reader(open()?).doing("read", Path::new(OWN_BYTES))?.finalize())
     });
     HASH.clone()
 }
@@ -98,11 +96,8 @@ pub fn owns(address: usize) -> Result<bool> {
         let mappings: Vec<_> = maps.lines().filter_map(parse).collect();
         let entry = entry_point()?;
         let own = mappings.iter().find(|(range, _)| range.contains(&entry)).map(|(_, file)| file);
-        Ok(mappings
-            .iter()
-            .filter(|(_, file)| Some(file) == own)
-            .map(|(range, _)| range.clone())
-            .collect())
+        let own = mappings.iter().filter(|(_, file)| Some(file) == own);
+        Ok(own.map(|(range, _)| range.clone()).collect())
     });
     Ok(MAPPED.as_ref().map_err(Clone::clone)?.iter().any(|range| range.contains(&address)))
 }

@@ -121,11 +121,8 @@ pub(crate) fn add_unit(info: &mut Info, view: &UnitView) -> Result<()> {
     (info.run, info.attempts) =
         (info.run.max(view.submission.run), info.attempts.saturating_add(view.attempts()));
     info.ended = info.ended.max(view.outcome()?.map(|outcome| outcome.time.into()));
-    let attempts: Vec<Attempt> = view
-        .all::<Attempt>()?
-        .into_iter()
-        .filter(|attempt| attempt.run == view.submission.run)
-        .collect();
+    let mut attempts: Vec<Attempt> = view.all()?;
+    attempts.retain(|attempt| attempt.run == view.submission.run);
     for attempt in &attempts {
         let began = SystemTime::from(attempt.time);
         info.started = Some(info.started.map_or(began, |started| started.min(began)));
@@ -133,10 +130,8 @@ pub(crate) fn add_unit(info: &mut Info, view: &UnitView) -> Result<()> {
             let journal = Journal::read(&view.unit.journal(attempt.number, rank))?;
             let Some((ended, _, usage)) = journal.end() else { continue };
             if rank == 0 {
-                info.run_time = add(
-                    info.run_time,
-                    SystemTime::from(ended).duration_since(began).unwrap_or_default(),
-                );
+                let took = SystemTime::from(ended).duration_since(began).unwrap_or_default();
+                info.run_time = add(info.run_time, took);
             }
             if let Some(usage) = usage {
                 info.cpu_time = add(info.cpu_time, usage.cpu_time);
@@ -144,7 +139,7 @@ pub(crate) fn add_unit(info: &mut Info, view: &UnitView) -> Result<()> {
             }
         }
     }
-    if let Some(last) = attempts.into_iter().next_back() {
+    if let Some(last) = attempts.pop() {
         info.ranks = last.world_size;
         info.nodes.extend(last.hosts);
     }

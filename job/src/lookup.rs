@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use sendoff_store::{ErrorKind, Folder, JobId, Result, error, job_dir::JobDir};
+use sendoff_store::{ErrorKind, Folder, JobId, Result, error, job_dir::JobDir, unit::Attempt};
 
 use crate::StoredJob;
 
@@ -122,5 +122,31 @@ fn find_without_suffix(folder: &Folder, text: &str) -> Result<Option<(StoredJob,
             one.spec.id, another.spec.id
         ))),
         _ => Ok(None),
+    }
+}
+
+impl StoredJob {
+    /// `Some` if the scheduler has had this job under that id, with the item if the id was that item's alone.
+    fn known_to_scheduler_as(&self, id: &str) -> Result<Option<Option<u64>>> {
+        let firsts = self.first_scheduler_ids()?;
+        let is_first = firsts.iter().any(|first| first == id);
+        if self.is_array() && is_first && firsts.len() as u64 != self.spec.len {
+            return Ok(Some(None));
+        }
+        // The receipts are cheaper to search than the folders of all units.
+        let is_on_a_receipt = self.first_parts()?.iter().any(|part| {
+            (0..).map_while(|slot| self.id_in_part(part, slot)).any(|element| element.id == id)
+        });
+        if !self.is_array() || is_on_a_receipt || !self.paths.later_batches()?.is_empty() {
+            for unit in 0..self.storage.unit_count()? {
+                let view = self.read_unit(unit)?;
+                if self.queued(&view)?.is_some_and(|queued| queued.id.id == id)
+                    || view.all::<Attempt>()?.iter().any(|attempt| attempt.scheduler_id == id)
+                {
+                    return Ok(Some(self.storage.item_of(unit)));
+                }
+            }
+        }
+        Ok(is_first.then_some(None))
     }
 }

@@ -50,6 +50,12 @@ impl StoredJob {
         Ok(lock(&self.parts).get(FIRST_BATCH).cloned().unwrap_or_default())
     }
 
+    /// The ids that the scheduler gave for those parts.
+    pub(crate) fn first_scheduler_ids(&self) -> Result<Vec<String>> {
+        let parts = self.first_parts()?;
+        Ok(parts.iter().flat_map(|part| part.receipt.all()).map(|id| id.id.clone()).collect())
+    }
+
     /// The scheduler's id for the unit that is `slot` places into a part.
     pub(crate) fn id_in_part(&self, part: &Part, slot: u64) -> Option<SchedulerId> {
         match &part.receipt {
@@ -86,6 +92,15 @@ impl StoredJob {
 
     pub(crate) fn queued(&self, view: &UnitView) -> Result<Option<Queued>> {
         Ok(self.scheduler_job(view)?.map(|job| job.queued))
+    }
+
+    /// The scheduler job that runs an item now.
+    pub(crate) fn queued_for(&self, item: u64) -> Result<Option<Queued>> {
+        self.storage.unit_of(item)?.map_or(Ok(None), |unit| self.queued(&self.read_unit(unit)?))
+    }
+
+    pub fn scheduler_id(&self, item: u64) -> Result<Option<String>> {
+        Ok(self.queued_for(item)?.map(|queued| queued.id.id))
     }
 
     /// Passes a control on to the scheduler, for those of these units that it has accepted.

@@ -97,19 +97,12 @@ pub(crate) fn read_with_options<T: DeserializeOwned>(path: &Path) -> Result<Opti
         }
         let components = record["options"]["components"].as_array().into_iter().flatten();
         let all = components.chain([&record["options"]]).filter_map(Value::as_object);
-        match all
-            .flat_map(|options| options.keys())
-            .find(|name| !Settings::NAMES.contains(&&name[..]))
-        {
-            Some(name) => Err(error::new(
-                ErrorKind::Data,
-                format!(
-                    "{} has the option {name:?}, which this sendoff lacks; upgrade sendoff",
-                    path.display()
-                ),
-            )),
-            None => Err(unreadable),
-        }
+        let mut names = all.flat_map(|options| options.keys());
+        let name = names.find(|name| !Settings::NAMES.contains(&&name[..])).ok_or(unreadable)?;
+        let path = path.display();
+        let message =
+            format!("{path} has the option {name:?}, which this sendoff lacks; upgrade sendoff");
+        Err(error::new(ErrorKind::Data, message))
     })
 }
 

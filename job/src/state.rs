@@ -1,4 +1,4 @@
-//! A job's state, from the folder first and the scheduler second.
+//! A job's state, from the folder first and the scheduler second, and the counts of an array's states.
 
 use std::fmt;
 
@@ -51,20 +51,72 @@ impl From<FinalState> for State {
     }
 }
 
+/// How many of an array's items are in each [`State`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Counts {
+    /// Those that wait to start.
+    pub pending: usize,
+    /// Those that will not start until they are released.
+    pub held: usize,
+    /// Those that have started.
+    pub running: usize,
+    /// Those that the scheduler has paused.
+    pub suspended: usize,
+    /// Those that have a result.
+    pub completed: usize,
+    /// Those that ended without one.
+    pub failed: usize,
+    /// Those that were cancelled.
+    pub cancelled: usize,
+}
+
+impl Counts {
+    /// The items that have an outcome.
+    pub fn finished(&self) -> usize {
+        self.completed + self.failed + self.cancelled
+    }
+
+    /// All items.
+    pub fn total(&self) -> usize {
+        self.finished() + self.pending + self.held + self.running + self.suspended
+    }
+
+    pub(crate) fn add(&mut self, state: State, items: usize) {
+        *match state {
+            State::Held => &mut self.held,
+            State::Running => &mut self.running,
+            State::Suspended => &mut self.suspended,
+            State::Completed => &mut self.completed,
+            State::Failed => &mut self.failed,
+            State::Cancelled => &mut self.cancelled,
+            _ => &mut self.pending,
+        } += items;
+    }
+
+    /// The state of the whole.
+    pub(crate) fn state(&self) -> State {
+        let by_precedence = [
+            (self.running, State::Running),
+            (self.suspended, State::Suspended),
+            (self.pending, State::Pending),
+            (self.held, State::Held),
+            (self.failed, State::Failed),
+            (self.cancelled, State::Cancelled),
+        ];
+        let first = by_precedence.into_iter().find(|(items, _)| *items > 0);
+        first.map_or(State::Completed, |(_, state)| state)
+    }
+}
+
 /// The state of a unit without an outcome. `started` has the scheduler's count of restarts when an
 /// attempt began that has not been seen to leave; the scheduler's status may be older than that.
 pub(crate) fn derive(started: Option<u32>, status: Option<&Status>, was_held: bool) -> State {
-    let is_newer = |status: &&Status| {
-        started.is_none_or(|started| status.restarts.is_some_and(|now| now > started))
-    };
-    match (
-        started,
-        status.map(|status| status.phase),
-        status.filter(is_newer).map(|status| status.phase),
-    ) {
+    let is_newer = |status: &Status| started.is_none_or(|started| status.restarts > Some(started));
+    match (started, status.map(|status| status.phase), status.is_some_and(is_newer)) {
         (_, Some(Phase::Suspended), _) => State::Suspended,
-        (_, _, Some(Phase::Held)) => State::Held,
-        (_, _, Some(Phase::Pending)) => State::Pending,
+        (_, Some(Phase::Held), true) => State::Held,
+        (_, Some(Phase::Pending), true) => State::Pending,
         (Some(_), ..) => State::Running,
         (None, None, _) if was_held => State::Held,
         (None, ..) => State::Pending,

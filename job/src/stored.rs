@@ -29,7 +29,7 @@ pub struct StoredJob {
     pub spec: JobSpec,
     pub backend: Arc<dyn Backend>,
     pub paths: JobDir,
-    pub(crate) storage: Box<dyn Items>,
+    pub storage: Box<dyn Items>,
     /// Batches and their receipts never change, so each is read once.
     batches: Mutex<HashMap<String, Arc<Batch>>>,
     pub(crate) parts: Mutex<HashMap<String, Vec<Arc<Part>>>>,
@@ -167,12 +167,8 @@ impl StoredJob {
     pub(crate) fn write_batch(&self, batch: &Batch) -> Result<()> {
         self.spec.check_options_are_known(&batch.options)?;
         let path = self.paths.batch_description(&batch.name);
-        let is_new = files::claim_json(&path, batch)?;
-        if is_new {
-            Ok(())
-        } else {
-            Err(error::io("write", &path, std::io::ErrorKind::AlreadyExists))
-        }
+        let taken = || error::io("write", &path, std::io::ErrorKind::AlreadyExists);
+        if files::claim_json(&path, batch)? { Ok(()) } else { Err(taken()) }
     }
 
     /// The settings in force: those of the unit's batch, and any updates since.

@@ -286,7 +286,7 @@ impl fmt::Debug for Executor {
     }
 }
 
-fn parse_backend(name: &str, source: &str) -> Result<BackendKind> {
+pub(crate) fn parse_backend(name: &str, source: &str) -> Result<BackendKind> {
     BackendKind::ALL.into_iter().find(|kind| kind.name() == name).ok_or_else(|| {
         let names = BackendKind::ALL.map(BackendKind::name).join(", ");
         error::invalid(format!("{source} is {name:?}; use one of auto, {names}"))

@@ -102,17 +102,16 @@ impl<R: DeserializeOwned> Job<R> {
     /// Waits for the job, and returns what each rank returned.
     pub fn results(&self) -> Result<Vec<R>> {
         let first = self.result()?;
-        let rest = (1..self.job.ranks(self.index)?).map(|rank| self.result_of(rank));
-        std::iter::once(Ok(first)).chain(rest).collect()
-    }
-
-    fn result_of(&self, rank: u32) -> Result<R> {
-        match self.state()?.is_finished() {
-            true => ResultWait::one(&self.job, self.index, rank),
-            false => {
-                Err(error::invalid(format!("job {} was restarted while it was read", self.id())))
+        let rest = (1..self.job.ranks(self.index)?).map(|rank| {
+            if !self.state()?.is_finished() {
+                return Err(error::invalid(format!(
+                    "job {} was restarted while it was read",
+                    self.id()
+                )));
             }
-        }
+            ResultWait::one(&self.job, self.index, rank)
+        });
+        std::iter::once(Ok(first)).chain(rest).collect()
     }
 }
 

@@ -52,7 +52,7 @@ forward! {
     fn counts() -> Counts [Scheduler, Rerun] { job.counts() }
     fn scheduler_id(item: u64) -> Option<String> [Files, Rerun] { job.scheduler_id(item) }
     fn paths(item: u64) -> Paths [Files, Rerun] { job.paths(item) }
-    fn ranks(item: u64) -> u32 [Files, Rerun] { job.ranks(item) }
+    fn ranks(item: u64) -> u32 [Files, Rerun] { job.storage.ranks(item) }
     fn failed_items() -> Selection [Scheduler, Rerun] { job.failed_items() }
     fn inputs(first: u64) -> Vec<Result<Value, SentError>> [Files, Rerun] { job.inputs(first) }
     fn read_log(item: u64, stream: Stream, rank: u32, offset: u64) -> ByteBuf [Files, Rerun] {

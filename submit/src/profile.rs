@@ -6,13 +6,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use sendoff_backend::BackendKind;
 use sendoff_options::{OPTIONS, OptionRow, Settings, options_of};
 use sendoff_store::error;
 
 use crate::{
     Error, Executor, Options, Result,
     config::{self, Config, ConfigPaths, TomlEntry},
+    executor::parse_backend,
 };
 
 const DEFAULT_NAME: &str = "default";
@@ -125,11 +125,10 @@ fn variable(name: &str) -> Option<OsString> {
 
 fn executor(entry: &TomlEntry) -> Result<String> {
     let name: String = entry.read()?;
-    let valid = BackendKind::ALL.map(BackendKind::name);
-    if name == "auto" || valid.contains(&name.as_str()) {
-        return Ok(name);
+    if name != "auto" {
+        parse_backend(&name, "executor").map_err(|wrong| entry.fault(wrong))?;
     }
-    Err(entry.fault(format_args!("executor is {name:?}; use one of auto, {}", valid.join(", "))))
+    Ok(name)
 }
 
 /// Reads the options in a table whose only other keys are `others`.

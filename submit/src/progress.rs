@@ -21,11 +21,8 @@ impl<R> Array<R> {
             if !bar.is_hidden() {
                 let counts = self.counts()?;
                 bar.set_position(counts.finished() as u64);
-                bar.set_message(format!(
-                    "{} running, {} failed",
-                    counts.running,
-                    counts.failed + counts.cancelled
-                ));
+                let (running, failed) = (counts.running, counts.failed + counts.cancelled);
+                bar.set_message(format!("{running} running, {failed} failed"));
             }
             if let Some(state) = ended {
                 return Ok(state);

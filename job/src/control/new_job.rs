@@ -15,7 +15,7 @@ use crate::{
     JobSpec, Shape, StoredJob, build,
     dependencies::{check_references, named_jobs},
     environment,
-    submit::{Sent, WhenFull, Work, too_many_jobs},
+    submit::{Sent, WhenFull, Work, check_job_count},
     variables,
 };
 
@@ -81,9 +81,7 @@ impl NewJob {
         let shape = if items.is_some() { Shape::Commands } else { Shape::Closure };
         let (job, env) = self.into_job(shape, items.unwrap_or(1).max(1));
         let batch = job.first_batch()?;
-        if batch.units.len() > batch.options.jobs_allowed() {
-            return Err(too_many_jobs(batch.options.jobs_allowed()));
-        }
+        check_job_count(batch.units.len(), &batch.options)?;
         let most = if batch.is_array { job.backend.max_slots()?.max(1) } else { 1 };
         Ok(Launch { env, ..job.launch(&batch, 0..batch.units.len().min(most))? })
     }
@@ -115,10 +113,8 @@ impl NewJob {
             _ => folder.reserve()?,
         };
         (self.spec.id, self.spec.key, self.spec.input, self.spec.result) = (id, key, input, result);
-        let created = self
-            .write(work)
-            .and_then(|job| Ok(job.publish(when_full)?.unwrap_or(job)))
-            .map(Arc::new);
+        let publish = |job: StoredJob| Ok(Arc::new(job.publish(when_full)?.unwrap_or(job)));
+        let created = self.write(work).and_then(publish);
         match &created {
             Ok(job) if job.spec.id == id => job.track(),
             _ => _ = folder.remove(id),

@@ -13,7 +13,7 @@ use crate::{
     dependencies::check_references,
     environment,
     items::Restart,
-    submit::{WhenFull, too_many_jobs},
+    submit::{WhenFull, check_job_count},
 };
 
 /// The options that decide what is in a job's folder, which a restart cannot change.
@@ -131,9 +131,7 @@ impl StoredJob {
         self.backend.accept(&group.options)?;
         let units = Batch::units_to_run(&group.restart.items, &group.options);
         let mut batch = group.earlier.again(units, group.options.clone());
-        if batch.units.len() > batch.options.jobs_allowed() {
-            return Err(too_many_jobs(batch.options.jobs_allowed()));
-        }
+        check_job_count(batch.units.len(), &batch.options)?;
         if batch.options.env.is_some() {
             let earlier = environment::read(&self.dir().join(&batch.environment))?;
             batch.environment = job_dir::environment_file(&batch.name);

@@ -50,12 +50,8 @@ impl<'a> UnitHistory<'a> {
             let is_held = |name| job.batch(name).map(|batch| batch.options.is_held());
             history.restarts = 0;
             if std::mem::replace(&mut history.last.run, submission.run) != submission.run {
-                history.add(
-                    Requeue,
-                    submission.time,
-                    waiting(is_held(&submission.batch)?),
-                    "restarted",
-                );
+                let state = waiting(is_held(&submission.batch)?);
+                history.add(Requeue, submission.time, state, "restarted");
             }
             let holds_after = |attempt: u32| {
                 holds
@@ -122,12 +118,8 @@ impl<'a> UnitHistory<'a> {
 
     fn hold(&mut self, hold: &Hold) {
         let (state, reason) = (waiting(hold.held), hold.reason.as_deref().filter(|_| hold.held));
-        self.catch_up(
-            hold.restarts.unwrap_or(0),
-            hold.time,
-            state,
-            reason.unwrap_or(UNSEEN_REQUEUE),
-        );
+        let restarts = hold.restarts.unwrap_or(0);
+        self.catch_up(restarts, hold.time, state, reason.unwrap_or(UNSEEN_REQUEUE));
         if self.last.state != state {
             let (event, reason) = match hold.held {
                 true => (EventKind::Hold, reason.unwrap_or(HELD_BY_USER)),

@@ -11,6 +11,6 @@ pub(crate) use storage::{Items, JobFiles, Restart};
 pub(crate) fn of(files: JobFiles, is_packed: bool) -> Box<dyn Items> {
     match is_packed {
         true => Box::new(packed::PackedItems::new(files)),
-        false => Box::new(units::UnitItems::new(files)),
+        false => Box::new(units::UnitItems(files)),
     }
 }

@@ -2,7 +2,6 @@
 
 use std::{
     ops::Range,
-    path::PathBuf,
     sync::{Mutex, MutexGuard},
     time::Duration,
 };
@@ -16,7 +15,10 @@ use sendoff_store::{
     unit::{Outcome, Stream, Submission, Unit},
 };
 
-use super::storage::{Encoded, ItemOutcome, Items, JobFiles, Restart, UnitStates};
+use super::storage::{
+    Encoded, ItemOutcome, Items, JobFiles, LogParts, Restart, UnitStates, VisitFinished,
+    VisitState, WriteBatch,
+};
 use crate::{Batch, Counts, Info, State, UnitView};
 
 /// How many results, and how many bytes of them, are read at once.
@@ -189,11 +191,7 @@ impl Items for PackedItems {
         runs.iter().try_for_each(|run| self.close_if_over(run))
     }
 
-    fn final_states(
-        &self,
-        mut items: Range<u64>,
-        visit: &mut dyn FnMut(u64, Result<Option<FinalState>>) -> Result<()>,
-    ) -> Result<()> {
+    fn final_states(&self, mut items: Range<u64>, visit: VisitState) -> Result<()> {
         let mut reader = self.patient_reader()?;
         items.try_for_each(|item| visit(item, reader.final_state(item)))
     }
@@ -261,12 +259,7 @@ impl Items for PackedItems {
         Ok((0, self.reader().describe(item)?.claim.map(|claim| claim.node)))
     }
 
-    fn log_parts(
-        &self,
-        item: u64,
-        stream: Stream,
-        rank: u32,
-    ) -> Result<Vec<(PathBuf, Range<u64>)>> {
+    fn log_parts(&self, item: u64, stream: Stream, rank: u32) -> Result<LogParts> {
         if rank == 0 { self.reader().printed(item, stream) } else { Ok(Vec::new()) }
     }
 
@@ -282,10 +275,8 @@ impl Items for PackedItems {
         let workers = unit_states(0..self.unit_count()?)?;
         let mut reader = self.patient_reader()?;
         let (finished, item) = (reader.final_state(item)?, reader.describe(item)?);
-        let running = item
-            .claim
-            .filter(|_| item.is_current)
-            .and_then(|claim| state_of_holder(&claim, &workers));
+        let claim = item.claim.filter(|_| item.is_current);
+        let running = claim.and_then(|claim| state_of_holder(&claim, &workers));
         Ok(finished.map(State::from).or(running).unwrap_or_else(|| waiting_state(&workers)))
     }
 
@@ -322,11 +313,7 @@ impl Items for PackedItems {
         self.reader().highest_run().map(|run| info.run = run)
     }
 
-    fn visit_finished(
-        &self,
-        items: &Selection,
-        visit: &mut dyn FnMut(u64, bool, &UnitView) -> Result<()>,
-    ) -> Result<()> {
+    fn visit_finished(&self, items: &Selection, visit: VisitFinished) -> Result<()> {
         let runs = self.reader().runs()?.to_vec();
         let first_workers: Vec<UnitView> =
             runs.iter().map(|run| self.read_unit(run.workers.start)).collect::<Result<_>>()?;
@@ -339,27 +326,20 @@ impl Items for PackedItems {
         })
     }
 
-    fn restart(
-        &self,
-        restart: Restart,
-        batch: &mut Batch,
-        write_batch: &dyn Fn(&Batch) -> Result<()>,
-    ) -> Result<bool> {
+    fn restart(&self, restart: Restart, batch: &mut Batch, write: WriteBatch) -> Result<bool> {
         let raced = || {
             error::new(ErrorKind::Refused, "another restart of this array came first; try again")
         };
         let mut reader = self.reader();
         let last = reader.runs()?.last().cloned().ok_or_else(|| self.files.not_ended(0))?;
         // The items are checked as of that run, so that of two restarts at once only one runs an item.
-        restart
-            .items
-            .iter()
-            .try_for_each(|item| reader.final_state(item)?.map(drop).ok_or_else(raced))?;
+        for item in restart.items.iter() {
+            reader.final_state(item)?.ok_or_else(raced)?;
+        }
         drop(reader);
         batch.units = (last.workers.end..last.workers.end + batch.units.len()).into();
-        write_batch(batch)?;
-        self.open_run(last.number + 1, restart.items, restart.fresh, batch)?
-            .then_some(true)
-            .ok_or_else(raced)
+        write(batch)?;
+        let is_first = self.open_run(last.number + 1, restart.items, restart.fresh, batch)?;
+        if is_first { Ok(true) } else { Err(raced()) }
     }
 }

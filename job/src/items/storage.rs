@@ -23,6 +23,18 @@ pub enum Encoded {
 /// An item's result or its failure. The outer error means that its files cannot be read.
 pub type ItemOutcome = Result<Result<Encoded, Failure>>;
 
+/// The parts of files that make up an item's log, in order.
+pub type LogParts = Vec<(PathBuf, Range<u64>)>;
+
+/// Visits an item with its final state, which is `None` until it has finished.
+pub type VisitState<'a> = &'a mut dyn FnMut(u64, Result<Option<FinalState>>) -> Result<()>;
+
+/// Visits an item with whether it completed, and with the unit whose settings it ran under.
+pub type VisitFinished<'a> = &'a mut dyn FnMut(u64, bool, &UnitView) -> Result<()>;
+
+/// Writes a batch's description.
+pub type WriteBatch<'a> = &'a dyn Fn(&Batch) -> Result<()>;
+
 /// Gives the present state of each of these units.
 pub type UnitStates<'a> = &'a dyn Fn(Range<u64>) -> Result<Vec<State>>;
 
@@ -124,12 +136,7 @@ pub trait Items: Send + Sync {
         Ok(())
     }
 
-    /// Visits each item with its final state, which is `None` until it has finished.
-    fn final_states(
-        &self,
-        items: Range<u64>,
-        visit: &mut dyn FnMut(u64, Result<Option<FinalState>>) -> Result<()>,
-    ) -> Result<()>;
+    fn final_states(&self, items: Range<u64>, visit: VisitState) -> Result<()>;
 
     fn tally(&self, items: Range<u64>) -> Result<Tally>;
 
@@ -152,9 +159,7 @@ pub trait Items: Send + Sync {
     /// The rank and the node that a failed item's failure came from.
     fn failed_at(&self, item: u64) -> Result<(u32, Option<String>)>;
 
-    /// The parts of files that make up an item's log, in order.
-    fn log_parts(&self, item: u64, stream: Stream, rank: u32)
-    -> Result<Vec<(PathBuf, Range<u64>)>>;
+    fn log_parts(&self, item: u64, stream: Stream, rank: u32) -> Result<LogParts>;
 
     /// The number of the checkpoints and of the work folder that an item uses now.
     fn checkpoint_generation(&self, item: u64) -> Result<u32>;
@@ -171,20 +176,10 @@ pub trait Items: Send + Sync {
         Ok(())
     }
 
-    /// Visits each item with whether it completed, and with the unit whose settings it ran under.
-    /// It fails at an item that has not finished.
-    fn visit_finished(
-        &self,
-        items: &Selection,
-        visit: &mut dyn FnMut(u64, bool, &UnitView) -> Result<()>,
-    ) -> Result<()>;
+    /// Fails at an item that has not finished.
+    fn visit_finished(&self, items: &Selection, visit: VisitFinished) -> Result<()>;
 
     /// Opens a new run of the items under `batch`, and says whether any item was still there to take.
-    /// It gives the batch its final units and calls `write_batch` before anything refers to it.
-    fn restart(
-        &self,
-        restart: Restart,
-        batch: &mut Batch,
-        write_batch: &dyn Fn(&Batch) -> Result<()>,
-    ) -> Result<bool>;
+    /// It gives the batch its final units and calls `write` before anything refers to it.
+    fn restart(&self, restart: Restart, batch: &mut Batch, write: WriteBatch) -> Result<bool>;
 }

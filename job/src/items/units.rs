@@ -1,6 +1,6 @@
 //! Items that are units: each has a scheduler job and a folder of its own. A single job is one such item.
 
-use std::{ops::Range, path::PathBuf};
+use std::ops::Range;
 
 use jiff::Timestamp;
 use sendoff_store::{
@@ -11,19 +11,18 @@ use sendoff_store::{
     unit::{Attempt, Stream, Submission, Unit},
 };
 
-use super::storage::{Encoded, ItemOutcome, Items, JobFiles, Restart, UnitStates};
+use super::storage::{
+    Encoded, ItemOutcome, Items, JobFiles, LogParts, Restart, UnitStates, VisitFinished,
+    VisitState, WriteBatch,
+};
 use crate::{Batch, Counts, Info, State, UnitView, info};
 
 /// With more spans than this, listing which items have folders is cheaper than trying each.
 const FEW_SPANS: usize = 16;
 
-pub struct UnitItems(JobFiles);
+pub struct UnitItems(pub JobFiles);
 
 impl UnitItems {
-    pub fn new(files: JobFiles) -> Self {
-        Self(files)
-    }
-
     fn final_state(&self, item: u64) -> Result<Option<FinalState>> {
         Ok(self.read_unit(item)?.outcome()?.map(|outcome| FinalState::of(outcome.failure.as_ref())))
     }
@@ -93,11 +92,7 @@ impl Items for UnitItems {
         Ok(Some(item))
     }
 
-    fn final_states(
-        &self,
-        mut items: Range<u64>,
-        visit: &mut dyn FnMut(u64, Result<Option<FinalState>>) -> Result<()>,
-    ) -> Result<()> {
+    fn final_states(&self, mut items: Range<u64>, visit: VisitState) -> Result<()> {
         items.try_for_each(|item| visit(item, self.final_state(item)))
     }
 
@@ -142,18 +137,11 @@ impl Items for UnitItems {
     }
 
     fn failed_at(&self, item: u64) -> Result<(u32, Option<String>)> {
-        Ok(self
-            .read_unit(item)?
-            .outcome()?
-            .map_or((0, None), |outcome| (outcome.rank, outcome.node)))
+        let outcome = self.read_unit(item)?.outcome()?;
+        Ok(outcome.map_or((0, None), |outcome| (outcome.rank, outcome.node)))
     }
 
-    fn log_parts(
-        &self,
-        item: u64,
-        stream: Stream,
-        rank: u32,
-    ) -> Result<Vec<(PathBuf, Range<u64>)>> {
+    fn log_parts(&self, item: u64, stream: Stream, rank: u32) -> Result<LogParts> {
         Ok(vec![(self.unit(item).log(stream, rank), 0..u64::MAX)])
     }
 
@@ -175,11 +163,7 @@ impl Items for UnitItems {
         unit.map_or(Ok(()), |view| info::add_unit(info, view))
     }
 
-    fn visit_finished(
-        &self,
-        items: &Selection,
-        visit: &mut dyn FnMut(u64, bool, &UnitView) -> Result<()>,
-    ) -> Result<()> {
+    fn visit_finished(&self, items: &Selection, visit: VisitFinished) -> Result<()> {
         items.iter().try_for_each(|item| {
             let view = self.read_unit(item)?;
             let outcome = view.outcome()?.ok_or_else(|| self.0.not_ended(item))?;
@@ -187,13 +171,8 @@ impl Items for UnitItems {
         })
     }
 
-    fn restart(
-        &self,
-        restart: Restart,
-        batch: &mut Batch,
-        write_batch: &dyn Fn(&Batch) -> Result<()>,
-    ) -> Result<bool> {
-        write_batch(batch)?;
+    fn restart(&self, restart: Restart, batch: &mut Batch, write: WriteBatch) -> Result<bool> {
+        write(batch)?;
         let mut is_any_taken = false;
         for (position, view) in (0..).zip(&restart.units) {
             let (run, is_fresh) =

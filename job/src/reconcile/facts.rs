@@ -2,12 +2,12 @@
 
 use std::time::SystemTime;
 
-use sendoff_backend::{End, Phase, Queued, Report};
+use sendoff_backend::{End, Phase, Queued, Report, Status};
 use sendoff_store::{
     Result,
     process::host,
     tail,
-    unit::{FirstSeen, Submission},
+    unit::{FirstSeen, Hold, Submission},
 };
 
 use super::decide::{EndedJob, LastAttempt, PendingLimit, UnitFacts};
@@ -25,10 +25,8 @@ impl StoredJob {
     ) -> Result<UnitFacts> {
         let (stop, status) = (view.stop_marker(), status_in(report));
         let Some(queued) = queued else {
-            return Ok(UnitFacts::Unsent {
-                stop,
-                is_underway: stop.is_some() && view.is_underway()?,
-            });
+            let is_underway = stop.is_some() && view.is_underway()?;
+            return Ok(UnitFacts::Unsent { stop, is_underway });
         };
         let has_hold_changed = || self.hold_change(view, report).map(|hold| hold.is_some());
         Ok(match status.map(|status| status.phase) {
@@ -46,6 +44,31 @@ impl StoredJob {
             },
             _ => UnitFacts::Alive { has_hold_changed: has_hold_changed()? },
         })
+    }
+
+    /// The record to write, if the scheduler has held, released or requeued the waiting unit.
+    /// No supervisor is there to record that.
+    pub(super) fn hold_change(&self, view: &UnitView, report: &Report) -> Result<Option<Hold>> {
+        let Some(Status { phase, restarts, reason, state, .. }) = status_in(report).cloned() else {
+            return Ok(None);
+        };
+        let attempt = view.attempt()?;
+        let is_waiting = match phase {
+            Phase::Held | Phase::Pending => true,
+            // A job that is starting has been released.
+            Phase::Active => attempt.is_none() && restarts.unwrap_or(0) == 0,
+            _ => false,
+        };
+        let predates_attempt =
+            attempt.is_some_and(|attempt| restarts.is_none_or(|n| n <= attempt.restarts));
+        if !is_waiting || predates_attempt || view.is_finished() {
+            return Ok(None);
+        }
+        let held = phase == Phase::Held;
+        let is_requeued = restarts > Some(0) && restarts > Some(restarts_explained(view)?);
+        let reason = reason.or(held.then_some(state));
+        Ok((is_requeued || self.was_held(view)? != held)
+            .then(|| Hold { restarts, ..view.hold_record(held, reason) }))
     }
 
     fn pending_limit(&self, view: &UnitView) -> Result<Option<PendingLimit>> {
@@ -87,6 +110,19 @@ impl StoredJob {
             may_launch_again: is_launch_failure && has_relaunches_left(view)?,
         })
     }
+}
+
+/// How many of the scheduler's requeues the records of the latest submission account for.
+fn restarts_explained(view: &UnitView) -> Result<u32> {
+    let by_attempt = view.attempt()?.map_or(0, |attempt| attempt.restarts.saturating_add(1));
+    for number in (1..=view.listing.last::<Hold>()).rev() {
+        match view.unit.read::<Hold>(number)? {
+            hold if hold.submission != view.submission_number => break,
+            Hold { restarts: Some(restarts), .. } => return Ok(restarts.max(by_attempt)),
+            _ => {}
+        }
+    }
+    Ok(by_attempt)
 }
 
 /// False if the last few submissions of this run have all ended without an attempt.

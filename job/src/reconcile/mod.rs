@@ -2,7 +2,6 @@
 
 mod decide;
 mod facts;
-mod holds;
 mod listener;
 mod notified_holds;
 mod observe;

@@ -97,12 +97,10 @@ impl StoredJob {
         let mut by_back_end = BTreeMap::<usize, Vec<(&Self, TrackedUnit)>>::new();
         for (job, item) in jobs {
             let units = match item {
-                Some(item) => job
-                    .storage
-                    .unit_to_ask_about(*item)
-                    .ok()
-                    .flatten()
-                    .map_or(0..0, |unit| unit..unit + 1),
+                Some(item) => match job.storage.unit_to_ask_about(*item) {
+                    Ok(Some(unit)) => unit..unit + 1,
+                    _ => continue,
+                },
                 None => 0..job.storage.unit_count().unwrap_or(0),
             };
             let group = by_back_end.entry(Arc::as_ptr(&job.backend).addr()).or_default();

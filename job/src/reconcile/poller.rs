@@ -182,10 +182,9 @@ impl Poller {
         let (began, mut ready, mut fresh) = (Instant::now(), Vec::new(), false);
         for tracked in &mut self.jobs {
             let Some(job) = tracked.job.upgrade() else { continue };
-            fresh |= tracked
-                .listener
-                .as_mut()
-                .is_some_and(|listener| std::mem::take(&mut listener.needs_query));
+            if let Some(listener) = &mut tracked.listener {
+                fresh |= std::mem::take(&mut listener.needs_query);
+            }
             match tracked.before_round(&job) {
                 Ok(()) => ready.push((job, tracked)),
                 failed => tracked.publish_errors(&job, failed),

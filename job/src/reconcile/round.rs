@@ -39,16 +39,8 @@ pub(super) type Units<'a> = Vec<(&'a StoredJob, &'a mut TrackedUnit)>;
 
 impl TrackedUnit {
     pub fn new(index: u64) -> Self {
-        let (view, queued, error) = (None, None, None);
-        Self {
-            index,
-            view,
-            queued,
-            report: Report::Unseen,
-            has_changed: false,
-            has_deadline: false,
-            error,
-        }
+        let (view, queued, error, has_changed, has_deadline) = Default::default();
+        Self { index, view, queued, report: Report::Unseen, has_changed, has_deadline, error }
     }
 
     /// Reads the unit anew. If it has another scheduler job by now, the report is not of that and is dropped.
@@ -186,10 +178,8 @@ fn go_on(job: &StoredJob, view: UnitView, next: NextStep, hold: bool) -> Result<
         NextStep::Finish(failure) => {
             // A newer view has any result that came meanwhile, but must not end a restarted run.
             let newer = job.read_unit(view.index)?;
-            job.commit(
-                if newer.submission.run == view.submission.run { &newer } else { &view },
-                failure,
-            )
+            let is_same_run = newer.submission.run == view.submission.run;
+            job.commit(if is_same_run { &newer } else { &view }, failure)
         }
     }
 }

@@ -22,6 +22,7 @@ const PARENTS_EVERY: [Duration; 2] = [Duration::from_secs(2), Duration::from_sec
 /// An error that comes in this many rounds in a row ends the waits that it stands in the way of.
 const ROUNDS_BEFORE_GIVING_UP: u32 = 3;
 
+#[derive(Default)]
 pub(super) struct TrackedJob {
     pub job: Weak<StoredJob>,
     /// The restart count at which `units` was filled.
@@ -31,7 +32,7 @@ pub(super) struct TrackedJob {
     pub listener: Option<NotificationListener>,
     /// The jobs that its units need to complete.
     parents: HashSet<JobId>,
-    parents_due: Instant,
+    parents_due: Option<Instant>,
     /// The parents of units that have just been queued, for the poller to track.
     pub parents_to_track: HashSet<JobId>,
     /// A job is tracked only while it is held, so these are held for as long as this one is.
@@ -47,18 +48,8 @@ fn is_waiting(status: &Status) -> bool {
 
 impl TrackedJob {
     pub fn new(job: &Arc<StoredJob>, wake: fn()) -> Self {
-        Self {
-            job: Arc::downgrade(job),
-            restart_count: None,
-            units: Vec::new(),
-            listener: NotificationListener::of(job, wake),
-            parents: HashSet::new(),
-            parents_due: Instant::now(),
-            parents_to_track: HashSet::new(),
-            tracked_parents: HashMap::new(),
-            failed_rounds: 0,
-            has_explained_hold: false,
-        }
+        let listener = NotificationListener::of(job, wake);
+        Self { job: Arc::downgrade(job), listener, ..Self::default() }
     }
 
     /// Starts over with all units if any has been restarted.
@@ -74,9 +65,8 @@ impl TrackedJob {
     /// Acts on unread notifications, and says whether any was about this job.
     pub fn read_notifications(&mut self) -> bool {
         let unread = self.listener.as_mut().filter(|listener| listener.has_unread());
-        unread
-            .zip(self.job.upgrade())
-            .is_some_and(|(listener, job)| listener.read(&job, &self.units))
+        let unread = unread.zip(self.job.upgrade());
+        unread.is_some_and(|(listener, job)| listener.read(&job, &self.units))
     }
 
     pub fn needs_query(&self) -> bool {
@@ -128,7 +118,7 @@ impl TrackedJob {
 
     fn check_parents(&mut self, job: &StoredJob) -> Result<()> {
         let began = Instant::now();
-        if self.parents.is_empty() || began < self.parents_due {
+        if self.parents.is_empty() || Some(began) < self.parents_due {
             return Ok(());
         }
         let waiting =
@@ -138,7 +128,7 @@ impl TrackedJob {
             job.fail_if_parent_failed(&waiting, &self.parents)?;
             // Reading a large parent takes no more than a three-hundredth of the time.
             self.parents_due =
-                began + (began.elapsed() * 300).clamp(PARENTS_EVERY[0], PARENTS_EVERY[1]);
+                Some(began + (began.elapsed() * 300).clamp(PARENTS_EVERY[0], PARENTS_EVERY[1]));
         }
         Ok(())
     }
@@ -168,18 +158,13 @@ impl TrackedJob {
     pub fn publish_errors(&mut self, job: &StoredJob, result: Result<()>) {
         self.failed_rounds = if result.is_ok() { 0 } else { self.failed_rounds + 1 };
         let lasting = |unit: &TrackedUnit| -> Option<Error> {
-            unit.error
-                .clone()
-                .filter(|(_, rounds)| *rounds >= ROUNDS_BEFORE_GIVING_UP)
-                .map(|(error, _)| error)
+            let (error, rounds) = unit.error.as_ref()?;
+            (*rounds >= ROUNDS_BEFORE_GIVING_UP).then(|| error.clone())
         };
         // While one worker is sound, it may still run any packed item.
         let of_all_units = self.units.iter().map(lasting).collect::<Option<Vec<_>>>();
         let of_job = result.err().filter(|_| self.failed_rounds >= ROUNDS_BEFORE_GIVING_UP);
-        let of_item = |unit| {
-            Some((lasting(unit)?, job.storage.item_of(unit.index)?))
-                .map(|(error, item)| (item, error))
-        };
+        let of_item = |unit: &TrackedUnit| job.storage.item_of(unit.index).zip(lasting(unit));
         let mut polling = lock(&job.polling);
         polling.job_error = of_job.or(of_all_units.and_then(|mut errors| errors.pop()));
         polling.item_errors = self.units.iter().filter_map(of_item).collect();

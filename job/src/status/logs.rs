@@ -20,16 +20,12 @@ impl StoredJob {
     ) -> Result<ByteBuf> {
         for (path, part) in self.storage.log_parts(item, stream, rank)? {
             let Some(file) = files::if_present(File::open(&path), &path)? else { continue };
-            let length = part
-                .end
-                .min(file.metadata().doing("read", &path)?.len())
-                .saturating_sub(part.start);
+            let end = part.end.min(file.metadata().doing("read", &path)?.len());
+            let length = end.saturating_sub(part.start);
             if offset < length {
                 let mut bytes = vec![0; CHUNK_BYTES.min(length - offset) as usize];
-                return file
-                    .read_exact_at(&mut bytes, part.start + offset)
-                    .doing("read", &path)
-                    .map(|()| bytes.into());
+                file.read_exact_at(&mut bytes, part.start + offset).doing("read", &path)?;
+                return Ok(bytes.into());
             }
             offset -= length;
         }
@@ -39,26 +35,18 @@ impl StoredJob {
     pub fn paths(&self, item: u64) -> Result<Paths> {
         let (own, generation) = self.latest_checkpoints(item)?;
         let log = |stream| -> Result<PathBuf> {
-            Ok(self
-                .storage
-                .log_parts(item, stream, 0)?
-                .pop()
-                .map_or_else(|| own.log(stream, 0), |(path, _)| path))
+            let last = self.storage.log_parts(item, stream, 0)?.pop();
+            Ok(last.map_or_else(|| own.log(stream, 0), |(path, _)| path))
         };
-        let job = self
-            .storage
-            .unit_of(item)?
-            .map(|unit| self.scheduler_job(&self.read_unit(unit)?))
-            .transpose()?
-            .flatten();
+        let queued = self.queued_for(item)?;
         Ok(Paths {
             dir: own.dir().to_owned(),
             stdout: log(Stream::Stdout)?,
             stderr: log(Stream::Stderr)?,
             work: own.work_dir(generation),
             checkpoints: own.checkpoints(generation).dir().to_owned(),
-            script: job.as_ref().map(|job| job.queued.script.to_path_buf()),
-            scheduler_log: job.map(|job| self.scheduler_log(&job.queued.id.id)),
+            script: queued.as_ref().map(|queued| queued.script.to_path_buf()),
+            scheduler_log: queued.map(|queued| self.scheduler_log(&queued.id.id)),
         })
     }
 }

@@ -2,5 +2,4 @@
 
 mod logs;
 mod results;
-mod scheduler_ids;
 mod states;

@@ -16,11 +16,6 @@ const INPUTS_PER_PAGE: usize = 4096;
 const BYTES_PER_PAGE: usize = 4 << 20;
 
 impl StoredJob {
-    /// Spans that cover all items, within which items tend to finish in order.
-    pub fn strides(&self) -> Result<Vec<Range<u64>>> {
-        self.storage.strides()
-    }
-
     /// For each span, its first item that a waiter must still wait for, or its end.
     ///
     /// It reads only the folder, and never sleeps. An item that cannot get an outcome is passed
@@ -29,9 +24,8 @@ impl StoredJob {
         let mut firsts = self.storage.first_unfinished(spans)?;
         for (span, first) in spans.iter().zip(&mut firsts) {
             while *first < span.end && self.item_error(*first).is_some() {
-                *first = self
-                    .storage
-                    .first_unfinished(std::slice::from_ref(&(*first + 1..span.end)))?[0];
+                let rest = *first + 1..span.end;
+                *first = self.storage.first_unfinished(&[rest])?[0];
             }
             if *first > span.start && self.storage.files().late.are_possible() {
                 *first = self.storage.first_late(span.start..*first)?;
@@ -55,11 +49,6 @@ impl StoredJob {
             .zip(outcomes)
             .map(|(item, outcome)| outcome?.map_err(|failure| self.explain(item, failure)));
         explained.collect()
-    }
-
-    /// How many ranks a completed item has results from.
-    pub fn ranks(&self, item: u64) -> Result<u32> {
-        self.storage.ranks(item)
     }
 
     /// The error for a failed item: the job, the node, the cause, the log and the log's last lines.

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use sendoff_backend::Settings;
 use sendoff_store::{
-    Error, Result, error,
+    Result, error,
     inputs::InputWriter,
     job_dir::JobDir,
     sealed::{self, Label},
@@ -39,11 +39,15 @@ pub struct Contents {
     pub(crate) command: Option<Vec<String>>,
 }
 
-pub(crate) fn too_many_jobs(allowed: u64) -> Error {
-    error::invalid(format!(
-        "this would queue more than {allowed} scheduler jobs; pack the items into fewer `workers`, \
-         or raise `max_jobs`"
-    ))
+/// Refuses a batch of more scheduler jobs than `max_jobs` allows.
+pub(crate) fn check_job_count(count: u64, options: &Settings) -> Result<()> {
+    match options.jobs_allowed() {
+        allowed if count > allowed => Err(error::invalid(format!(
+            "this would queue more than {allowed} scheduler jobs; pack the items into fewer `workers`, \
+             or raise `max_jobs`"
+        ))),
+        _ => Ok(()),
+    }
 }
 
 impl Work<'_> {
@@ -70,41 +74,25 @@ impl Work<'_> {
             Self::Closures(inputs) => (Shape::Closures, Some(inputs)),
             Self::Commands(inputs) => (Shape::Commands, Some(inputs)),
         };
-        let mut contents = Contents { shape, len: 1, command };
+        let mut len = 1;
         if let Some(inputs) = inputs {
-            contents.write_inputs(&dir.inputs(), inputs, options, input)?;
+            let (mut writer, mut bytes) = (InputWriter::create(&dir.inputs())?, Vec::new());
+            let mut count = 0;
+            while inputs(&mut bytes)? {
+                if count == 0 && shape == Shape::Commands {
+                    command =
+                        Some(input.decode::<CommandLine>(&bytes[..], &"the command")?.words());
+                }
+                count += 1;
+                check_job_count(count.min(options.workers.map_or(u64::MAX, u64::from)), options)?;
+                writer.push(&bytes)?;
+                bytes.clear();
+            }
+            len = writer.finish()?;
         }
         if let Some(paths) = &options.snapshot {
             environment::freeze(paths, &dir.frozen(), root)?;
         }
-        Ok(contents)
-    }
-}
-
-impl Contents {
-    fn write_inputs(
-        &mut self,
-        path: &Path,
-        inputs: InputSource,
-        options: &Settings,
-        label: &Label,
-    ) -> Result<()> {
-        let (allowed, jobs_at_most) =
-            (options.jobs_allowed(), options.workers.map_or(u64::MAX, u64::from));
-        let (mut writer, mut input, mut count) = (InputWriter::create(path)?, Vec::new(), 0);
-        while inputs(&mut input)? {
-            if count == 0 && self.shape == Shape::Commands {
-                self.command =
-                    Some(label.decode::<CommandLine>(&input[..], &"the command")?.words());
-            }
-            count += 1;
-            if count.min(jobs_at_most) > allowed {
-                return Err(too_many_jobs(allowed));
-            }
-            writer.push(&input)?;
-            input.clear();
-        }
-        self.len = writer.finish()?;
-        Ok(())
+        Ok(Contents { shape, len, command })
     }
 }

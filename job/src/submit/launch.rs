@@ -61,10 +61,7 @@ impl StoredJob {
             let list = units.iter().map(u64::to_string).collect::<Vec<_>>().join(" ");
             format!("sendoff_units=({list}); sendoff_unit=${{sendoff_units[sendoff_slot]}}")
         };
-        format!(
-            "{set_unit}; sendoff_dir={}/{}",
-            quote(self.dir()),
-            self.storage.unit_in_shell("sendoff_unit")
-        )
+        let unit = self.storage.unit_in_shell("sendoff_unit");
+        format!("{set_unit}; sendoff_dir={}/{unit}", quote(self.dir()))
     }
 }

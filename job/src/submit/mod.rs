@@ -6,7 +6,7 @@ mod launch;
 mod send;
 mod takeover;
 
-pub(crate) use contents::too_many_jobs;
+pub(crate) use contents::check_job_count;
 pub use contents::{Contents, Work, WriteClosure};
 pub use launch::SUPERVISOR_ROLE;
 pub(crate) use send::{Sent, WhenFull};

@@ -129,23 +129,17 @@ impl StoredJob {
     /// True if these units have been cancelled, or their work done by other workers, in the meantime.
     fn are_all_finished(&self, batch: &Batch, positions: Range<u64>) -> Result<bool> {
         self.storage.files().check_exists()?;
-        Ok(batch
-            .units_at(positions)
-            .all(|index| self.read_unit(index).is_ok_and(|view| view.is_finished())))
+        let is_finished = |index| self.read_unit(index).is_ok_and(|view| view.is_finished());
+        Ok(batch.units_at(positions).all(is_finished))
     }
 
     /// False if each of these units has finished, or its scheduler says that its job has ended.
     fn are_any_queued(&self, batch: &Batch, positions: Range<u64>) -> bool {
         let views = batch.units_at(positions).filter_map(|index| self.read_unit(index).ok());
-        let jobs: Vec<_> = views
-            .filter(|view| !view.is_finished())
-            .filter_map(|view| self.queued(&view).ok()?)
-            .collect();
-        !jobs.is_empty()
-            && !self
-                .backend
-                .query(&jobs, false)
-                .is_ok_and(|reports| reports.iter().all(crate::state::has_left_queue))
+        let unfinished = views.filter(|view| !view.is_finished());
+        let jobs: Vec<_> = unfinished.filter_map(|view| self.queued(&view).ok()?).collect();
+        let have_all_left = |reports: Vec<_>| reports.iter().all(crate::state::has_left_queue);
+        !jobs.is_empty() && !self.backend.query(&jobs, false).is_ok_and(have_all_left)
     }
 
     fn submit_part(&self, launch: &Launch) -> Result<Submitted> {
@@ -198,19 +192,14 @@ impl StoredJob {
         }
         let fail = |index| {
             let view = self.read_unit(index)?;
-            let is_waiting = view.submission.batch == batch.name
-                && !view.is_finished()
-                && view.attempt()?.is_none();
-            if is_waiting {
-                self.commit(&view, Some(Failure::Launch { message: error.to_string() }))
-            } else {
-                Ok(())
+            let is_ours = view.submission.batch == batch.name && !view.is_finished();
+            if is_ours && view.attempt()?.is_none() {
+                self.commit(&view, Some(Failure::Launch { message: error.to_string() }))?;
             }
+            Ok(())
         };
-        batch
-            .units_at(self.accepted(batch)?.0..batch.units.len())
-            .map(fail)
-            .fold(Ok(()), Result::and)
+        let unsent = batch.units_at(self.accepted(batch)?.0..batch.units.len());
+        unsent.map(fail).fold(Ok(()), Result::and)
     }
 
     /// Queues the unit as a new scheduler job in the same run, unless someone else just has.

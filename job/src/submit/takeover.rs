@@ -54,10 +54,8 @@ impl StoredJob {
             return self.fail_unsent(batch, &error::invalid(message));
         }
         if self.spec.backend == BackendKind::Inline {
-            return self.fail_unsent(
-                batch,
-                &error::invalid("the process that was to run it inline has ended"),
-            );
+            let message = "the process that was to run it inline has ended";
+            return self.fail_unsent(batch, &error::invalid(message));
         }
         self.recover_receipt(batch)?;
         match self.send_or_fail(batch, when_full) {

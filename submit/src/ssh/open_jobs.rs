@@ -38,13 +38,9 @@ impl OpenJobs {
         for _ in 0..CHECKS_PER_OPEN {
             let next = self.jobs.range(self.next_to_check..).chain(&self.jobs).next();
             let Some((&lease, job)) = next.filter(|_| self.jobs.len() > MAX_JOBS) else { return };
-            let all = 0..job.spec.len;
             // A request that is using the job may be about to restart it.
-            let is_idle = Arc::strong_count(job) == 1;
-            if is_idle
-                && job
-                    .first_unfinished(std::slice::from_ref(&all))
-                    .is_ok_and(|firsts| firsts == [all.end])
+            let (is_idle, all) = (Arc::strong_count(job) == 1, job.items(None));
+            if is_idle && job.first_unfinished(&[all]).is_ok_and(|firsts| firsts == [job.spec.len])
             {
                 self.jobs.remove(&lease);
             }

@@ -2,8 +2,7 @@
 
 use std::{collections::VecDeque, io::Read, ops::Range, time::Instant};
 
-use sendoff_job::Encoded;
-use sendoff_job::threads::contain;
+use sendoff_job::{Encoded, threads::contain};
 use sendoff_store::{
     Error, Result,
     error::{IoContext, SentError},
