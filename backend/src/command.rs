@@ -102,12 +102,10 @@ pub(crate) fn run_until(
     let name =
         Path::new(command.get_program()).file_name().unwrap_or_default().display().to_string();
     let unreachable = |cause: io::Error| {
+        let limit = crate::Span(deadline);
         let message = match cause.kind() {
             io::ErrorKind::TimedOut => {
-                format!(
-                    "{name} gave no answer in {}; check that the scheduler is up",
-                    crate::Span(deadline)
-                )
+                format!("{name} gave no answer in {limit}; check that the scheduler is up")
             }
             _ => format!("cannot run {name}: {cause}"),
         };
@@ -149,16 +147,10 @@ fn collect(
         }
         drop(alive);
     })?;
-    let pipes: [Option<OwnedFd>; 3] = [
-        child.stdout.take().map(Into::into),
-        child.stderr.take().map(Into::into),
-        Some(exit.into()),
-    ];
-    let mut pipes: Vec<(usize, File)> = pipes
-        .into_iter()
-        .enumerate()
-        .filter_map(|(stream, pipe)| Some((stream, pipe?.into())))
-        .collect();
+    let stdout = child.stdout.take().map(|pipe| (0, OwnedFd::from(pipe).into()));
+    let stderr = child.stderr.take().map(|pipe| (1, OwnedFd::from(pipe).into()));
+    let exit = Some((2, OwnedFd::from(exit).into()));
+    let mut pipes: Vec<(usize, File)> = [stdout, stderr, exit].into_iter().flatten().collect();
 
     let (start, mut exited, mut buffer) = (Instant::now(), false, vec![0; 1 << 16]);
     loop {

@@ -6,8 +6,8 @@ use jiff::tz::TimeZone;
 use sendoff_testing::fuzz;
 
 use crate::{
-    Backend, License, Memory, Settings, Signal, Slurm, Span, flux::Flux, local,
-    script::tests::launch,
+    Backend, License, Memory, Settings, Signal, Slurm, Span, flux::Flux, script::tests::launch,
+    start_time,
 };
 
 fn fuzz_as<T: FromStr + Display>(samples: &[&str]) {
@@ -40,7 +40,7 @@ fn licences() {
 #[test]
 fn start_times() {
     fuzz(&["now+90", "now+2hours", "2030-01-31T18:00", "1970-01-01T02:00:30Z"], 0, |text| {
-        let time = local::start_time(text, 5000, || TimeZone::UTC);
+        let time = start_time::parse(text, 5000, || TimeZone::UTC);
         assert!(!text.starts_with("now") || time.is_none_or(|time| time >= 5000));
     });
 }
@@ -62,12 +62,12 @@ fn whole_settings_with_components() {
         let components = settings.each_component().len();
         assert!((settings.component_of(settings.ranks() - 1).0 as usize) < components);
         let launch = launch(Path::new("/j"), settings);
-        if let Ok(script) = Slurm::new().render(&launch) {
+        if let Ok(script) = Slurm::default().render(&launch) {
             assert_eq!(
                 script.lines().filter(|line| *line == "#SBATCH hetjob").count() + 1,
                 components
             );
         }
-        let _ = Flux::new().render(&launch);
+        let _ = Flux::default().render(&launch);
     });
 }

@@ -45,11 +45,7 @@ impl Backend for Inline {
     fn submit(&self, launch: &Launch) -> Result<Submitted> {
         let id =
             SchedulerId { id: std::process::id().to_string(), cluster: Some(host().to_owned()) };
-        Ok(Submitted::Accepted(if launch.slots.is_some() {
-            Receipt::Array(id)
-        } else {
-            Receipt::Jobs(vec![id])
-        }))
+        Ok(Submitted::Accepted(launch.receipt(id)))
     }
 
     fn find(&self, _: &Launch) -> Result<Option<Receipt>> {

@@ -63,19 +63,17 @@ pub struct RankInfo {
 impl RankInfo {
     /// The one rank of a plain job that has not been requeued.
     pub fn alone(id: SchedulerId, host: String) -> Self {
-        let (restarts, slot, rank, local_rank, node_rank) = Default::default();
-        let (world_size, local_size, hosts, address) = (1, 1, vec![host], "127.0.0.1".into());
         Self {
             id,
-            restarts,
-            slot,
-            rank,
-            local_rank,
-            world_size,
-            local_size,
-            node_rank,
-            hosts,
-            address,
+            restarts: 0,
+            slot: 0,
+            rank: 0,
+            local_rank: 0,
+            world_size: 1,
+            local_size: 1,
+            node_rank: 0,
+            hosts: vec![host],
+            address: "127.0.0.1".into(),
         }
     }
 }

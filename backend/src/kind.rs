@@ -64,8 +64,8 @@ impl BackendKind {
         static INSTANCES: LazyLock<Mutex<Instances>> = LazyLock::new(Default::default);
         let create = || -> Arc<dyn Backend> {
             match self {
-                Self::Slurm => Arc::new(slurm::Slurm::new()),
-                Self::Flux => Arc::new(flux::Flux::new()),
+                Self::Slurm => Arc::new(slurm::Slurm::default()),
+                Self::Flux => Arc::new(flux::Flux::default()),
                 Self::Local => Arc::new(local::Local::new(folder.root())),
                 Self::Inline => Arc::new(Inline),
             }

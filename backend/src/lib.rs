@@ -19,6 +19,7 @@ mod program;
 mod scope;
 mod script;
 pub mod slurm;
+mod start_time;
 pub mod tree;
 mod wakeup;
 

@@ -135,6 +135,13 @@ pub struct Launch {
     pub follows: Option<SchedulerId>,
 }
 
+impl Launch {
+    /// The receipt of a scheduler that gives one id for a whole submission.
+    pub(crate) fn receipt(&self, id: SchedulerId) -> Receipt {
+        if self.slots.is_some() { Receipt::Array(id) } else { Receipt::Jobs(vec![id]) }
+    }
+}
+
 /// What a scheduler gave for a submission.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -201,7 +208,9 @@ pub enum Phase {
     Ended(End),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The local queue keeps these names in its log of ended jobs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum End {
     /// The script ended by itself, with this code, or 128 plus the signal that killed it.
     Exited(i32),

@@ -13,11 +13,11 @@ pub(crate) type Scope<'a> = (u32, Option<&'a str>);
 /// Past this many, what was learnt about single jobs is forgotten.
 pub(crate) const MAX_REMEMBERED: usize = 200_000;
 
-/// The positions in `jobs` of each scope's.
-pub(crate) fn split(jobs: &[Queued]) -> BTreeMap<Scope<'_>, Vec<usize>> {
-    let mut scopes = BTreeMap::<_, Vec<_>>::new();
+/// Each scope's jobs, after their positions in `jobs`.
+pub(crate) fn split(jobs: &[Queued]) -> BTreeMap<Scope<'_>, (Vec<usize>, Vec<&Queued>)> {
+    let mut scopes = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
     for (at, job) in jobs.iter().enumerate() {
-        scopes.entry((job.owner, job.id.cluster.as_deref())).or_default().push(at);
+        scopes.entry((job.owner, job.id.cluster.as_deref())).or_default().extend([(at, job)]);
     }
     scopes
 }
@@ -32,9 +32,8 @@ pub(crate) fn query(
 ) -> Result<Vec<Report>> {
     let (mut reports, mut failures) = (vec![Report::Unseen; jobs.len()], Vec::new());
     let scopes = split(jobs);
-    for (&scope, positions) in &scopes {
-        let own: Vec<&Queued> = positions.iter().map(|&at| &jobs[at]).collect();
-        match ask(scope, &own, scopes.len()) {
+    for (&scope, (positions, own)) in &scopes {
+        match ask(scope, own, scopes.len()) {
             Ok(own) => positions.iter().zip(own).for_each(|(&at, report)| reports[at] = report),
             Err(error) => failures.push(error),
         }
@@ -48,12 +47,21 @@ pub(crate) fn query(
     Ok(reports)
 }
 
-/// The refusal of a control that suits none of `jobs`, unless there are none.
-pub(crate) fn refuse_control(scheduler: &str, jobs: &[Queued], control: &Control) -> Result<()> {
+/// Refuses a control that suits none of `jobs`, unless there are none.
+pub(crate) fn refuse_unsuited(
+    scheduler: &str,
+    jobs: &[Queued],
+    control: &Control,
+    any_waits: bool,
+    any_runs: bool,
+) -> Result<()> {
     let Some(job) = jobs.first() else { return Ok(()) };
     let why = match control {
-        Control::Signal(_) => "is not running, so it cannot be signalled",
-        _ => "has started or ended; only a job that waits can be held or updated",
+        Control::Signal(_) if !any_runs => "is not running, so it cannot be signalled",
+        Control::Hold | Control::Update(_) if !any_waits => {
+            "has started or ended; only a job that waits can be held or updated"
+        }
+        _ => return Ok(()),
     };
     Err(error::new(ErrorKind::Refused, format!("{scheduler}'s job {} {why}", job.id)))
 }

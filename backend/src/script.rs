@@ -24,9 +24,11 @@ pub(crate) fn quote(text: &str) -> String {
     shlex::try_quote(&text.replace('\0', "")).map(Into::into).unwrap_or_default()
 }
 
-/// A shell line that runs `words`.
-pub(crate) fn join(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    words.into_iter().map(|word| quote(word.as_ref())).collect::<Vec<_>>().join(" ")
+/// The shell line that starts the launch's program, with the words `before` its role.
+pub(crate) fn start(launch: &Launch, before: &[&str]) -> String {
+    let role: Vec<_> =
+        before.iter().copied().chain(launch.role.iter().map(String::as_str)).collect();
+    launch.program.argv(&role).iter().map(|word| quote(word)).collect::<Vec<_>>().join(" ")
 }
 
 /// The script below its header: setup, `start` and teardown.

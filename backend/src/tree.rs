@@ -81,8 +81,7 @@ fn resident() -> Vec<(Stat, u64)> {
     let shares =
         |pid| are_several.then(|| bytes(pid, "smaps_rollup", ["Pss_Anon:", "Pss_Shmem:"]))?;
     let size = |pid| shares(pid).or_else(|| bytes(pid, "status", ["RssAnon:", "RssShmem:"]));
-    let sized = processes.into_iter().map(|process| (size(process.pid).unwrap_or(0), process));
-    sized.map(|(bytes, process)| (process, bytes)).collect()
+    processes.into_iter().map(|process| (process, size(process.pid).unwrap_or(0))).collect()
 }
 
 fn bytes(pid: u32, file: &str, fields: [&str; 2]) -> Option<u64> {
@@ -152,13 +151,11 @@ pub(crate) fn kill_strays(variable: &str, monitor: u32) {
         let all = everyone();
         // A dying process has no environment, so each is remembered until it has gone.
         known.extend(all.iter().filter(has_variable).map(identity));
+        let is_known = |process: &Stat| known.contains(&identity(process));
         // Only a known member proves that the session's number has not been reused.
-        let has_session = all
-            .iter()
-            .any(|process| process.session == monitor && known.contains(&identity(process)));
-        let is_stray = |process: &Stat| {
-            known.contains(&identity(process)) || (has_session && process.session == monitor)
-        };
+        let has_session = all.iter().any(|process| process.session == monitor && is_known(process));
+        let is_stray =
+            |process: &Stat| is_known(process) || (has_session && process.session == monitor);
         let strays = subtrees(&all, is_stray, EXEC_WAIT);
         known.extend(strays.iter().map(identity));
         strays.iter().map(|process| process.pid).filter(|pid| *pid != std::process::id()).collect()
@@ -224,11 +221,8 @@ pub(crate) fn playing(role: &[String]) -> (Vec<Stat>, Vec<Stat>) {
     let all = own(EXEC_WAIT);
     let players: Vec<Stat> =
         all.iter().filter(|process| role_of(process) == role).copied().collect();
-    let whole = subtrees(
-        &all,
-        |process| players.iter().any(|player| player.pid == process.pid),
-        Duration::ZERO,
-    );
+    let is_player = |process: &Stat| players.iter().any(|player| player.pid == process.pid);
+    let whole = subtrees(&all, is_player, Duration::ZERO);
     (players, whole)
 }
 

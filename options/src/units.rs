@@ -12,9 +12,15 @@ use serde::de;
 pub use signal::Signal;
 pub use span::Span;
 
-/// Serialises a type as its text, and reads an integer as that integer's text.
-macro_rules! serde_as_text {
+/// Shows and serialises a type as its text, and reads an integer as that integer's text.
+macro_rules! as_text {
     ($kind:ty, $expected:literal) => {
+        impl fmt::Debug for $kind {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                fmt::Display::fmt(self, f)
+            }
+        }
+
         impl serde::Serialize for $kind {
             fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 serializer.collect_str(self)
@@ -34,9 +40,9 @@ macro_rules! serde_as_text {
     };
 }
 
-serde_as_text!(Span, "a time such as \"2h30m\", or a whole number of minutes");
-serde_as_text!(Memory, "a size such as \"7G\", or a whole number of MiB");
-serde_as_text!(Signal, "a signal such as \"USR1\"");
+as_text!(Span, "a time such as \"2h30m\", or a whole number of minutes");
+as_text!(Memory, "a size such as \"7G\", or a whole number of MiB");
+as_text!(Signal, "a signal such as \"USR1\"");
 
 struct TextVisitor<T>(&'static str, PhantomData<T>);
 

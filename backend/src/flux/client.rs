@@ -2,6 +2,7 @@
 
 use std::{
     env,
+    ffi::OsStr,
     io::ErrorKind as Io,
     os::unix::net::UnixStream,
     path::Path,
@@ -56,13 +57,13 @@ impl Instance {
     /// A URI that holds on any host. An error says what is missing.
     pub fn address(&self) -> Result<String> {
         let attribute = |name| self.call(["getattr", name], "find the instance");
-        let local = attribute("local-uri")?.stdout.trim().to_owned();
+        let local = attribute("local-uri")?.trim().to_owned();
         let socket = local.trim_start_matches("local://");
         Ok(match &self.0 {
             Some(uri) if uri.starts_with("ssh://") => uri.clone(),
             _ if Path::new(socket).exists() => format!("ssh://{}{socket}", host()),
             // Behind `flux proxy`, whose own socket ends with it.
-            _ => format!("ssh://{}{socket}", attribute("hostname")?.stdout.trim()),
+            _ => format!("ssh://{}{socket}", attribute("hostname")?.trim()),
         })
     }
 
@@ -92,19 +93,22 @@ impl Instance {
         };
     }
 
-    pub fn run(&self, words: impl IntoIterator<Item = impl AsRef<str>>) -> Result<CommandOutput> {
-        let words = words.into_iter().map(|word| word.as_ref().to_owned());
+    pub fn run(&self, words: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<CommandOutput> {
         command::run(self.flux()?.args(words), DEADLINE)
     }
 
-    /// Runs a command that must succeed. `action` follows "could not".
+    /// Runs a command that must succeed, and gives what it printed. `action` follows "could not".
     pub fn call(
         &self,
-        words: impl IntoIterator<Item = impl AsRef<str>>,
+        words: impl IntoIterator<Item: AsRef<OsStr>>,
         action: &str,
-    ) -> Result<CommandOutput> {
-        let output = self.run(words)?;
-        if output.succeeded() { Ok(output) } else { Err(self.failure(&output, action)) }
+    ) -> Result<String> {
+        self.answer(self.run(words)?, action)
+    }
+
+    /// What a command printed, or its failure.
+    pub fn answer(&self, output: CommandOutput, action: &str) -> Result<String> {
+        if output.succeeded() { Ok(output.stdout) } else { Err(self.failure(&output, action)) }
     }
 
     /// The error of a failed command, in Flux's own words.

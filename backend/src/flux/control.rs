@@ -17,27 +17,26 @@ pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
         Control::Update(settings) => changes(settings)?,
         _ => Vec::new(),
     };
-    let mut applies =
-        matches!(control, Control::Cancel | Control::Release | Control::Requeue { .. });
-    for ((owner, _), positions) in scope::split(jobs) {
-        let instance = Instance::of(&jobs[positions[0]].id);
+    let (mut any_waits, mut any_runs) = (false, false);
+    for ((owner, _), (_, own)) in scope::split(jobs) {
+        let instance = Instance::of(&own[0].id);
         if instance.has_ended() {
             continue;
         }
-        let own =
-            positions.iter().filter_map(|&at| Some((FluxId::parse(&jobs[at].id.id)?, &jobs[at])));
-        let rows =
-            query::rows_of(&instance, owner, &own.clone().map(|(id, _)| id).collect::<Vec<_>>())?;
+        let own = own.iter().filter_map(|job| Some((FluxId::parse(&job.id.id)?, &job.script)));
+        let ids: Vec<FluxId> = own.clone().map(|(id, _)| id).collect();
+        let rows = query::rows_of(&instance, owner, &ids)?;
         let select = |wanted: &dyn Fn(&FluxRow, Phase) -> bool| -> Vec<String> {
-            let is_wanted = |(id, job): &(FluxId, &Queued)| {
-                rows.get(id).is_some_and(|row| {
-                    row.is_beside(&job.script) && wanted(row, row.status().phase)
-                })
-            };
-            own.clone().filter(is_wanted).map(|(id, _)| id.to_string()).collect()
+            let chosen = own.clone().filter(|(id, script)| {
+                rows.get(id)
+                    .is_some_and(|row| row.is_beside(script) && wanted(row, row.status().phase))
+            });
+            chosen.map(|(id, _)| id.to_string()).collect()
         };
         let running = select(&|row, _| row.is_running());
         let waiting = select(&|_, phase| matches!(phase, Phase::Pending | Phase::Held));
+        any_waits |= !waiting.is_empty();
+        any_runs |= !running.is_empty();
 
         let call = |words: Vec<&str>, action: &str| {
             let output = instance.run(words)?;
@@ -67,10 +66,7 @@ pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
                 let ids = [waiting, select(&|_, phase| phase == Phase::Active)].concat();
                 call_on_all("raise", "--type=cancel".into(), &ids, "cancel the job")?;
             }
-            Control::Hold => {
-                applies |= !waiting.is_empty();
-                set_hold(true)?;
-            }
+            Control::Hold => set_hold(true)?,
             Control::Release => set_hold(false)?,
             Control::Requeue { hold } => {
                 let kind = if *hold { REQUEUE_HELD } else { REQUEUE };
@@ -78,11 +74,9 @@ pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
                 hold.then(|| set_hold(true)).transpose()?;
             }
             Control::Signal(signal) => {
-                applies |= !running.is_empty();
                 call_on_all("kill", format!("--signal={signal}"), &running, "signal the job")?;
             }
             Control::Update(settings) => {
-                applies |= !waiting.is_empty();
                 for id in waiting.iter().filter(|_| !changes.is_empty()) {
                     let changes = changes.iter().map(String::as_str);
                     call(["update", id].into_iter().chain(changes).collect(), "update the job")?;
@@ -91,7 +85,7 @@ pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
             }
         }
     }
-    if applies { Ok(()) } else { scope::refuse_control("Flux", jobs, control) }
+    scope::refuse_unsuited("Flux", jobs, control, any_waits, any_runs)
 }
 
 /// Whether every complaint is of a job that ended since the listing.

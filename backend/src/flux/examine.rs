@@ -17,7 +17,7 @@ const TIME_TO_SAVE: Duration = Duration::from_secs(30);
 pub(super) fn examine(settings: &Settings) -> Result<Vec<Finding>> {
     let instance = Instance::chosen(settings);
     let address = instance.address()?;
-    let say = |words: &[&str]| instance.call(words, "describe itself").map(|output| output.stdout);
+    let say = |words: &[&str]| instance.call(words, "describe itself");
     let (version, hosts) = (say(&["getattr", "version"])?, say(&["getattr", "hostlist"])?);
     let found = format!("Flux {} at {address}, on {}", version.trim(), hosts.trim());
     let mut findings = vec![finding::ok("scheduler", found)];
@@ -74,11 +74,8 @@ fn limits(config: &Value, settings: &Settings) -> Finding {
 fn grace(stats: &Value) -> Finding {
     let advice = "save often, with checkpoint_interval; or have exec.kill-timeout raised";
     let Some(grace) = duration(&stats["kill-timeout"]) else {
-        return finding::warning(
-            "preemption",
-            "Flux does not say how long a stopped job has",
-            advice,
-        );
+        let found = "Flux does not say how long a stopped job has";
+        return finding::warning("preemption", found, advice);
     };
     let found = format!("a job that is preempted, requeued or cancelled has {grace} to save");
     match grace.0 < TIME_TO_SAVE {

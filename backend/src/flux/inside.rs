@@ -65,12 +65,7 @@ pub fn allocation() -> Result<Box<dyn Allocation>> {
 
 fn flux(words: &[&str]) -> Result<String> {
     let instance = Instance::enclosing();
-    let output = command::run(instance.flux()?.args(words), DEADLINE)?;
-    if output.succeeded() {
-        Ok(output.stdout)
-    } else {
-        Err(instance.failure(&output, "show the job"))
-    }
+    instance.answer(command::run(instance.flux()?.args(words), DEADLINE)?, "show the job")
 }
 
 fn end_of(job: &str) -> Result<Option<End>> {
@@ -176,7 +171,7 @@ fn hosts_in(resources: &str) -> Option<Vec<String>> {
     hosts::expand(&serde_json::from_value::<Vec<String>>(lists).ok()?.join(","))
 }
 
-/// The rank_info as if the job had one node.
+/// The rank's place, as if the job had one node.
 fn rank_info(get: &dyn Fn(&str) -> Option<String>) -> Result<RankInfo> {
     let wrong = |name: &str| {
         error::invalid(format!(

@@ -26,10 +26,6 @@ pub struct Flux {
 }
 
 impl Flux {
-    pub fn new() -> Self {
-        Self::default()
-    }
-
     /// Whether this process is in an instance, working or not. Other programs are called `flux` too.
     pub fn encloses_us() -> bool {
         Instance::enclosing().0.is_some()

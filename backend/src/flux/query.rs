@@ -27,7 +27,7 @@ const SLACK: usize = 2_000;
 pub(super) fn list(instance: &Instance, owner: u32, wanted: usize) -> Result<FluxListing> {
     let (user, count) = (format!("--user={owner}"), format!("--count={}", wanted + SLACK));
     let words = ["job", "list", "--states=active,inactive", &user, &count];
-    listing::parse(&instance.call(words, "list its jobs")?.stdout)
+    listing::parse(&instance.call(words, "list its jobs")?)
 }
 
 /// The rows of those of `ids` that the instance knows, even if they are too new or too old to be listed.
@@ -53,10 +53,7 @@ pub(super) fn look_up(instance: &Instance, ids: &[FluxId]) -> Result<FluxListing
             }
             output = call(&["job", "list-ids"], &known)?;
         }
-        if !output.succeeded() {
-            return Err(instance.failure(&output, "show the jobs"));
-        }
-        rows.extend(listing::parse(&output.stdout)?);
+        rows.extend(listing::parse(&instance.answer(output, "show the jobs")?)?);
     }
     Ok(rows)
 }
@@ -128,7 +125,7 @@ impl CachedInstance {
                 None => {
                     let words = ["job", "eventlog", "--format=json", &job.id.id];
                     let log = Instance::of(&job.id).call(words, "show the job's events")?;
-                    *self.ends.entry(id).or_insert(eventlog::end(&log.stdout).unwrap_or(first))
+                    *self.ends.entry(id).or_insert(eventlog::end(&log).unwrap_or(first))
                 }
             };
             Ok(Report::Known(Status { phase: Phase::Ended(end), ..status }))

@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, os::unix::ffi::OsStrExt, path::Path};
 
-use sendoff_store::{Result, error};
+use sendoff_store::{Result, error, job_dir::scheduler_log};
 
 use super::{id::FluxId, request};
 use crate::{Launch, script};
@@ -25,9 +25,7 @@ pub(super) fn script(launch: &Launch) -> Result<String> {
         format!("#!/bin/bash\n# Each rank runs this. It is queued by flux {}\n", verb(launch));
     text.extend(options(launch)?.iter().map(|option| format!("#   {option}\n")));
     let (logs, cwd) = (quoted(&launch.log_dir)?, quoted(&launch.cwd)?);
-    let log = sendoff_store::job_dir::scheduler_log("".as_ref(), "f${sendoff_id#ƒ}")
-        .display()
-        .to_string();
+    let log = scheduler_log("".as_ref(), "f${sendoff_id#ƒ}").display().to_string();
     // The script enters the directory itself, since Flux falls back on the temporary one.
     text += &format!(
         r#"
@@ -39,8 +37,7 @@ cd -- {cwd} || exit
 "#
     );
 
-    let role: Vec<&str> = launch.role.iter().map(String::as_str).collect();
-    let start = script::join(launch.program.argv(&role));
+    let start = script::start(launch, &[]);
     let body = |launch| script::body(launch, &format!("${SLOT_VARIABLE}"), &start);
     if launch.settings.ranks() == 1 {
         return Ok(text + &body(launch));

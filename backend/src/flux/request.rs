@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use jiff::{Timestamp, tz::TimeZone};
-use sendoff_options::BackendColumn;
+use jiff::Timestamp;
+use sendoff_options::{BackendColumn, refuse};
 use sendoff_store::{Result, error};
 
-use crate::{Settings, Span, local, validate};
+use crate::{Settings, Span, start_time, validate};
 
 /// Flux's clock runs while a job starts up, which could use up a shorter limit. The supervisor
 /// enforces the exact one.
@@ -34,15 +34,14 @@ pub(super) fn options(settings: &Settings) -> Result<Vec<String>> {
         ("account", &settings.account),
     ] {
         if text.as_ref().is_some_and(|text| text.contains(['{', '}']) || text.contains("stache=")) {
-            return Err(error::invalid(format!(
-                "the option {option} holds a brace or `stache=`, which Flux would expand; remove it"
-            )));
+            refuse(option, "holds a brace or `stache=`, which Flux would expand; remove it")?;
         }
     }
     let (ranks, is_exclusive) = (settings.ranks(), settings.exclusive == Some(true));
     // Without a count of nodes Flux spreads ranks at will; without one of tasks it takes whole nodes.
     let is_placed = ranks > 1 || is_exclusive;
     let number = |count: Option<u32>| count.map(|count| count.to_string());
+    let begin = |text| start_time::resolve("Flux", text, Timestamp::now().as_millisecond());
     let options = [
         ("queue", settings.partition.clone()),
         ("bank", settings.account.clone()),
@@ -55,7 +54,7 @@ pub(super) fn options(settings: &Settings) -> Result<Vec<String>> {
         ("cores-per-task", number(settings.cpus)),
         ("gpus-per-task", number(gpus_per_rank(settings)?)),
         ("urgency", settings.is_held().then(|| "hold".to_owned())),
-        ("dependency", settings.begin.as_deref().map(begin).transpose()?),
+        ("dependency", settings.begin.as_deref().map(begin).transpose()?.map(not_before)),
         ("setattr", settings.comment.as_ref().map(|text| format!("user.comment={}", json(text)))),
     ];
     let options =
@@ -76,16 +75,6 @@ fn gpus_per_rank(settings: &Settings) -> Result<Option<u32>> {
         )));
     }
     Ok((count > 0).then_some(count / ranks))
-}
-
-fn begin(text: &str) -> Result<String> {
-    let time = local::start_time(text, Timestamp::now().as_millisecond(), TimeZone::system);
-    let time = time.ok_or_else(|| {
-        error::invalid(format!(
-            "Flux jobs do not understand begin = {text:?}; write now+90, now+2hours or 2030-01-31T18:00"
-        ))
-    })?;
-    Ok(not_before(time))
 }
 
 /// The dependency on a time, in milliseconds since 1970.

@@ -16,11 +16,7 @@ use super::{
     id::FluxId,
     query, render, request,
 };
-use crate::{
-    Launch, Receipt, SchedulerId, Submitted,
-    command::{self, CommandOutput},
-    script,
-};
+use crate::{Launch, Receipt, SchedulerId, Submitted, command, script};
 
 /// `flux` holds a file open for each job of one call, and a process may often have only 1,024.
 pub(super) const MAX_SLOTS: u64 = 500;
@@ -137,21 +133,16 @@ pub(super) fn check(launch: &Launch) -> Result<String> {
     let target = SubmitTarget::of(launch)?;
     let mut plain = Launch { slots: None, ..launch.clone() };
     plain.settings.max_running = None;
-    let answer = |output: CommandOutput| match output.succeeded() {
-        true => Ok(output.stdout),
-        false => Err(target.0.failure(&output, "take the job")),
-    };
+    let answer =
+        |flux: &mut Command| target.0.answer(command::run(flux, DEADLINE)?, "take the job");
     let through = |words: &[&str], jobspec: String| {
         let input = command::input(&format!("{}\n", jobspec.trim()))?;
-        verdict(&answer(command::run(target.0.flux()?.args(words).stdin(input), DEADLINE)?)?)
+        verdict(&answer(target.0.flux()?.args(words).stdin(input))?)
     };
-    let jobspec =
-        answer(command::run(&mut target.flux(&plain, &["--dry-run".into()])?, DEADLINE)?)?;
+    let jobspec = answer(&mut target.flux(&plain, &["--dry-run".into()])?)?;
     let jobspec = through(&["job-frobnicator", "--jobspec-only"], jobspec)?;
-    through(
-        &["job-validator", "--jobspec-only", "--plugins=jobspec,feasibility"],
-        jobspec.to_string(),
-    )?;
+    let validator = ["job-validator", "--jobspec-only", "--plugins=jobspec,feasibility"];
+    through(&validator, jobspec.to_string())?;
 
     let mut words = format!("The Flux instance at {} has the resources for the job", target.1);
     if let Some(queue) = jobspec["attributes"]["system"]["queue"].as_str() {
@@ -175,11 +166,8 @@ fn verdict(answer: &str) -> Result<Value> {
 
 pub(super) fn find(launch: &Launch) -> Result<Option<Receipt>> {
     let (target, slots) = (SubmitTarget::of(launch)?, launch.slots.unwrap_or(1));
-    let rows = query::list(
-        &target.0,
-        geteuid().as_raw(),
-        launch.settings.jobs_allowed().min(1 << 20) as usize,
-    )?;
+    let most = launch.settings.jobs_allowed().min(1 << 20) as usize;
+    let rows = query::list(&target.0, geteuid().as_raw(), most)?;
     let mut ids: Vec<FluxId> =
         rows.iter().filter(|(_, row)| row.is_beside(&launch.script)).map(|(id, _)| *id).collect();
     ids.sort();
@@ -187,7 +175,7 @@ pub(super) fn find(launch: &Launch) -> Result<Option<Receipt>> {
     let mut found = BTreeMap::new();
     for id in ids.into_iter().rev() {
         let jobspec = target.0.call(["job", "info", &id.to_string(), "jobspec"], "show a job")?;
-        let Some(slot) = slot_in(&jobspec.stdout, &render::script_name(launch)) else { break };
+        let Some(slot) = slot_in(&jobspec, &render::script_name(launch)) else { break };
         found.insert(slot, id);
     }
     let ids: Vec<FluxId> = (0..slots).map_while(|slot| found.get(&slot).copied()).collect();

@@ -5,10 +5,10 @@ use std::{collections::HashMap, ops::Range};
 use sendoff_store::{Error, ErrorKind, Result, Selection, error, process::Process};
 
 use super::{
-    queue::{JobEnd, LocalId, Queue, QueueEntry, Stop},
+    queue::{LocalId, Queue, QueueEntry, Stop},
     request,
 };
-use crate::Control;
+use crate::{Control, End};
 
 /// Applies `control` to the jobs, each given with its tag, and gives the monitors that must be told.
 /// After an error the queue must be thrown away.
@@ -33,7 +33,7 @@ pub fn apply(
         for (mut part, is_chosen) in split(entry, spans) {
             if is_chosen {
                 if part.run.is_none() && matches!(control, Control::Cancel) {
-                    queue.ended.push(part.ended(JobEnd::Cancelled));
+                    queue.ended.push(part.ended(End::Cancelled));
                     continue;
                 }
                 change(&mut part, control, now)?;

@@ -72,17 +72,16 @@ impl Disk {
 
     /// Locks the folder itself. Unlike a lock on a file, that needs no lock service on NFS.
     pub fn lock(&self, patience: Duration) -> Result<Lock> {
-        let dir = File::open(self.path()).doing("open", self.path())?;
+        let (path, shown) = (self.path(), self.path().display());
+        let dir = File::open(path).doing("open", path)?;
         if !self.is_ours() {
-            let message = format!(
-                "the local queue {} is another user's; use a folder of your own",
-                self.path().display()
-            );
+            let message =
+                format!("the local queue {shown} is another user's; use a folder of your own");
             return Err(error::new(ErrorKind::Refused, message));
         }
         match dir.try_lock() {
             Ok(()) => return Ok(Lock(dir)),
-            Err(TryLockError::Error(cause)) => return Err(error::io("lock", self.path(), cause)),
+            Err(TryLockError::Error(cause)) => return Err(error::io("lock", path, cause)),
             Err(TryLockError::WouldBlock) => {}
         }
         // flock has no timeout, and polling would add latency.
@@ -96,18 +95,14 @@ impl Disk {
             };
             drop(sender.send(locked.map(|()| Lock(dir))));
         };
-        thread::Builder::new()
-            .name("sendoff-lock".into())
-            .spawn(wait)
-            .doing("lock", self.path())?;
+        thread::Builder::new().name("sendoff-lock".into()).spawn(wait).doing("lock", path)?;
         let stuck = |_| {
-            let path = self.path().display();
             let message = format!(
-                "the local queue {path} stays locked; resume or end the process that holds it"
+                "the local queue {shown} stays locked; resume or end the process that holds it"
             );
             error::new(ErrorKind::Unreachable, message)
         };
-        receiver.recv_timeout(patience).map_err(stuck)?.doing("lock", self.path())
+        receiver.recv_timeout(patience).map_err(stuck)?.doing("lock", path)
     }
 
     /// The queue is replaced whole, so reading it needs no lock.
@@ -121,19 +116,17 @@ impl Disk {
         struct Header {
             format: u32,
         }
-        match serde_json::from_slice::<Queue>(text) {
-            Ok(queue) if queue.format == FORMAT => Ok(Some(queue).filter(Queue::is_sound)),
-            _ => match serde_json::from_slice(text) {
-                Ok(Header { format }) if format > FORMAT => {
-                    let path = self.0.queue();
-                    let message = format!(
-                        "{} has the newer format {format}; upgrade sendoff",
-                        path.display()
-                    );
-                    Err(error::new(ErrorKind::Data, message))
-                }
-                _ => Ok(None),
-            },
+        if let Ok(queue @ Queue { format: FORMAT, .. }) = serde_json::from_slice(text) {
+            return Ok(Some(queue).filter(Queue::is_sound));
+        }
+        match serde_json::from_slice(text) {
+            Ok(Header { format }) if format > FORMAT => {
+                let path = self.0.queue();
+                let message =
+                    format!("{} has the newer format {format}; upgrade sendoff", path.display());
+                Err(error::new(ErrorKind::Data, message))
+            }
+            _ => Ok(None),
         }
     }
 

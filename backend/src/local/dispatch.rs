@@ -15,12 +15,13 @@ use sendoff_store::{
 
 use super::{
     disk::{Disk, FORMAT},
-    queue::{JobEnd, LocalId, Queue, QueueEntry, RunningJob},
+    queue::{LocalId, Queue, QueueEntry, RunningJob},
     request::millis,
     spawn,
     variables::TOKEN,
 };
 use crate::{
+    End,
     program::{ALARM_ROLE, LOCAL_ROLE, MONITOR_ROLE},
     tree,
 };
@@ -97,7 +98,7 @@ fn end_unmonitored_jobs(queue: &mut Queue) {
         if !monitor.is_from_earlier_boot() {
             tree::kill_strays(&format!("{TOKEN}={token}"), monitor.pid);
         }
-        queue.finish(at, JobEnd::NodeFailure);
+        queue.finish(at, End::NodeFailure);
     }
 }
 
@@ -115,7 +116,7 @@ fn start_what_fits(disk: &Disk, queue: &mut Queue, now: i64) {
                 if let Ok(mut log) = disk.spec(entry.id).and_then(|spec| spec.log(entry.name())) {
                     let _ = writeln!(log, "sendoff: {error}");
                 }
-                queue.finish(at, JobEnd::NeverStarted);
+                queue.finish(at, End::NeverStarted);
             }
         }
     }
@@ -143,30 +144,18 @@ fn is_temporary(error: &Error) -> bool {
 fn set_alarm(disk: &Disk, queue: &mut Queue, now: i64) {
     let alarm = queue.alarm.take().filter(|(alarm, _)| is_alive(alarm));
     let next = queue.next_begin(now).map(|(entry, time)| (entry.id, time));
-    queue.alarm = match (alarm, next) {
-        (Some((alarm, told)), next) => {
-            let time = next.map(|(_, time)| time);
-            if time != Some(told) {
-                wake(&alarm);
-            }
-            time.map(|time| (alarm, time))
-        }
-        (None, Some((id, time))) => disk
-            .spec(id)
-            .and_then(|spec| {
-                spawn::detached(
-                    &spec,
-                    &[LOCAL_ROLE, ALARM_ROLE, &disk.path().to_string_lossy()],
-                    None,
-                )
-            })
-            .inspect_err(|error| {
-                log::debug!("nothing waits for the begin time of local job {id}: {error}")
-            })
-            .ok()
-            .map(|alarm| (alarm, time)),
-        (None, None) => None,
-    };
+    if let Some((alarm, told)) = &alarm
+        && next.is_none_or(|(_, time)| time != *told)
+    {
+        wake(alarm);
+    }
+    let Some((id, time)) = next else { return };
+    let role = [LOCAL_ROLE, ALARM_ROLE, &disk.path().to_string_lossy()];
+    let start = || spawn::detached(&disk.spec(id)?, &role, None);
+    match alarm.map_or_else(start, |(alarm, _)| Ok(alarm)) {
+        Ok(alarm) => queue.alarm = Some((alarm, time)),
+        Err(error) => log::debug!("nothing waits for the begin time of local job {id}: {error}"),
+    }
 }
 
 /// Replaces a missing or damaged queue. Running jobs are found by their monitors. Pending ones
@@ -206,12 +195,6 @@ fn monitored_by(disk: &Disk, process: &Stat) -> Option<QueueEntry> {
     let LocalId(id, slot) = LocalId::parse(name)?;
     let (slot, restarts) = (slot.unwrap_or(0), restarts.parse().ok()?);
     let run = Some(RunningJob::new(Process::of(process.pid), monotonic_ms()));
-    Some(QueueEntry {
-        first: slot,
-        last: slot,
-        restarts,
-        held: false,
-        run,
-        ..disk.spec(id).ok()?.entry
-    })
+    let submitted = disk.spec(id).ok()?.entry;
+    Some(QueueEntry { first: slot, last: slot, restarts, held: false, run, ..submitted })
 }

@@ -103,11 +103,8 @@ impl Allocation for LocalAllocation {
 
 pub(super) fn status_of(entry: Option<&QueueEntry>, now_ms: u64) -> AllocationStatus {
     let Some((entry, run)) = entry.and_then(|entry| Some((entry, entry.run.as_ref()?))) else {
-        return AllocationStatus {
-            state: AllocationState::Ending(Cause::NodeFailure),
-            limit: None,
-            left: None,
-        };
+        let state = AllocationState::Ending(Cause::NodeFailure);
+        return AllocationStatus { state, limit: None, left: None };
     };
     let state = match run.stop {
         None => AllocationState::Running,

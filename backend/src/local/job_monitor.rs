@@ -19,10 +19,10 @@ use sendoff_store::{
 use super::{
     disk::{Disk, StartSpec},
     dispatch::{self, WAKE, transact},
-    queue::{JobEnd, LocalId, Queue, QueueEntry, Stop},
+    queue::{LocalId, Queue, QueueEntry, Stop},
     spawn, variables,
 };
-use crate::{Wakeup, script, tree};
+use crate::{End, Wakeup, script, tree};
 
 /// From SIGTERM to SIGKILL.
 const KILL_WAIT: Duration = Duration::from_secs(10);
@@ -64,10 +64,10 @@ pub fn main(disk: &Disk, name: LocalId) -> Result<()> {
     let job = MonitoredJob { disk, name, me: Process::current() };
     let Some(entry) = job.take_controls(None)? else { return Ok(()) };
     let end = match entry.run.as_ref().and_then(|run| run.stop) {
-        Some(_) => JobEnd::NeverStarted,
-        None => run(&job, (&wakeup, &is_woken), entry).unwrap_or_else(|error| {
+        Some(_) => End::NeverStarted,
+        None => run(&job, &wakeup, &is_woken, entry).unwrap_or_else(|error| {
             log_error(&error);
-            JobEnd::NeverStarted
+            End::NeverStarted
         }),
     };
     transact(disk, Duration::MAX, |queue| {
@@ -128,9 +128,10 @@ fn start(disk: &Disk, spec: &StartSpec, entry: &QueueEntry) -> Result<Child> {
 /// Runs the script, and returns when none of the job's processes is left.
 fn run(
     job: &MonitoredJob,
-    (wakeup, is_woken): (&Wakeup, &AtomicBool),
+    wakeup: &Wakeup,
+    is_woken: &AtomicBool,
     entry: QueueEntry,
-) -> Result<JobEnd> {
+) -> Result<End> {
     let spec = job.disk.spec(entry.id)?;
     let script = start(job.disk, &spec, &entry).inspect_err(|error| {
         let _ = spec.log(entry.name()).map(|mut log| writeln!(log, "{error}"));
@@ -144,21 +145,15 @@ fn run(
     loop {
         let retry = (!pending.signals.is_empty()).then(|| Instant::now() + SIGNAL_RETRY);
         let next = [backstop, kill_at.or(term_at), retry].into_iter().flatten().min();
-        wakeup.sleep(
-            Vec::new(),
-            next.map_or(LONGEST_SLEEP, |next| next.saturating_duration_since(Instant::now())),
-        );
+        let left = next.map(|next| next.saturating_duration_since(Instant::now()));
+        wakeup.sleep(Vec::new(), left.unwrap_or(LONGEST_SLEEP));
 
         let now = Instant::now();
         let overdue = backstop.take_if(|time| *time <= now).map(|_| Stop::TimeLimit);
         if is_woken.swap(false, SeqCst) || overdue.is_some() {
             // A queue that cannot be read is no reason to abandon the job.
-            let run = job
-                .take_controls(overdue)
-                .inspect_err(log_error)
-                .ok()
-                .flatten()
-                .and_then(|entry| entry.run);
+            let entry = job.take_controls(overdue).inspect_err(log_error).unwrap_or_default();
+            let run = entry.and_then(|entry| entry.run);
             match run.as_ref().and_then(|run| run.stop).or(overdue) {
                 Some(Stop::OwnRequeue) => term_at = term_at.or(Some(now + TIME_TO_EXIT)),
                 Some(_) => term_at = Some(now),
@@ -192,7 +187,7 @@ fn run(
         };
         if is_over {
             tree::kill_all();
-            return Ok(JobEnd::Exited(code.unwrap_or(128 + Signal::SIGKILL as i32)));
+            return Ok(End::Exited(code.unwrap_or(128 + Signal::SIGKILL as i32)));
         }
     }
 }

@@ -21,5 +21,4 @@ mod variables;
 
 pub use inside::{LentCpus, allocation, lend_slot};
 pub use outside::Local;
-pub(crate) use request::begin as start_time;
 pub use roles::main;

@@ -19,14 +19,9 @@ use super::{
     spawn, variables,
 };
 use crate::{
-    Backend, Control, LOCAL_ROLE, Launch, Queued, Receipt, Report, SchedulerId, Settings,
+    Backend, Control, LOCAL_ROLE, Launch, Program, Queued, Receipt, Report, SchedulerId, Settings,
     Submitted, script,
 };
-
-fn receipt(id: u64, array: bool) -> Receipt {
-    let id = LocalId(id, None).scheduler_id();
-    if array { Receipt::Array(id) } else { Receipt::Jobs(vec![id]) }
-}
 
 fn other_host(job: &Queued) -> Option<&str> {
     job.id.cluster.as_deref().filter(|cluster| *cluster != host())
@@ -87,10 +82,8 @@ impl Backend for Local {
 
     fn accept_values(&self, settings: &Settings) -> Result<()> {
         if self.disk.path().to_str().is_none() {
-            return Err(error::invalid(format!(
-                "{} is not UTF-8; choose another folder",
-                self.disk.path().display()
-            )));
+            let path = self.disk.path().display();
+            return Err(error::invalid(format!("{path} is not UTF-8; choose another folder")));
         }
         request::accept(settings, now())
     }
@@ -100,18 +93,12 @@ impl Backend for Local {
     }
 
     fn render(&self, launch: &Launch) -> Result<String> {
-        let ranks = launch.settings.ranks().to_string();
-        let mut role = if launch.settings.ranks() > 1 {
-            vec![LOCAL_ROLE, RANKS_ROLE, &ranks]
-        } else {
-            Vec::new()
+        let start = match launch.settings.ranks() {
+            ..=1 => script::start(launch, &[]),
+            ranks => script::start(launch, &[LOCAL_ROLE, RANKS_ROLE, &ranks.to_string()]),
         };
-        role.extend(launch.role.iter().map(String::as_str));
-        let start = script::join(launch.program.argv(&role));
-        Ok(format!(
-            "#!/bin/bash\n{}",
-            script::body(launch, &format!("${}", variables::SLOT), &start)
-        ))
+        let slot = format!("${}", variables::SLOT);
+        Ok(format!("#!/bin/bash\n{}", script::body(launch, &slot, &start)))
     }
 
     fn check(&self, launch: &Launch) -> Result<String> {
@@ -135,10 +122,7 @@ impl Backend for Local {
             entry: request::entry(launch, now())?,
             script: absolute(&launch.script)?,
             log_dir: absolute(&launch.log_dir)?,
-            program: crate::Program {
-                path: absolute(&launch.program.path)?,
-                ..launch.program.clone()
-            },
+            program: Program { path: absolute(&launch.program.path)?, ..launch.program.clone() },
             role: launch.role.clone(),
             env_file: absolute(&launch.env_file)?,
             cwd: absolute(&launch.cwd)?,
@@ -150,7 +134,7 @@ impl Backend for Local {
             spec.entry.id = queue.last_id;
             self.disk.write_spec(&spec)?;
             queue.entries.push(spec.entry.clone());
-            Ok(Submitted::Accepted(receipt(spec.entry.id, spec.entry.array)))
+            Ok(Submitted::Accepted(launch.receipt(LocalId(spec.entry.id, None).scheduler_id())))
         })
     }
 
@@ -164,7 +148,7 @@ impl Backend for Local {
                 self.disk.history()?.iter().rfind(|ended| ended.tag == tag).map(|ended| ended.id)
             }
         };
-        Ok(id.map(|id| receipt(id, launch.slots.is_some())))
+        Ok(id.map(|id| launch.receipt(LocalId(id, None).scheduler_id())))
     }
 
     fn query(&self, jobs: &[Queued], _fresh: bool) -> Result<Vec<Report>> {
@@ -181,13 +165,11 @@ impl Backend for Local {
             if let Some(status) = report::queued(queue, &running, name, tag, now) {
                 return Ok(Report::Known(status));
             }
-            if history.is_none() {
-                *history = Some(History::new(self.disk.history()?));
-            }
-            Ok(history
-                .as_ref()
-                .and_then(|history| history.status(name, tag))
-                .map_or(Report::Gone, Report::Known))
+            let history = match history {
+                Some(history) => history,
+                None => history.insert(History::new(self.disk.history()?)),
+            };
+            Ok(history.status(name, tag).map_or(Report::Gone, Report::Known))
         };
         jobs.iter().map(report).collect()
     }
@@ -202,11 +184,9 @@ impl Backend for Local {
     }
 
     fn control(&self, jobs: &[Queued], control: &Control) -> Result<()> {
-        if let Some((job, host)) = jobs.iter().find_map(|job| Some((job, other_host(job)?))) {
-            let message = format!(
-                "local job {} is in the queue of {host}; control it from that machine",
-                job.id
-            );
+        if let Some((id, host)) = jobs.iter().find_map(|job| Some((&job.id, other_host(job)?))) {
+            let message =
+                format!("local job {id} is in the queue of {host}; control it from that machine");
             return Err(error::new(ErrorKind::Refused, message));
         }
         match control {

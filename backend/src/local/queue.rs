@@ -5,7 +5,7 @@ use std::{fmt, ops::Range, os::unix::ffi::OsStrExt, path::Path};
 use sendoff_store::process::{Process, host};
 use serde::{Deserialize, Serialize};
 
-use crate::SchedulerId;
+use crate::{End, SchedulerId, slurm::words};
 
 /// A job (`7`), a whole array (`7`) or an element (`7_3`).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -119,16 +119,6 @@ pub enum Stop {
     Cancel,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum JobEnd {
-    Exited(i32),
-    Cancelled,
-    TimedOut,
-    NodeFailure,
-    NeverStarted,
-}
-
 /// The record of slots that have left the queue.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ended {
@@ -139,7 +129,7 @@ pub struct Ended {
     pub last: u64,
     pub restarts: u32,
     #[serde(rename = "fate")]
-    pub end: JobEnd,
+    pub end: End,
 }
 
 impl QueueEntry {
@@ -157,19 +147,10 @@ impl QueueEntry {
         (u64::from(self.cpus) * u64::from(self.ranks)).min(self.of.into()).max(1)
     }
 
-    pub fn ended(&self, end: JobEnd) -> Ended {
+    pub fn ended(&self, end: End) -> Ended {
         let Self { id, tag, array, first, last, restarts, .. } = *self;
         Ended { id, tag, array, first, last, restarts, end }
     }
-}
-
-/// Why an entry may not start, whatever CPUs are free.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Obstacle {
-    Held,
-    Begin,
-    Dependency,
-    MaxRunning,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -196,21 +177,15 @@ impl Queue {
         };
         self.last_id < u64::MAX
             && self.entries.iter().all(is_whole)
-            && self
-                .entries
-                .windows(2)
-                .all(|pair| (pair[0].id, pair[0].last) < (pair[1].id, pair[1].first))
+            && self.entries.is_sorted_by(|one, next| (one.id, one.last) < (next.id, next.first))
     }
 
     /// The positions of the entries that hold any slot of `name`.
     pub fn find(&self, name: LocalId) -> Range<usize> {
-        let slots = name.slots();
-        let start =
-            self.entries.partition_point(|entry| (entry.id, entry.last) < (name.0, slots.start));
-        start
-            ..start
-                + self.entries[start..]
-                    .partition_point(|entry| (entry.id, entry.first) < (name.0, slots.end))
+        let (slots, entries) = (name.slots(), &self.entries);
+        let start = entries.partition_point(|entry| (entry.id, entry.last) < (name.0, slots.start));
+        let end = entries.partition_point(|entry| (entry.id, entry.first) < (name.0, slots.end));
+        start..end
     }
 
     /// The position of the running entry with this token.
@@ -222,23 +197,19 @@ impl Queue {
         self.entries.iter().filter(|entry| entry.run.is_some()).collect()
     }
 
-    pub fn obstacle(
-        &self,
-        entry: &QueueEntry,
-        running: &[&QueueEntry],
-        now: i64,
-    ) -> Option<Obstacle> {
+    /// Why an entry may not start, whatever CPUs are free.
+    pub fn obstacle(&self, entry: &QueueEntry, running: &[&QueueEntry], now: i64) -> Option<&str> {
         // A parent is older than its child; any other id is from a queue that was since deleted.
         let is_queued = |parent: &LocalId| parent.0 < entry.id && !self.find(*parent).is_empty();
         let siblings = || running.iter().filter(|other| other.id == entry.id).count();
         if entry.held {
-            Some(Obstacle::Held)
+            Some(words::HELD_BY_USER)
         } else if entry.begin.is_some_and(|begin| begin > now) {
-            Some(Obstacle::Begin)
+            Some(words::BEGIN_TIME)
         } else if entry.after.iter().any(is_queued) {
-            Some(Obstacle::Dependency)
+            Some(words::DEPENDENCY)
         } else if entry.max_running.is_some_and(|most| siblings() >= most.max(1) as usize) {
-            Some(Obstacle::MaxRunning)
+            Some(words::ARRAY_LIMIT)
         } else {
             None
         }
@@ -274,15 +245,15 @@ impl Queue {
     }
 
     /// Ends or requeues an entry that has no process left. A recorded stop outranks `end`.
-    pub fn finish(&mut self, at: usize, end: JobEnd) {
+    pub fn finish(&mut self, at: usize, end: End) {
         let entry = &mut self.entries[at];
         let end = match entry.run.take().and_then(|run| run.stop) {
             Some(Stop::Requeue | Stop::OwnRequeue) => {
                 entry.restarts = entry.restarts.saturating_add(1);
                 return;
             }
-            Some(Stop::Cancel) => JobEnd::Cancelled,
-            Some(Stop::TimeLimit) => JobEnd::TimedOut,
+            Some(Stop::Cancel) => End::Cancelled,
+            Some(Stop::TimeLimit) => End::TimedOut,
             None => end,
         };
         self.ended.push(self.entries.remove(at).ended(end));

@@ -29,10 +29,8 @@ pub fn environment(spec: &StartSpec) -> Result<BTreeMap<OsString, OsString>> {
     let text = fs::read(&spec.env_file).doing("read", &spec.env_file)?;
     let pairs = text.split(|byte| *byte == 0).filter_map(|entry| {
         let at = entry.iter().position(|byte| *byte == b'=')?;
-        Some((
-            OsStr::from_bytes(&entry[..at]).to_owned(),
-            OsStr::from_bytes(&entry[at + 1..]).to_owned(),
-        ))
+        let [name, value] = [&entry[..at], &entry[at + 1..]].map(OsStr::from_bytes);
+        Some((name.to_owned(), value.to_owned()))
     });
     Ok(pairs.filter(|(name, _)| !variables::ALL.iter().any(|ours| name == ours)).collect())
 }

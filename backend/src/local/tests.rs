@@ -6,7 +6,7 @@ use sendoff_store::{Cause, Result, process::Process};
 
 use super::{
     control, inside,
-    queue::{JobEnd, LocalId, Queue, QueueEntry, RunningJob, Stop},
+    queue::{LocalId, Queue, QueueEntry, RunningJob, Stop},
     report::{self, History},
 };
 use crate::{AllocationState, Control, End, Phase, Settings};
@@ -118,7 +118,7 @@ fn how_a_running_job_ends() {
             "{steps}"
         );
         assert_eq!(phase(&queue, "1"), Some(Phase::Active), "{steps}");
-        queue.finish(0, JobEnd::Exited(3));
+        queue.finish(0, End::Exited(3));
         assert_eq!(phase(&queue, "1"), Some(end), "{steps}");
         assert!(queue.entries.iter().all(|entry| entry.restarts == 1));
     }

@@ -110,8 +110,8 @@ fn text_passes_through_every_script_or_is_refused_by_name() {
         let srun_args = if kind == "slurm" { words(random) } else { Vec::new() };
         launch.settings.srun_args = Some(srun_args.clone());
         let backend: Box<dyn Backend> = match kind {
-            "slurm" => Box::new(Slurm::new()),
-            "flux" => Box::new(Flux::new()),
+            "slurm" => Box::new(Slurm::default()),
+            "flux" => Box::new(Flux::default()),
             _ => Box::new(Local::new(&root)),
         };
         let script = match crate::validate(&launch.settings).and_then(|()| backend.render(&launch))

@@ -17,10 +17,7 @@ const CHANGE_THE_OUTPUT: &[&str] =
 pub(super) fn tool(name: &str, cluster: Option<&str>) -> Result<Command> {
     let mut command = command::program("Slurm", name)?;
     for (variable, _) in env::vars_os() {
-        if CHANGE_THE_OUTPUT
-            .iter()
-            .any(|prefix| variable.as_encoded_bytes().starts_with(prefix.as_bytes()))
-        {
+        if CHANGE_THE_OUTPUT.iter().any(|prefix| variable.to_string_lossy().starts_with(prefix)) {
             command.env_remove(variable);
         }
     }
@@ -33,18 +30,23 @@ pub(super) fn tool(name: &str, cluster: Option<&str>) -> Result<Command> {
 pub(super) fn squeue(cluster: Option<&str>, fields: &[&str]) -> Result<Command> {
     let fields: Vec<_> = fields.iter().map(|field| format!("{field}:{SEPARATOR}")).collect();
     let mut command = tool("squeue", cluster)?;
-    command.args([
-        "--noheader",
-        "--all",
-        "--states=all",
-        &format!("--Format={}", fields.join(",")),
-    ]);
+    let format = format!("--Format={}", fields.join(","));
+    command.args(["--noheader", "--all", "--states=all", &format]);
     Ok(command)
+}
+
+/// Runs an scontrol that must succeed, and gives what it printed.
+pub(super) fn scontrol(cluster: Option<&str>, words: &[&str], action: &str) -> Result<String> {
+    Ok(call(tool("scontrol", cluster)?.args(words), action)?.stdout)
 }
 
 /// Runs a command that must succeed. `action` follows "could not".
 pub(super) fn call(command: &mut Command, action: &str) -> Result<CommandOutput> {
-    let output = command::run(command, DEADLINE)?;
+    checked(command::run(command, DEADLINE)?, action)
+}
+
+/// The output of a command that succeeded, or its failure.
+pub(super) fn checked(output: CommandOutput, action: &str) -> Result<CommandOutput> {
     if output.succeeded() { Ok(output) } else { Err(failure(&output, action)) }
 }
 

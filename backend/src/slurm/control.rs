@@ -6,6 +6,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
     path::Path,
+    slice,
 };
 
 use sendoff_options::{BackendColumn, whole_mib};
@@ -29,32 +30,29 @@ pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
         Control::Update(settings) => changes(settings)?,
         _ => Vec::new(),
     };
-    let mut applies = false;
-    for (scope @ (_, cluster), positions) in scope::split(jobs) {
+    let (mut any_waits, mut any_runs) = (false, false);
+    for (scope @ (_, cluster), (_, own)) in scope::split(jobs) {
         let listing = Commands.list(scope)?;
         let mut live: Vec<(JobRange, Phase, &Path)> = Vec::new();
-        for job in positions.into_iter().map(|at| &jobs[at]) {
+        for job in own {
             let Some(id) = SlurmId::parse(&job.id.id) else { continue };
             for (mut stretch, status) in listing.members(id, &job.script) {
                 if matches!(control, Control::Cancel) && id.index.is_none() {
                     stretch.elements = None;
                 }
-                live.extend((!matches!(status.phase, Phase::Ended(_))).then_some((
-                    stretch,
-                    status.phase,
-                    &*job.script,
-                )));
+                if !matches!(status.phase, Phase::Ended(_)) {
+                    live.push((stretch, status.phase, &job.script));
+                }
             }
         }
-        let select = |wanted: &dyn Fn(Phase, &Path) -> bool| {
-            batches(
-                live.iter()
-                    .filter(|&&(_, phase, script)| wanted(phase, script))
-                    .map(|job| job.0)
-                    .collect(),
-            )
-        };
         let started = |phase| matches!(phase, Phase::Active | Phase::Suspended);
+        any_waits |= live.iter().any(|job| !started(job.1));
+        any_runs |= live.iter().any(|job| started(job.1));
+
+        let select = |wanted: &dyn Fn(Phase, &Path) -> bool| {
+            let chosen = live.iter().filter(|&&(_, phase, script)| wanted(phase, script));
+            batches(chosen.map(|job| job.0).collect())
+        };
         let call = |name: &str, words: &[&str], batches: Vec<Vec<String>>, action: &str| {
             batches.into_iter().try_for_each(|ids| {
                 let ids = if name == "scontrol" { vec![ids.join(",")] } else { ids };
@@ -66,36 +64,23 @@ pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
                 }
             })
         };
-        // With `hold`, an administrator's own job could be released only by an administrator.
-        let hold = || {
-            call(
-                "scontrol",
-                &["uhold"],
-                select(&|phase, _| phase == Phase::Pending),
-                "hold the job",
-            )
+        let scontrol = |words: &[&str], wanted: fn(Phase) -> bool, action: &str| {
+            call("scontrol", words, select(&|phase, _| wanted(phase)), action)
         };
+        // With `hold`, an administrator's own job could be released only by an administrator.
+        let hold = || scontrol(&["uhold"], |phase| phase == Phase::Pending, "hold the job");
 
         match control {
             Control::Cancel => call("scancel", &[], select(&|_, _| true), "cancel the job")?,
             Control::Hold => hold()?,
             Control::Release => {
-                call(
-                    "scontrol",
-                    &["release"],
-                    // A job that was requeued with a hold is COMPLETING for a while.
-                    select(&|phase, _| matches!(phase, Phase::Held | Phase::Active)),
-                    "release the job",
-                )?;
+                // A job that was requeued with a hold is COMPLETING for a while.
+                let may_be_held = |phase| matches!(phase, Phase::Held | Phase::Active);
+                scontrol(&["release"], may_be_held, "release the job")?;
             }
             Control::Requeue { hold: held } => {
                 let verb = if *held { "requeuehold" } else { "requeue" };
-                call(
-                    "scontrol",
-                    &[verb, "Incomplete"],
-                    select(&|phase, _| started(phase)),
-                    "requeue the job",
-                )?;
+                scontrol(&[verb, "Incomplete"], started, "requeue the job")?;
                 held.then(hold).transpose()?;
             }
             Control::Signal(signal) => {
@@ -113,13 +98,8 @@ pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
             }
             Control::Update(_) => update(cluster, &select(&|phase, _| !started(phase)), &changes)?,
         }
-        applies |= match control {
-            Control::Cancel | Control::Release | Control::Requeue { .. } => true,
-            Control::Hold | Control::Update(_) => live.iter().any(|job| !started(job.1)),
-            Control::Signal(_) => live.iter().any(|job| started(job.1)),
-        };
     }
-    if applies { Ok(()) } else { scope::refuse_control("Slurm", jobs, control) }
+    scope::refuse_unsuited("Slurm", jobs, control, any_waits, any_runs)
 }
 
 fn has_no_srun(script: &Path) -> bool {
@@ -218,15 +198,9 @@ fn update(cluster: Option<&str>, batches: &[Vec<String>], changes: &[Change]) ->
         let format: String = letters.map(|letter| format!("{SEPARATOR}%{letter}")).collect();
         let jobs: Vec<&str> = ids.iter().filter_map(|id| id.split('_').next()).collect();
         let mut squeue = client::tool("squeue", cluster)?;
-        squeue.args([
-            "--noheader",
-            "--all",
-            "--array",
-            "--states=PENDING",
-            &format!("--format=%i{format}"),
-        ]);
-        let output =
-            client::call(squeue.arg(format!("--jobs={}", jobs.join(","))), "show the job")?;
+        squeue.args(["--noheader", "--all", "--array", "--states=PENDING"]);
+        squeue.args([format!("--format=%i{format}"), format!("--jobs={}", jobs.join(","))]);
+        let output = client::call(&mut squeue, "show the job")?;
         for mut row in output.stdout.lines().map(|line| line.split(SEPARATOR)) {
             let id = row.next().unwrap_or_default();
             for (change, value) in undoable.iter().zip(row) {
@@ -243,12 +217,10 @@ fn update(cluster: Option<&str>, batches: &[Vec<String>], changes: &[Change]) ->
     });
     if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Refused) {
         for (pair, ids) in old {
-            let pair = [pair];
-            if let Err(error) = ids.chunks(BATCH).try_for_each(|ids| set(ids, &pair)) {
-                sendoff_store::warn!(
-                    "could not put back {} after a refused update: {error}",
-                    pair[0]
-                );
+            if let Err(error) =
+                ids.chunks(BATCH).try_for_each(|ids| set(ids, slice::from_ref(&pair)))
+            {
+                sendoff_store::warn!("could not put back {pair} after a refused update: {error}");
             }
         }
     }

@@ -12,8 +12,7 @@ use std::{
     time::Duration,
 };
 
-use nix::unistd::gethostname;
-use sendoff_store::{Cause, ErrorKind, Result, error, job_dir::scheduler_log};
+use sendoff_store::{Cause, ErrorKind, Result, error, job_dir::scheduler_log, process::host};
 
 use super::{client, hosts, parse, render::CLUSTER_VARIABLE, step_log::StepLog};
 use crate::{
@@ -30,8 +29,7 @@ const FIELDS: [&str; 7] =
 
 /// The Slurm job that this process is a rank of, read from the environment.
 pub fn allocation(log_dir: &Path) -> Result<Box<dyn Allocation>> {
-    let host = gethostname().unwrap_or_default();
-    let rank_info = rank_info(&|name| env::var(name).ok(), &host.to_string_lossy())?;
+    let rank_info = rank_info(&|name| env::var(name).ok(), host())?;
     let step_log = StepLog::new(scheduler_log(log_dir, &rank_info.id.id));
     Ok(Box::new(SlurmAllocation { rank_info, noticed: OnceLock::new(), step_log }))
 }
@@ -51,18 +49,13 @@ impl Allocation for SlurmAllocation {
     fn ask(&self) -> Result<AllocationStatus> {
         let (id, logged) = (&self.rank_info.id, self.step_log.length());
         let output = persist(client::squeue(None, &FIELDS)?.arg(format!("--jobs={id}")))?;
-        if !output.succeeded() {
-            return Err(client::failure(&output, "show the job"));
-        }
+        let output = client::checked(output, "show the job")?;
         let may_be_a_cancel = || self.step_log.may_be_a_cancel();
         let read = |row| status_of(row, self.rank_info.restarts, &self.noticed, &may_be_a_cancel);
-        let untold = || {
-            error::new(
-                ErrorKind::Unreachable,
-                format!("squeue does not tell the state of job {id}"),
-            )
+        let Some(status) = output.stdout.lines().find_map(read) else {
+            let message = format!("squeue does not tell the state of job {id}");
+            return Err(error::new(ErrorKind::Unreachable, message));
         };
-        let status = output.stdout.lines().find_map(read).ok_or_else(untold)?;
         if matches!(status.state, AllocationState::Running | AllocationState::Notice) {
             self.step_log.skip_to(logged);
         }

@@ -29,10 +29,6 @@ pub struct Slurm {
 }
 
 impl Slurm {
-    pub fn new() -> Self {
-        Self::default()
-    }
-
     /// Whether sbatch is on PATH.
     pub fn is_installed() -> bool {
         command::find("sbatch").is_some()
@@ -50,10 +46,6 @@ fn sbatch(launch: &Launch) -> Result<Command> {
 fn test_only(launch: &Launch) -> Result<command::CommandOutput> {
     let script = command::input(&render::script(launch)?)?;
     command::run(sbatch(launch)?.arg("--test-only").stdin(script), DEADLINE)
-}
-
-fn receipt(launch: &Launch, id: SchedulerId) -> Receipt {
-    if launch.slots.is_some() { Receipt::Array(id) } else { Receipt::Jobs(vec![id]) }
 }
 
 impl Backend for Slurm {
@@ -94,12 +86,9 @@ impl Backend for Slurm {
         if let Some(&slots) = self.max_slots.get() {
             return Ok(slots);
         }
-        let config = client::call(
-            client::tool("scontrol", None)?.args(["show", "config"]),
-            "show its limits",
-        )?;
+        let config = client::scontrol(None, &["show", "config"], "show its limits")?;
         // 1001 is Slurm's default, and 0 means that the site has no arrays.
-        Ok(*self.max_slots.get_or_init(|| parse::max_array(&config.stdout).unwrap_or(1001).max(1)))
+        Ok(*self.max_slots.get_or_init(|| parse::max_array(&config).unwrap_or(1001).max(1)))
     }
 
     fn render(&self, launch: &Launch) -> Result<String> {
@@ -107,12 +96,7 @@ impl Backend for Slurm {
     }
 
     fn check(&self, launch: &Launch) -> Result<String> {
-        let output = test_only(launch)?;
-        if output.succeeded() {
-            Ok(output.words())
-        } else {
-            Err(client::failure(&output, "take the job"))
-        }
+        Ok(client::checked(test_only(launch)?, "take the job")?.words())
     }
 
     fn would_take(&self, launch: &Launch) -> Result<()> {
@@ -125,18 +109,15 @@ impl Backend for Slurm {
 
     fn submit(&self, launch: &Launch) -> Result<Submitted> {
         let mut sbatch = sbatch(launch)?;
-        let output = command::run_until(
-            sbatch.arg("--parsable").arg(&launch.script),
-            DEADLINE,
-            parse::is_retrying,
-        )?;
+        sbatch.arg("--parsable").arg(&launch.script);
+        let output = command::run_until(&mut sbatch, DEADLINE, parse::is_retrying)?;
         // An id from an sbatch that was killed afterwards is still good.
         let id =
             parse::receipt(&output.stdout).filter(|_| output.code().is_none_or(|code| code == 0));
         match id {
             Some(id) => {
                 output.stderr.lines().for_each(|line| sendoff_store::info!("{line}"));
-                Ok(Submitted::Accepted(receipt(launch, id)))
+                Ok(Submitted::Accepted(launch.receipt(id)))
             }
             None if output.succeeded() => {
                 let message = format!(
@@ -158,7 +139,7 @@ impl Backend for Slurm {
         for cluster in clusters {
             if let Some(job) = Commands.list((geteuid().as_raw(), cluster))?.find(&launch.script) {
                 let id = SchedulerId { id: job.to_string(), cluster: cluster.map(Into::into) };
-                return Ok(Some(receipt(launch, id)));
+                return Ok(Some(launch.receipt(id)));
             }
         }
         Ok(None)

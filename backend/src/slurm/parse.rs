@@ -1,7 +1,5 @@
 //! Reading what Slurm's commands print.
 
-use std::fmt;
-
 use crate::{End, Phase, SchedulerId};
 
 /// Between the fields of a row, since names, reasons and paths may hold `|`.
@@ -20,15 +18,6 @@ impl SlurmId {
             Some((job, index)) => Self { job: job.parse().ok()?, index: Some(index.parse().ok()?) },
             None => Self { job: text.parse().ok()?, index: None },
         })
-    }
-}
-
-impl fmt::Display for SlurmId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.index {
-            Some(index) => write!(f, "{}_{index}", self.job),
-            None => write!(f, "{}", self.job),
-        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::{ffi::OsString, path::Path};
 
+use sendoff_options::refuse;
 use sendoff_store::{Result, error, job_dir::scheduler_log};
 
 use super::{
@@ -33,16 +34,16 @@ pub(super) fn script(launch: &Launch) -> Result<String> {
     text("the job's script", &launch.script)?;
     text("the program", &launch.program.path)?;
     let mut script = String::from("#!/bin/bash\n");
-    for (at, component) in components(launch).iter().enumerate() {
+    let components = launch.settings.each_component();
+    for (at, component) in components.iter().enumerate() {
         script += if at == 0 { "" } else { "#SBATCH hetjob\n" };
-        script.extend(directives(component)?.iter().map(|(name, value)| line(name, value)));
+        script.extend(directives(launch, component)?.iter().map(|(name, value)| line(name, value)));
     }
     script.push('\n');
     if clusters(launch).is_some() {
         script += &format!("export {CLUSTER_VARIABLE}=$SLURM_CLUSTER_NAME\n");
     }
-    let role: Vec<&str> = launch.role.iter().map(String::as_str).collect();
-    let mut start = script::join(launch.program.argv(&role));
+    let mut start = script::start(launch, &[]);
     if launch.settings.no_srun == Some(true) {
         script += &format!("{NO_SRUN}\n");
     } else {
@@ -50,7 +51,7 @@ pub(super) fn script(launch: &Launch) -> Result<String> {
             let group = launch.settings.is_heterogeneous().then_some(at);
             format!("{} \\\n  {start}", srun(settings, group))
         };
-        let steps: Vec<_> = launch.settings.each_component().iter().enumerate().map(step).collect();
+        let steps: Vec<_> = components.iter().enumerate().map(step).collect();
         start = format!("srun {}", steps.join(" \\\n  : "));
         if launch.settings.is_heterogeneous() {
             start = format!("env -u {} \\\n  {start}", OF_THE_FIRST_COMPONENT.join(" -u "));
@@ -67,12 +68,6 @@ fn line(name: &str, value: &str) -> String {
         (_, true) => format!("#SBATCH --{name}={value}\n"),
         _ => format!("#SBATCH --{name}=\"{}\"\n", value.replace('\\', "\\\\").replace('"', "\\\"")),
     }
-}
-
-/// The launch of each component, as if it were a job of its own.
-fn components(launch: &Launch) -> Vec<Launch> {
-    let own = |settings| Launch { settings, ..launch.clone() };
-    launch.settings.each_component().into_iter().map(own).collect()
 }
 
 /// srun's options for a job, or for the component `group` of a heterogeneous one.
@@ -106,9 +101,8 @@ fn text<'a>(what: &str, path: &'a Path) -> Result<&'a str> {
     })
 }
 
-/// The `#SBATCH` lines, as long names and values. A flag's value is empty.
-fn directives(launch: &Launch) -> Result<Vec<(&str, String)>> {
-    let settings = &launch.settings;
+/// One component's `#SBATCH` lines, as long names and values. A flag's value is empty.
+fn directives<'a>(launch: &Launch, settings: &'a Settings) -> Result<Vec<(&'a str, String)>> {
     options::check_timeout(settings)?;
     let logs = text("the log folder", &launch.log_dir)?;
     if logs.contains('\\') {
@@ -123,9 +117,8 @@ fn directives(launch: &Launch) -> Result<Vec<(&str, String)>> {
         ("constraint", &settings.constraint),
     ] {
         if text.as_ref().is_some_and(|text| text.len() > MAX_LABEL_BYTES) {
-            return Err(error::invalid(format!(
-                "the option {option} is longer than Slurm's {MAX_LABEL_BYTES} bytes; shorten it"
-            )));
+            let why = format!("is longer than Slurm's {MAX_LABEL_BYTES} bytes; shorten it");
+            refuse(option, why)?;
         }
     }
     let log = if launch.slots.is_some() { "%A_%a" } else { "%j" };
@@ -137,12 +130,8 @@ fn directives(launch: &Launch) -> Result<Vec<(&str, String)>> {
         (Some(slots), None) => Some(format!("0-{}", slots - 1)),
         (Some(slots), Some(most)) => Some(format!("0-{}%{most}", slots - 1)),
     };
-    let parents: Vec<String> = launch
-        .after
-        .iter()
-        .filter_map(|id| SlurmId::parse(&id.id))
-        .map(|id| id.to_string())
-        .collect();
+    let parents = launch.after.iter().map(|job| job.id.as_str());
+    let parents: Vec<_> = parents.filter(|id| SlurmId::parse(id).is_some()).collect();
     let parents = (!parents.is_empty()).then(|| format!("afterany:{}", parents.join(":")));
     let dependency: Vec<&str> =
         parents.as_deref().into_iter().chain(settings.by_name("dependency")).collect();
@@ -165,11 +154,8 @@ fn directives(launch: &Launch) -> Result<Vec<(&str, String)>> {
 /// The clusters that the submission is sent to, if it names any.
 pub(super) fn clusters(launch: &Launch) -> Option<&str> {
     let variable = |wanted| launch.env.iter().find(|(name, _)| name == wanted)?.1.to_str();
-    launch
-        .settings
-        .by_name("clusters")
-        .or(variable("SBATCH_CLUSTERS"))
-        .or(variable("SLURM_CLUSTERS"))
+    let named = launch.settings.by_name("clusters");
+    named.or(variable("SBATCH_CLUSTERS")).or(variable("SLURM_CLUSTERS"))
 }
 
 /// The job's environment, less the variables that sbatch would let override a line or break the job.
@@ -177,8 +163,8 @@ pub(super) fn environment(launch: &Launch) -> Result<Vec<(OsString, OsString)>> 
     const ALWAYS: [&str; 7] =
         ["ARRAY_INX", "ERROR", "EXPORT", "GET_USER_ENV", "NO_REQUEUE", "REQUEUE", "WAIT"];
     let mut dropped = ALWAYS.map(String::from).to_vec();
-    let components = components(launch);
-    let lines = components.iter().map(directives).collect::<Result<Vec<_>>>()?;
+    let components = launch.settings.each_component();
+    let lines = components.iter().map(|own| directives(launch, own)).collect::<Result<Vec<_>>>()?;
     for (name, _) in lines.into_iter().flatten() {
         let own = name.to_uppercase().replace('-', "_");
         let variables: &[&str] = match name {
@@ -197,18 +183,13 @@ pub(super) fn environment(launch: &Launch) -> Result<Vec<(OsString, OsString)>> 
         };
         dropped.extend(variables.iter().map(|variable| variable.to_string()));
     }
+    let is_dropped = |name: &str| dropped.iter().any(|own| own == name);
+    let counts_gpus = components.iter().any(Settings::counts_gpus);
     let overrides = |(name, value): &(OsString, OsString)| match &*name.to_string_lossy() {
-        "SLURM_CLUSTERS" => dropped.iter().any(|own| own == "CLUSTERS"),
-        "SLURM_HINT" => dropped.iter().any(|own| own == "HINT"),
-        "SBATCH_GRES"
-            if components.iter().any(|own| own.settings.counts_gpus())
-                && names_gpus(&value.to_string_lossy()) =>
-        {
-            true
-        }
-        name => {
-            name.strip_prefix("SBATCH_").is_some_and(|name| dropped.iter().any(|own| own == name))
-        }
+        "SLURM_CLUSTERS" => is_dropped("CLUSTERS"),
+        "SLURM_HINT" => is_dropped("HINT"),
+        "SBATCH_GRES" if counts_gpus && names_gpus(&value.to_string_lossy()) => true,
+        name => name.strip_prefix("SBATCH_").is_some_and(is_dropped),
     };
     Ok(launch.env.iter().filter(|entry| !overrides(entry)).cloned().collect())
 }

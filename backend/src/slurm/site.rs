@@ -37,12 +37,9 @@ struct Accounts {
 
 pub(super) fn examine(settings: &Settings) -> Result<Vec<Finding>> {
     let cluster = settings.by_name("clusters").and_then(|names| names.split(',').next());
-    let show = |words: &[&str]| {
-        client::call(client::tool("scontrol", cluster)?.args(words), "describe the cluster")
-    };
-    let config = show(&["show", "config"])?.stdout;
-    let mut site =
-        Site::parse(&config, &show(&["--all", "--oneliner", "show", "partition"])?.stdout);
+    let show = |words: &[&str]| client::scontrol(cluster, words, "describe the cluster");
+    let config = show(&["show", "config"])?;
+    let mut site = Site::parse(&config, &show(&["--all", "--oneliner", "show", "partition"])?);
     if field(&site.config, "AccountingStorageType").is_some_and(|kind| kind.ends_with("slurmdbd")) {
         site.accounts = Some(accounts(field(&site.config, "ClusterName").unwrap_or_default()));
     }
@@ -60,12 +57,9 @@ fn accounts(cluster: &str) -> Result<Accounts> {
     let me = User::from_uid(geteuid()).ok().flatten().map_or(geteuid().to_string(), |me| me.name);
     let (user, cluster) = (format!("user={me}"), format!("cluster={cluster}"));
     let default = show(&["user", "where", &format!("name={me}"), &cluster], &["DefaultAccount"])?;
+    let default = default.iter().find_map(|row| field(row, "DefaultAccount"));
     Ok(Accounts {
-        default: default
-            .iter()
-            .find_map(|row| field(row, "DefaultAccount"))
-            .unwrap_or_default()
-            .into(),
+        default: default.unwrap_or_default().into(),
         associations: show(&["association", "where", &user, &cluster], ASSOCIATION)?,
         qos: show(&["qos"], QOS)?,
     })
@@ -119,17 +113,13 @@ impl Site {
             findings.push(warning("partition", "there is no default partition", &advice));
         }
         for name in chosen.iter().flat_map(|names| names.split(',')) {
-            match self.partitions.iter().find(|it| name_of(it) == Some(name)) {
-                Some(it) => findings.extend([
-                    self.partition(name, it, settings),
-                    self.preemption(name, it, settings),
-                ]),
-                None => findings.push(problem(
-                    "partition",
-                    format!("there is no partition {name:?}"),
-                    &advice,
-                )),
-            }
+            let Some(it) = self.partitions.iter().find(|it| name_of(it) == Some(name)) else {
+                let found = format!("there is no partition {name:?}");
+                findings.push(problem("partition", found, &advice));
+                continue;
+            };
+            findings.push(self.partition(name, it, settings));
+            findings.push(self.preemption(name, it, settings));
         }
         findings
     }
@@ -139,28 +129,23 @@ impl Site {
             .map(|name| field(&self.config, name).unwrap_or("unknown"));
         let found = format!("Slurm {version}, cluster {cluster}");
         let mut numbers = version.split('.').map_while(|number| number.parse().ok());
+        let advice = "sendoff is tested from 22.05 on; rehearse with `sendoff requeue`";
         match numbers.next().zip(numbers.next()) {
-            Some(release) if release < OLDEST => warning(
-                "scheduler",
-                found,
-                "sendoff is tested from 22.05 on; rehearse with `sendoff requeue`",
-            ),
+            Some(release) if release < OLDEST => warning("scheduler", found, advice),
             _ => ok("scheduler", found),
         }
     }
 
     /// The association and the quality of service that a job would have, as far as they are known.
-    fn status_of(&self, settings: &Settings) -> (Option<&Record>, Option<&Record>) {
+    fn association_and_qos(&self, settings: &Settings) -> (Option<&Record>, Option<&Record>) {
         let Some(Ok(accounts)) = &self.accounts else { return (None, None) };
         let account = settings.account.as_deref().unwrap_or(&accounts.default);
         let mine = accounts.associations.iter().filter(|it| {
             field(it, "Account").is_some_and(|name| name.eq_ignore_ascii_case(account))
         });
         let association = mine.max_by_key(|it| {
-            (
-                field(it, "Partition") == settings.partition.as_deref(),
-                field(it, "Partition").is_none(),
-            )
+            let partition = field(it, "Partition");
+            (partition == settings.partition.as_deref(), partition.is_none())
         });
         let default = association.and_then(|it| {
             field(it, "DefaultQOS").or(field(it, "QOS").filter(|only| !only.contains(',')))
@@ -177,7 +162,8 @@ impl Site {
     }
 
     fn accounting(&self, settings: &Settings) -> Finding {
-        match (&self.accounts, self.status_of(settings).0.and_then(|it| field(it, "Account"))) {
+        let (association, _) = self.association_and_qos(settings);
+        match (&self.accounts, association.and_then(|it| field(it, "Account"))) {
             (None, _) => {
                 let age = number(&self.config, "MinJobAge").filter(|age| *age > 0);
                 let Some(age) = age else {
@@ -190,11 +176,10 @@ impl Site {
                 let advice = "keep `sendoff wait` running, so that a job that is killed outright is not reported as lost";
                 warning("accounting", found, advice)
             }
-            (Some(Err(error)), _) => warning(
-                "accounting",
-                error.to_string(),
-                "your limits are unchecked; try `sacctmgr show association`",
-            ),
+            (Some(Err(error)), _) => {
+                let advice = "your limits are unchecked; try `sacctmgr show association`";
+                warning("accounting", error.to_string(), advice)
+            }
             (Some(Ok(_)), Some(account)) => {
                 ok("accounting", format!("on; jobs are charged to {account}"))
             }
@@ -213,7 +198,7 @@ impl Site {
     }
 
     fn queue(&self, settings: &Settings) -> Finding {
-        let (association, qos) = self.status_of(settings);
+        let (association, qos) = self.association_and_qos(settings);
         // A quality of service overrides an association.
         let own = qos.and_then(|it| number(it, "MaxSubmitPU"));
         let own = own.or(association.and_then(|it| number(it, "MaxSubmit")));
@@ -227,13 +212,11 @@ impl Site {
                 problem("limits", "you may not queue any job", "choose another `account` or `qos`")
             }
             Some(most) if settings.workers.is_none_or(|workers| u64::from(workers) > most) => {
-                warning(
-                    "limits",
-                    format!(
-                        "you may have {most} jobs queued, and a submission past that waits; {arrays}"
-                    ),
-                    format!("pack a larger sweep into at most {most} `workers`"),
-                )
+                let found = format!(
+                    "you may have {most} jobs queued, and a submission past that waits; {arrays}"
+                );
+                let advice = format!("pack a larger sweep into at most {most} `workers`");
+                warning("limits", found, advice)
             }
             Some(most) => ok("limits", format!("you may have {most} jobs queued; {arrays}")),
             None => ok("limits", arrays),
@@ -242,22 +225,19 @@ impl Site {
 
     fn partition(&self, name: &str, partition: &Record, settings: &Settings) -> Finding {
         if let Some(state) = field(partition, "State").filter(|state| *state != "UP") {
-            return problem(
-                "partition",
-                format!("{name} is {state}"),
-                "choose another `partition`, or wait",
-            );
+            let advice = "choose another `partition`, or wait";
+            return problem("partition", format!("{name} is {state}"), advice);
         }
-        let (association, qos) = self.status_of(settings);
+        let (association, qos) = self.association_and_qos(settings);
         let holders = [field(partition, "QoS").and_then(|name| self.qos(name)), qos, association];
         let own = holders.into_iter().flatten().find_map(|it| span(it, "MaxWall"));
         let limits =
             own.filter(|_| self.enforces("limits")).into_iter().chain(span(partition, "MaxTime"));
-        let Some(longest) = limits.min_by_key(|limit| limit.0) else {
+        let Some(longest) = limits.min() else {
             return ok("partition", format!("{name} is up, and has no time limit"));
         };
         match settings.timeout {
-            Some(asked) if asked.0 > longest.0 => problem(
+            Some(asked) if asked > longest => problem(
                 "partition",
                 format!("{name} allows you {longest}, so a job that asks for {asked} never starts"),
                 format!(
@@ -271,29 +251,22 @@ impl Site {
     }
 
     fn preemption(&self, name: &str, partition: &Record, settings: &Settings) -> Finding {
-        let by_site = field(&self.config, "PreemptMode");
         let kind = field(&self.config, "PreemptType").filter(|kind| !kind.ends_with("none"));
         let (mode, grace) = match kind {
-            None => (None, None),
+            None => (Some("OFF"), None),
             Some(kind) if kind.ends_with("qos") => {
-                let qos = self.status_of(settings).1;
+                let qos = self.association_and_qos(settings).1;
                 let mode =
                     qos.and_then(|it| field(it, "PreemptMode")).filter(|mode| *mode != "cluster");
-                (
-                    mode.or(by_site),
-                    qos.and_then(|it| span(it, "GraceTime")).map(|it| it.0.as_secs()),
-                )
+                let grace = qos.and_then(|it| span(it, "GraceTime"));
+                (mode, grace.map(|it| it.0.as_secs()))
             }
-            Some(_) => {
-                (field(partition, "PreemptMode").or(by_site), number(partition, "GraceTime"))
-            }
+            Some(_) => (field(partition, "PreemptMode"), number(partition, "GraceTime")),
         };
-        let mode = mode.unwrap_or("OFF").to_uppercase();
+        let mode = mode.or(field(&self.config, "PreemptMode")).unwrap_or("OFF").to_uppercase();
         if mode.contains("SUSPEND") {
-            return ok(
-                "preemption",
-                format!("a preempted job in {name} is suspended, and loses nothing"),
-            );
+            let found = format!("a preempted job in {name} is suspended, and loses nothing");
+            return ok("preemption", found);
         }
         if !mode.contains("REQUEUE") && !mode.contains("CANCEL") {
             return ok("preemption", format!("jobs in {name} are not preempted"));

@@ -156,10 +156,8 @@ impl Consumer {
             }
             if !is_behind {
                 if !std::mem::take(&mut self.pause).is_zero() {
-                    sendoff_store::info!(
-                        "Kafka at {} can be read",
-                        self.subscription.brokers.join(",")
-                    );
+                    let brokers = self.subscription.brokers.join(",");
+                    sendoff_store::info!("Kafka at {brokers} can be read");
                 }
                 self.set_healthy(true);
                 tokio::time::sleep(ROUND.saturating_sub(began.elapsed())).await;

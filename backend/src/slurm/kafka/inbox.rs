@@ -106,9 +106,8 @@ impl KafkaRecords {
 fn own_cluster() -> Option<&'static str> {
     static NAME: OnceLock<Option<String>> = OnceLock::new();
     let ask = || {
-        let mut scontrol = client::tool("scontrol", None).ok()?;
-        let config = client::call(scontrol.args(["show", "config"]), "name its cluster").ok()?;
-        parse::config_value(&config.stdout, "ClusterName").map(str::to_owned)
+        let config = client::scontrol(None, &["show", "config"], "name its cluster").ok()?;
+        parse::config_value(&config, "ClusterName").map(str::to_owned)
     };
     NAME.get_or_init(ask).as_deref()
 }
