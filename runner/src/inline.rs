@@ -61,14 +61,8 @@ fn attempt(
     view.unit.claim(number, &attempt)?;
     let journal = Arc::new(JournalWriter::open(&view.unit.journal(number, 0))?);
     let listener = journal.clone();
-    let setup = TaskSetup {
-        folder: job.folder.root().into(),
-        job: job.spec.id,
-        unit,
-        settings,
-        attempt,
-        rank,
-    };
+    let folder = job.folder.root().into();
+    let setup = TaskSetup { folder, job: job.spec.id, unit, settings, attempt, rank };
     let shared = Shared::new(job.clone(), setup, move |message| {
         if matches!(message, FromTask::Saved) {
             let _ = listener.write(Entry::Checkpoint);

@@ -26,7 +26,7 @@ use sendoff_store::{
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
-    memory::OomCounter,
+    memory::oom_kills,
     wire::{FromTask, MAX_FRAME_BYTES, TaskSetup},
 };
 
@@ -39,7 +39,7 @@ pub struct TaskProcess {
     is_socket_open: bool,
     incoming: FrameBuffer,
     outgoing: FrameBuffer,
-    oom_kills: OomCounter,
+    earlier_oom_kills: u64,
     /// The latest panic, which is the failure if the process then aborts.
     pub panic: Option<Failure>,
     reported: Option<(Ending, Instant)>,
@@ -67,7 +67,7 @@ impl TaskProcess {
         command.env(variables::JOB_ID, job.spec.id.to_string()).process_group(0);
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(files::append(&log)?);
         let mut process = Self {
-            oom_kills: OomCounter::now(),
+            earlier_oom_kills: oom_kills(),
             pid: command.spawn().doing("start", program)?.id(),
             socket,
             is_socket_open: true,
@@ -144,7 +144,8 @@ impl TaskProcess {
         };
         let was_killed =
             matches!(failure, Failure::Signal { signal: 9 } | Failure::Exit { code: 137 });
-        let is_out_of_memory = was_killed && (self.is_over_memory || self.oom_kills.has_risen());
+        let is_out_of_memory =
+            was_killed && (self.is_over_memory || oom_kills() > self.earlier_oom_kills);
         Some(Ending::Failed(if is_out_of_memory { Failure::OutOfMemory } else { failure }))
     }
 }

@@ -1,6 +1,6 @@
 //! Closures with their captures, as `task!` makes them and as a job rebuilds them.
 
-use std::{fmt, io::Read, marker::PhantomData, path::Path};
+use std::{fmt, io::Read, marker::PhantomData};
 
 use sendoff_job::WriteClosure;
 use sendoff_store::{
@@ -45,14 +45,12 @@ pub struct Closure {
 impl Closure {
     /// What the job model stores this closure with.
     pub fn into_writer(self) -> WriteClosure {
-        Box::new(move |path, codec| self.write(path, codec))
-    }
-
-    fn write(&self, path: &Path, codec: Codec) -> Result<()> {
-        let encode = |sink: &mut Sink| {
-            self.code.write(sink).and_then(|()| self.captures.to_file(codec, sink))
-        };
-        sealed::pending(path, &self.captures.label(codec), encode)?.replace()
+        Box::new(move |path, codec| {
+            let encode = |sink: &mut Sink| {
+                self.code.write(sink).and_then(|()| self.captures.to_file(codec, sink))
+            };
+            sealed::pending(path, &self.captures.label(codec), encode)?.replace()
+        })
     }
 
     /// Encodes the task as an array's input.

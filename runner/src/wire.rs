@@ -4,6 +4,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use sendoff_backend::{RankInfo, Settings};
+use sendoff_job::variables;
 use sendoff_store::{Failure, JobId, journal::Ending, unit::Attempt};
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +24,18 @@ pub struct TaskSetup {
     pub settings: Settings,
     pub attempt: Attempt,
     pub rank: RankInfo,
+}
+
+impl TaskSetup {
+    /// The variables that tell a command or a hook its attempt and its rank.
+    pub(crate) fn variables(&self, attempt: u32) -> [(&'static str, String); 4] {
+        [
+            (variables::ATTEMPT, attempt.to_string()),
+            (variables::RANK, self.rank.rank.to_string()),
+            (variables::WORLD_SIZE, self.attempt.world_size.to_string()),
+            (variables::COMPONENT, self.settings.component_of(self.rank.rank).0.to_string()),
+        ]
+    }
 }
 
 /// A supervisor's later messages. A pool's worker has its own.

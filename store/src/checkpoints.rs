@@ -69,14 +69,10 @@ pub struct Vote {
 
 #[derive(Clone, Debug)]
 pub struct Checkpoints {
-    dir: PathBuf,
+    pub(crate) dir: PathBuf,
 }
 
 impl Checkpoints {
-    pub(crate) fn at(dir: PathBuf) -> Self {
-        Self { dir }
-    }
-
     pub fn dir(&self) -> &Path {
         &self.dir
     }

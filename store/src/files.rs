@@ -83,8 +83,7 @@ impl PendingFile {
     pub fn replace(self) -> Result<()> {
         self.file().sync_data().doing("write", &self.path)?;
         failpoint::step();
-        self.temp.persist(&self.path).map_err(|failed| failed.error).doing("write", &self.path)?;
-        Ok(())
+        self.temp.persist(&self.path).map(drop).doing("write", &self.path)
     }
 
     /// Commits a program, unless one of its length is there, which jobs may be running.
@@ -109,7 +108,7 @@ impl PendingFile {
         if fs::hard_link(&temp, &self.path).is_ok() || is_there() {
             return Ok(());
         }
-        temp.persist(&self.path).map_err(|failed| failed.error).doing("write", &self.path)
+        temp.persist(&self.path).doing("write", &self.path)
     }
 
     /// Commits the file unless one is there. Of all who race, exactly one gets the file back.

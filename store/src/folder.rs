@@ -201,11 +201,8 @@ impl Folder {
     pub fn whole_snapshots(&self) -> Result<Vec<PathBuf>> {
         let is_hash =
             |name: &&String| name.len() == 32 && name.bytes().all(|b| b.is_ascii_hexdigit());
-        Ok(files::list(&self.snapshots())?
-            .iter()
-            .filter(is_hash)
-            .map(|name| self.snapshots().join(name))
-            .collect())
+        let dir = self.snapshots();
+        Ok(files::list(&dir)?.iter().filter(is_hash).map(|name| dir.join(name)).collect())
     }
 
     /// Keeps a copy of a program under `name`, unless a whole one is there.

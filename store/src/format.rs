@@ -8,11 +8,8 @@ pub const VERSION: u32 = 1;
 const MAGIC: &[u8; 8] = b"SENDOFF\0";
 pub(crate) const PREAMBLE_BYTES: usize = 12;
 
-pub(crate) fn preamble() -> [u8; PREAMBLE_BYTES] {
-    let mut preamble = [0; PREAMBLE_BYTES];
-    preamble[..8].copy_from_slice(MAGIC);
-    preamble[8..].copy_from_slice(&VERSION.to_le_bytes());
-    preamble
+pub(crate) fn preamble() -> Vec<u8> {
+    [&MAGIC[..], &VERSION.to_le_bytes()].concat()
 }
 
 pub(crate) fn check_preamble(bytes: &[u8], path: &Path) -> Result<()> {

@@ -33,15 +33,9 @@ pub struct InputWriter {
 
 impl InputWriter {
     pub fn create(path: &Path) -> Result<Self> {
-        let (draft, start) = (PendingFile::new(path, READABLE)?, format::preamble().to_vec());
-        Ok(Self {
-            path: path.to_owned(),
-            draft,
-            buffer: start.clone(),
-            flushed: 0,
-            index: start,
-            len: 0,
-        })
+        let draft = PendingFile::new(path, READABLE)?;
+        let (buffer, index) = (format::preamble(), format::preamble());
+        Ok(Self { path: path.to_owned(), draft, buffer, flushed: 0, index, len: 0 })
     }
 
     pub fn push(&mut self, encoded: &[u8]) -> Result<()> {
@@ -49,11 +43,7 @@ impl InputWriter {
             self.index.extend((self.flushed + self.buffer.len() as u64).to_le_bytes());
         }
         // The record names its item, so that a damaged index cannot hand out another's input.
-        records::frame(&mut self.buffer, |buffer| {
-            buffer.extend(self.len.to_le_bytes());
-            buffer.extend(encoded);
-            Ok(())
-        })?;
+        records::frame(&mut self.buffer, &self.len.to_le_bytes(), encoded)?;
         self.len += 1;
         if self.buffer.len() >= 256 << 10 { self.flush() } else { Ok(()) }
     }
@@ -97,17 +87,13 @@ impl Inputs {
             self.next = (item - item % STRIDE, u64::from_le_bytes(offset));
         }
         while self.next.0 <= item {
-            match self.records.read(self.next.1)? {
-                Some((record, next)) if record.starts_with(&self.next.0.to_le_bytes()) => {
-                    self.next = (self.next.0 + 1, next);
+            let (number, offset) = self.next;
+            self.next = match self.records.read(offset)? {
+                Some((record, next)) if record.starts_with(&number.to_le_bytes()) => {
+                    (number + 1, next)
                 }
-                _ => {
-                    return Err(error::damaged(
-                        &self.records.path,
-                        format!("at item {}", self.next.0),
-                    ));
-                }
-            }
+                _ => return Err(error::damaged(&self.records.path, format!("at item {number}"))),
+            };
         }
         Ok(&self.records.last()[8..])
     }

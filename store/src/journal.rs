@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use nix::fcntl::{FallocateFlags, fallocate};
 use serde::{Deserialize, Serialize};
 
-use crate::{Cause, Failure, Result, error::IoContext, failpoint, files};
+use crate::{Cause, Error, Failure, Result, error::IoContext, failpoint, files};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "entry", rename_all = "snake_case")]
@@ -49,6 +49,13 @@ impl Ending {
     /// The task could not be started, for this reason.
     pub fn launch_failure(why: impl ToString) -> Self {
         Self::Failed(Failure::Launch { message: why.to_string() })
+    }
+}
+
+/// An error of sendoff's own, unlike one of the task's, keeps the task from starting.
+impl From<Error> for Ending {
+    fn from(error: Error) -> Self {
+        Self::launch_failure(error)
     }
 }
 
@@ -91,12 +98,8 @@ impl JournalWriter {
 
     fn reserve(&self) {
         if let Some(end) = self.file.metadata().ok().and_then(|found| found.len().try_into().ok()) {
-            let _ = fallocate(
-                &self.file,
-                FallocateFlags::FALLOC_FL_KEEP_SIZE,
-                end,
-                RESERVED_BYTES.into(),
-            );
+            let keep_size = FallocateFlags::FALLOC_FL_KEEP_SIZE;
+            let _ = fallocate(&self.file, keep_size, end, RESERVED_BYTES.into());
         }
     }
 

@@ -16,25 +16,16 @@ use crate::{
 /// The length and the checksum.
 pub(crate) const FRAME_BYTES: usize = 8;
 
-/// Appends to `buffer` a record of what `fill` adds to it. After an error `buffer` is as before.
-pub(crate) fn frame(
-    buffer: &mut Vec<u8>,
-    fill: impl FnOnce(&mut Vec<u8>) -> Result<()>,
-) -> Result<()> {
-    let start = buffer.len();
-    buffer.extend([0; FRAME_BYTES]);
-    let filled = fill(buffer).and_then(|()| match u32::try_from(buffer.len() - start) {
-        Ok(_) => Ok(()),
-        Err(_) => Err(error::new(ErrorKind::Data, TOO_LARGE)),
-    });
-    if filled.is_err() {
-        buffer.truncate(start);
-        return filled;
+/// Appends to `buffer` one record that holds `head` and then `body`.
+pub(crate) fn frame(buffer: &mut Vec<u8>, head: &[u8], body: &[u8]) -> Result<()> {
+    let length = head.len() + body.len();
+    if u32::try_from(FRAME_BYTES + length).is_err() {
+        return Err(error::new(ErrorKind::Data, TOO_LARGE));
     }
-    let (head, payload) = buffer[start..].split_at_mut(FRAME_BYTES);
-    let length = (payload.len() as u32).to_le_bytes();
-    head[..4].copy_from_slice(&length);
-    head[4..].copy_from_slice(&format::checksum(&[&length, payload]));
+    let length = (length as u32).to_le_bytes();
+    for part in [&length[..], &format::checksum(&[&length, head, body]), head, body] {
+        buffer.extend(part);
+    }
     Ok(())
 }
 
@@ -84,10 +75,9 @@ impl RecordReader {
         });
         if let Err(cause) = read {
             self.at = std::io::Seek::stream_position(&mut self.file).doing("read", &self.path)?;
-            return if cause.kind() == UnexpectedEof {
-                Ok(None)
-            } else {
-                Err(cause).doing("read", &self.path)
+            return match cause.kind() {
+                UnexpectedEof => Ok(None),
+                _ => Err(error::io("read", &self.path, cause)),
             };
         }
         self.at = body + self.payload.len() as u64;

@@ -101,7 +101,7 @@ pub fn pending(
     }
     encoded.map_err(|why| label.cannot_encode(&why))?;
 
-    let mut header = format::preamble().to_vec();
+    let mut header = format::preamble();
     header.extend((text.len() as u32).to_le_bytes());
     header.extend(counter.bytes.to_le_bytes());
     header.extend(counter.checksum.finalize().to_le_bytes());

@@ -322,15 +322,14 @@ impl Unit {
     }
 
     pub fn checkpoints(&self, generation: u32) -> Checkpoints {
-        Checkpoints::at(self.dir.join(format!("checkpoints.{generation}")))
+        Checkpoints { dir: self.dir.join(format!("checkpoints.{generation}")) }
     }
 }
 
 pub fn log_name(stream: Stream, rank: u32) -> String {
-    if rank == 0 {
-        format!("{}.log", stream.name())
-    } else {
-        format!("{}.{rank}.log", stream.name())
+    match rank {
+        0 => format!("{}.log", stream.name()),
+        _ => format!("{}.{rank}.log", stream.name()),
     }
 }
 

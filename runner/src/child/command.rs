@@ -95,9 +95,9 @@ pub(super) fn run(
     delivery: Delivery,
 ) -> Result<Ending> {
     let (shared, unit) = (&context.shared, context.unit());
-    let (dir, settings) = (context.make_dir()?, &shared.setup.settings);
+    let settings = &shared.setup.settings;
     let result_file = unit.reported_result(context.attempt, context.rank());
-    let mut command = describe(line, context, &dir, &result_file)?;
+    let mut command = describe(line, context, &result_file)?;
     let program = PathBuf::from(command.get_program());
     let status = match control {
         Some(control) => supervise(&mut command, context, control),
@@ -141,11 +141,8 @@ pub(super) fn run(
             Ending::Completed
         }
         (Err(why), _) if status.success() => {
-            let chain = vec![
-                format!("the file ${} does not hold JSON", variables::RESULT),
-                why.to_string(),
-            ];
-            Ending::Failed(Failure::Task { chain })
+            let message = format!("the file ${} does not hold JSON", variables::RESULT);
+            Ending::Failed(Failure::Task { chain: vec![message, why.to_string()] })
         }
         (_, Some(signal)) => Ending::Failed(Failure::Signal { signal }),
         (_, None) => Ending::Failed(Failure::Exit { code }),
@@ -180,13 +177,10 @@ fn supervise(
     status.ok_or_else(|| std::io::Error::other("its exit status was lost"))
 }
 
-fn describe(
-    line: &CommandLine,
-    context: &Context,
-    dir: &Path,
-    result_file: &Path,
-) -> Result<Command> {
-    let (job, TaskSetup { settings, rank, .. }) = (&context.shared.job, &context.shared.setup);
+fn describe(line: &CommandLine, context: &Context, result_file: &Path) -> Result<Command> {
+    let dir = context.make_dir()?;
+    let (job, setup) = (&context.shared.job, &context.shared.setup);
+    let TaskSetup { settings, rank, .. } = setup;
     let launcher = settings.launcher.iter().flatten().map(OsString::from);
     // A bare program name is looked up in PATH, not in the directory.
     let is_path = |at: usize, word: &OsString| at > 0 || word.as_encoded_bytes().contains(&b'/');
@@ -202,17 +196,9 @@ fn describe(
     let mut command =
         Command::new(words.next().ok_or_else(|| error::invalid("the command is empty"))?);
     command.args(words).stdin(Stdio::null());
-    command
-        .env(variables::JOB_ID, context.job_id().to_string())
-        .env(variables::ATTEMPT, context.attempt.to_string());
-    command
-        .env(variables::DIR, dir)
-        .env(variables::RESULT, result_file)
-        .env(variables::PROGRESS, context.unit().progress());
-    command
-        .env(variables::RANK, rank.rank.to_string())
-        .env(variables::WORLD_SIZE, context.world_size().to_string());
-    command.env(variables::COMPONENT, context.component().to_string());
+    command.envs(setup.variables(context.attempt));
+    command.env(variables::JOB_ID, context.job_id().to_string()).env(variables::DIR, dir);
+    command.env(variables::RESULT, result_file).env(variables::PROGRESS, context.unit().progress());
     if job.spec.shape.is_array() {
         command.env(variables::INDEX, context.index.to_string());
     }

@@ -35,15 +35,16 @@ const LIST_CANCELLED_EVERY: Duration = Duration::from_millis(1);
 pub(crate) fn record_failed_attempt(
     writer: &mut ClaimWriter,
     place: usize,
-    (earlier, failed_attempt): (&[FailedAttempt], FailedAttempt),
+    earlier: &[FailedAttempt],
+    latest: &FailedAttempt,
     settings: &Settings,
 ) -> Result<bool> {
     // An item may have begun late in its worker's time, so it gets more whether or not it saves.
     let (subject, mut budget) =
         (sendoff_job::RetrySubject::Task { is_resumable: true }, RetryBudget::default());
     earlier.iter().for_each(|earlier| _ = budget.spend(&earlier.into(), subject, settings));
-    match budget.spend(&Ending::from(&failed_attempt), subject, settings) {
-        NextStep::Again => writer.failed_attempt(place, &failed_attempt).map(|()| true),
+    match budget.spend(&latest.into(), subject, settings) {
+        NextStep::Again => writer.failed_attempt(place, latest).map(|()| true),
         NextStep::Finish(failure) => {
             writer.failure(place, &failure.unwrap_or(Failure::Cancelled)).map(|()| false)
         }
@@ -59,8 +60,8 @@ pub(super) fn run(
     let mut reader = PackedReader::new(job.dir());
     let (run, runs) = (reader.run_of_worker(context.index)?, reader.runs()?.to_vec());
     let (dir, spare) = (PackedRunDir::of(job.dir(), run.number), Spare::of_slot(&context.shared));
-    let mut slot = Slot { task, context, reader, run, runs, dir, spare, result: Vec::new() };
-    let unsynced = &Mutex::new(None::<File>);
+    let (result, unsynced) = (Vec::new(), &Mutex::new(None));
+    let mut slot = Slot { task, context, reader, run, runs, dir, spare, result, unsynced };
     std::thread::scope(|scope| {
         let (_running, ended) = mpsc::channel::<()>();
         scope.spawn(move || {
@@ -68,14 +69,13 @@ pub(super) fn run(
                 let _ = lock(unsynced).as_ref().map(File::sync_data);
             }
         });
-        slot.context.shared.tell(&FromTask::Idle);
-        for (range, number) in claimed {
-            if let Some(ending) = slot.run_range(range, number, unsynced)? {
+        loop {
+            slot.context.shared.tell(&FromTask::Idle);
+            let Ok((range, number)) = claimed.recv() else { return Ok(Ending::Completed) };
+            if let Some(ending) = slot.run_range(range, number)? {
                 return Ok(ending);
             }
-            slot.context.shared.tell(&FromTask::Idle);
         }
-        Ok(Ending::Completed)
     })
 }
 
@@ -88,25 +88,23 @@ struct Slot<'a> {
     dir: PackedRunDir,
     spare: Option<Spare>,
     result: Vec<u8>,
+    /// The current claim's file, which another thread syncs.
+    unsynced: &'a Mutex<Option<File>>,
 }
 
 impl Slot<'_> {
     /// Returns an ending if the slot was stopped. The supervisor records what it was stopped in.
-    fn run_range(
-        &mut self,
-        range: usize,
-        number: u32,
-        unsynced: &Mutex<Option<File>>,
-    ) -> Result<Option<Ending>> {
+    fn run_range(&mut self, range: usize, number: u32) -> Result<Option<Ending>> {
         let shared = self.context.shared.clone();
+        let settings = &shared.setup.settings;
         let mut view = RangeView::new(&self.dir, &self.run, range);
         view.refresh(number)?;
         let (path, mut writer) = (self.dir.claim_path(range, number), view.writer()?);
-        *lock(unsynced) = writer.file.try_clone().ok();
+        *lock(self.unsynced) = writer.file.try_clone().ok();
 
         let open = |stream| files::append(&Claim::log(&path, stream));
         let logs = [open(Stream::Stdout)?, open(Stream::Stderr)?];
-        print_to(&logs[0], Some(&logs[shared.setup.settings.error_stream() as usize]))
+        print_to(&logs[0], Some(&logs[settings.error_stream() as usize]))
             .doing("print beside", &path)?;
         let lengths = || {
             let _ = io::stdout().flush();
@@ -118,7 +116,7 @@ impl Slot<'_> {
             self.run.range(range).enumerate().filter(|(place, _)| view.item(*place).is_none())
         {
             let item = self.run.items.get(position).unwrap_or(position);
-            let mut failed_attempts = view.failed_attempts(place).to_vec();
+            let mut failed = view.failed_attempts(place).to_vec();
             let (_, earlier) = self.reader.earlier_runs(self.run.number, item)?;
             let mut runs_again = true;
             while runs_again {
@@ -130,7 +128,7 @@ impl Slot<'_> {
                 }
                 let ending = match cancelled.contains(&item) {
                     true => Ending::Interrupted(Cause::Cancelled),
-                    false => self.run_item(item, earlier + failed_attempts.len() as u32 + 1),
+                    false => self.run_item(item, earlier + failed.len() as u32 + 1),
                 };
                 if marked != lengths() {
                     marked = lengths();
@@ -148,14 +146,9 @@ impl Slot<'_> {
                 };
                 runs_again = false;
                 if let Some(latest) = failed_attempt {
-                    let attempts = (&failed_attempts[..], latest.clone());
-                    runs_again = record_failed_attempt(
-                        &mut writer,
-                        place,
-                        attempts,
-                        &shared.setup.settings,
-                    )?;
-                    failed_attempts.push(latest);
+                    runs_again =
+                        record_failed_attempt(&mut writer, place, &failed, &latest, settings)?;
+                    failed.push(latest);
                 }
                 // A write per item is what tells, after a crash, which item it was.
                 writer.flush()?;

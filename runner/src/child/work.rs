@@ -69,11 +69,11 @@ impl LoadedTask {
 
     /// Runs the one item that this process is for, and writes its result to the item's folder.
     pub fn run_alone(&mut self, context: &Context) -> Ending {
-        let (shared, unit) = (&context.shared, context.unit());
-        let (attempt, rank, world_size) = (context.attempt, context.rank(), context.world_size());
-        let ending = self.run(context, Delivery::File(&unit.result(attempt, rank)));
-        if ending == Ending::Completed && world_size > 1 && shared.retire().is_ok() {
-            let _ = unit.checkpoints(context.generation).mark_finished(attempt, rank, world_size);
+        let shared = &context.shared;
+        let result = context.unit().result(context.attempt, context.rank());
+        let ending = self.run(context, Delivery::File(&result));
+        if ending == Ending::Completed {
+            let _ = shared.retire();
         }
         if shared.is_connection_lost.load(SeqCst) {
             shared.tell(&FromTask::ConnectionLost);

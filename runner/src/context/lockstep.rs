@@ -93,10 +93,8 @@ impl Lockstep {
             && (rounds.calls >= target.call
                 || target.at_the_latest.is_some_and(|at| at <= Instant::now()))
         {
-            action = CheckpointAction {
-                save: action.save || target.action.save,
-                stop: action.stop || target.action.stop,
-            };
+            action.save |= target.action.save;
+            action.stop |= target.action.stop;
             rounds.targets.pop_front();
         }
         rounds.has_stopped = action.stop;
@@ -144,11 +142,13 @@ impl Lockstep {
         true
     }
 
-    /// Keeps the others from saving at a call that this rank has passed without a save.
+    /// Keeps the others from saving at a call that this rank has passed without a save, and then
+    /// lets their later saves count without this rank's.
     pub fn retire(&self) -> Result<()> {
         let calls = lock(&self.rounds).calls;
         let vote = Vote { round: EVERY_ROUND, rank: self.rank, calls, stop: false };
-        files::touch(&self.checkpoints.vote_path(self.attempt, vote))
+        files::touch(&self.checkpoints.vote_path(self.attempt, vote))?;
+        self.checkpoints.mark_finished(self.attempt, self.rank, self.world_size)
     }
 
     /// Votes, and returns the one decision that every rank follows.
@@ -173,15 +173,10 @@ impl Lockstep {
             votes.extend(of_round(EVERY_ROUND).filter(|vote| heard.insert(vote.rank)));
             let are_all_heard = heard.len() >= self.world_size as usize;
             if are_all_heard || began.elapsed() >= PATIENCE {
-                let call = votes
-                    .iter()
-                    .map(|vote| vote.calls.saturating_add(1))
-                    .max()
-                    .filter(|_| are_all_heard);
-                files::claim_json(
-                    &path,
-                    &Decision { call, stop: votes.iter().any(|vote| vote.stop) },
-                )?;
+                let next_calls = votes.iter().map(|vote| vote.calls.saturating_add(1));
+                let call = next_calls.max().filter(|_| are_all_heard);
+                let stop = votes.iter().any(|vote| vote.stop);
+                files::claim_json(&path, &Decision { call, stop })?;
             } else {
                 sleep(POLL);
             }

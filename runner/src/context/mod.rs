@@ -137,13 +137,12 @@ impl Context {
         let find = |unit: Unit, generation| {
             unit.checkpoints(generation).to_restore(self.rank(), self.world_size())
         };
-        let path = match find(self.unit(), self.generation)? {
-            Some(own) => Some(own),
-            None => match self.shared.job.resume_source(self.index)? {
-                Some((source, generation)) => find(source, generation)?,
-                None => None,
-            },
-        };
+        let mut path = find(self.unit(), self.generation)?;
+        if path.is_none()
+            && let Some((source, generation)) = self.shared.job.resume_source(self.index)?
+        {
+            path = find(source, generation)?;
+        }
         path.map(|path| Sealed::open(&path)?.decode()).transpose()
     }
 
@@ -225,11 +224,10 @@ fn stopped() -> Error {
 
 impl fmt::Debug for Context {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = f.debug_struct("Context");
-        fields
+        f.debug_struct("Context")
             .field("job_id", &self.job_id())
             .field("attempt", &self.attempt)
-            .field("rank", &self.rank());
-        fields.finish_non_exhaustive()
+            .field("rank", &self.rank())
+            .finish_non_exhaustive()
     }
 }

@@ -160,7 +160,7 @@ impl Shared {
     }
 
     /// Tells the other ranks that this one has finished.
-    pub fn retire(&self) -> Result<()> {
+    pub(crate) fn retire(&self) -> Result<()> {
         self.lockstep.as_ref().map_or(Ok(()), Lockstep::retire)
     }
 
@@ -187,11 +187,8 @@ impl Shared {
             }
         };
         self.ticker.get_or_init(|| {
-            thread::Builder::new()
-                .name("sendoff-ticker".into())
-                .spawn(keep_time)
-                .ok()
-                .map(|ticker| ticker.thread().clone())
+            let ticker = thread::Builder::new().name("sendoff-ticker".into()).spawn(keep_time);
+            Some(ticker.ok()?.thread().clone())
         });
     }
 

@@ -103,10 +103,9 @@ impl Candidate<'_> {
                 }
                 (None, false) => {}
             }
-            let pause = if is_leader { Duration::from_secs(2) } else { began.elapsed() / 8 };
-            signals
-                .wakeup
-                .sleep(Vec::new(), pause.clamp(Duration::from_millis(5), Duration::from_secs(2)));
+            let (shortest, longest) = (Duration::from_millis(5), Duration::from_secs(2));
+            let pause = if is_leader { longest } else { began.elapsed() / 8 };
+            signals.wakeup.sleep(Vec::new(), pause.clamp(shortest, longest));
         }
     }
 
@@ -117,9 +116,10 @@ impl Candidate<'_> {
 
     /// Rank 0's decision; `None` to look again.
     fn lead(&self, view: &UnitView, began: Instant) -> Result<Option<Admission>> {
+        let leave = |why, has_failed| Ok(Some(self.leave(why, has_failed)));
         let finish = |failure: Option<Failure>| {
             self.job.commit(view, failure.clone())?;
-            Ok(Some(self.leave("needs no further attempt", failure.is_some())))
+            leave("needs no further attempt", failure.is_some())
         };
         // A task may return its result after its job has been queued again, under any submission.
         let last_of_run = view.attempt_of_run()?;
@@ -149,9 +149,7 @@ impl Candidate<'_> {
             }
             Parents::Unfinished(_) => {
                 self.job.resubmit(view, Vec::new(), false)?;
-                return Ok(Some(
-                    self.leave("is queued again behind a job that has not ended", false),
-                ));
+                return leave("is queued again behind a job that has not ended", false);
             }
         }
         if let Some(cwd) = settings.cwd.filter(|cwd| !cwd.is_dir()) {

@@ -91,12 +91,10 @@ impl Supervisor<'_> {
                 break ending;
             }
         };
-        let has_result = own == Ending::Completed || self.unit.result(attempt, rank).exists();
-        Ok(if has_result {
-            Ending::Completed
-        } else {
-            self.forced.take().map_or(own, Ending::Failed)
-        })
+        if own == Ending::Completed || self.unit.result(attempt, rank).exists() {
+            return Ok(Ending::Completed);
+        }
+        Ok(self.forced.take().map_or(own, Ending::Failed))
     }
 
     /// Returns the exit code. Only rank 0's can be other than 0, or the rest would be killed early.

@@ -106,18 +106,17 @@ impl<'a> Claims<'a> {
     /// When a whole worker is killed for its memory, any of its slots may have been the cause, so
     /// an item is blamed only if it has been through the loss of a worker before.
     fn blame(&self, held: HeldRange, failed_attempt: FailedAttempt) -> Result<FailedAttempt> {
-        if !matches!(failed_attempt, FailedAttempt::Failed(_))
-            || self.settings.slots.unwrap_or(1) == 1
+        if matches!(failed_attempt, FailedAttempt::Failed(_))
+            && self.settings.slots.unwrap_or(1) != 1
         {
-            return Ok(failed_attempt);
+            let view = self.view(held)?;
+            let is_suspect =
+                |place| view.failed_attempts(place).contains(&FailedAttempt::WorkerLost);
+            if !view.first_unfinished().is_some_and(is_suspect) {
+                return Ok(FailedAttempt::WorkerLost);
+            }
         }
-        let view = self.view(held)?;
-        let is_suspect = |place| view.failed_attempts(place).contains(&FailedAttempt::WorkerLost);
-        Ok(if view.first_unfinished().is_some_and(is_suspect) {
-            failed_attempt
-        } else {
-            FailedAttempt::WorkerLost
-        })
+        Ok(failed_attempt)
     }
 
     fn view(&self, held: HeldRange) -> Result<RangeView> {
@@ -127,9 +126,8 @@ impl<'a> Claims<'a> {
 
     /// The item that the range's slot is running.
     pub fn current_item(&self, held: HeldRange) -> Result<Option<u64>> {
-        let place = self.view(held)?.first_unfinished();
-        Ok(place
-            .and_then(|place| self.run.items.get(self.run.range(held.range).start + place as u64)))
+        let (first, view) = (self.run.range(held.range).start, self.view(held)?);
+        Ok(view.first_unfinished().and_then(|place| self.run.items.get(first + place as u64)))
     }
 
     /// Records a failed attempt for the item that a process was running when it ended.
@@ -137,14 +135,10 @@ impl<'a> Claims<'a> {
         let view = self.view(held)?;
         let mut writer = view.writer()?;
         if let Some(place) = view.first_unfinished() {
-            writer
-                .mark(place, Claim::log_lengths(&self.dir.claim_path(held.range, held.number)))?;
-            record_failed_attempt(
-                &mut writer,
-                place,
-                (view.failed_attempts(place), failed_attempt),
-                &self.settings,
-            )?;
+            let path = self.dir.claim_path(held.range, held.number);
+            writer.mark(place, Claim::log_lengths(&path))?;
+            let earlier = view.failed_attempts(place);
+            record_failed_attempt(&mut writer, place, earlier, &failed_attempt, &self.settings)?;
         }
         writer.flush()
     }

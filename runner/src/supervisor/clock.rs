@@ -32,15 +32,8 @@ impl Clock {
     pub fn new(started: Instant, settings: &Settings) -> Self {
         let limit = settings.timeout.map(|timeout| timeout.0);
         let deadline = limit.and_then(|limit| started.checked_add(limit));
-        let next_query = Some(started + FIRST_QUERY);
-        Self {
-            started,
-            settings: settings.clone(),
-            limit,
-            deadline,
-            next_query,
-            confirmed: TimeStage::Early,
-        }
+        let (settings, next_query) = (settings.clone(), Some(started + FIRST_QUERY));
+        Self { started, settings, limit, deadline, next_query, confirmed: TimeStage::Early }
     }
 
     pub fn left(&self, now: Instant) -> Option<Duration> {

@@ -142,7 +142,7 @@ impl Supervisor<'_> {
             return;
         };
         self.tell_to_stop();
-        if self.policy.is_cutting_short() && !std::mem::replace(&mut self.done.cut_short, true) {
+        if self.policy.cut_short().is_some() && !std::mem::replace(&mut self.done.cut_short, true) {
             self.tell_all(ToTask::CutShort);
         }
         if self.policy.is_undecided(&Ending::Interrupted(cause)) {

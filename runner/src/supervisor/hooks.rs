@@ -1,6 +1,7 @@
 //! Prologs and epilogs. A node's are run by its first rank, and ranks wait for each other in the folder.
 
 use std::{
+    ffi::OsStr,
     fs,
     os::unix::process::{CommandExt, ExitStatusExt},
     path::Path,
@@ -12,7 +13,7 @@ use sendoff_backend::tree;
 use sendoff_job::variables;
 use sendoff_store::{
     Cause, Failure, Result,
-    error::{self, IoContext},
+    error::IoContext,
     files::{self, PendingFile, SECRET},
     hooks::HooksDir,
     journal::Ending,
@@ -29,7 +30,7 @@ use crate::context::make_work_dir;
 const MAX_HANDED_BYTES: u64 = 128 << 10;
 
 /// `Err` is how the attempt ends instead of going on.
-type HookResult = std::result::Result<(), Ending>;
+type HookResult = Result<(), Ending>;
 
 /// The value of `$SENDOFF_ENDING`.
 fn ending_name(ending: &Ending) -> String {
@@ -42,7 +43,7 @@ fn ending_name(ending: &Ending) -> String {
 }
 
 /// The `NAME=VALUE` lines of `text`, or the number of the first that is none. A line may be a secret.
-fn parse(text: &str) -> std::result::Result<Vec<(String, String)>, usize> {
+fn parse(text: &str) -> Result<Vec<(String, String)>, usize> {
     let is_name = |name: &str| {
         name.starts_with(|c: char| !c.is_ascii_digit())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
@@ -83,10 +84,10 @@ impl Supervisor<'_> {
             let handed = self.dir().variables("node", rank.node_rank);
             if rank.local_rank == 0 {
                 self.run_prolog("node_prolog", &handed)?;
-                self.mark("staged").map_err(Ending::launch_failure)?;
+                self.mark("staged")?;
             } else {
                 self.await_prologs(|this| Ok(this.marks("staged")?.0 > 0))?;
-                self.take_variables("node_prolog", &handed).map_err(Ending::launch_failure)?;
+                self.take_variables("node_prolog", &handed)?;
             }
         }
         self.hooks.has_reached_rank = true;
@@ -95,25 +96,23 @@ impl Supervisor<'_> {
             self.run_prolog("rank_prolog", &handed)?;
         }
         if world_size > 1 && self.script("node_prolog").or(self.script("rank_prolog")).is_some() {
-            self.mark("ready").map_err(Ending::launch_failure)?;
+            self.mark("ready")?;
             self.await_prologs(|this| Ok(this.marks("ready")?.1 >= world_size))?;
         }
         Ok(())
     }
 
     fn run_prolog(&mut self, hook: &str, handed: &Path) -> HookResult {
-        PendingFile::holding(handed, SECRET, b"")
-            .and_then(PendingFile::replace)
-            .map_err(Ending::launch_failure)?;
-        let ran = self.run_hook(hook, |bash| _ = bash.env(variables::ENV, handed), Self::may_go_on);
+        PendingFile::holding(handed, SECRET, b"")?.replace()?;
+        let ran = self.run_hook(hook, (variables::ENV, handed.as_ref()), Self::may_go_on);
         // Even after a failure, the epilog needs to know what there is to clean up.
         let taken = self.take_variables(hook, handed);
-        ran.and(taken.map_err(Ending::launch_failure))
+        ran.and(taken)
     }
 
-    fn take_variables(&mut self, hook: &str, handed: &Path) -> Result<()> {
+    fn take_variables(&mut self, hook: &str, handed: &Path) -> HookResult {
         let wrong = |what: String| {
-            error::invalid(format!("its {hook} wrote {what} to ${}", variables::ENV))
+            Ending::launch_failure(format!("its {hook} wrote {what} to ${}", variables::ENV))
         };
         if fs::metadata(handed).doing("read", handed)?.len() >= MAX_HANDED_BYTES {
             return Err(wrong("128 KiB or more".into()));
@@ -145,7 +144,7 @@ impl Supervisor<'_> {
     fn await_prologs(&mut self, have_passed: impl Fn(&Self) -> Result<bool>) -> HookResult {
         let (began, patience) =
             (Instant::now(), self.setup.settings.hook_limit().saturating_mul(2));
-        while !have_passed(self).map_err(Ending::launch_failure)? {
+        while !have_passed(self)? {
             self.may_go_on()?;
             if began.elapsed() > patience.saturating_add(WAIT_FOR_RANKS) {
                 return Err(Ending::launch_failure("another rank never reported on its prolog"));
@@ -165,23 +164,23 @@ impl Supervisor<'_> {
         if self.epilog_allowance().is_zero() {
             return;
         }
-        let (rank, attempt) = (self.setup.rank.clone(), self.setup.attempt.clone());
-        if attempt.world_size == 1 && *own != Ending::Completed {
+        let world_size = self.setup.attempt.world_size;
+        if world_size == 1 && *own != Ending::Completed {
             // The scheduler's SIGKILL may come before the epilogs end.
             self.record_first_exit(own);
         }
-        self.hooks.ignores_stops = !matches!(own, Ending::Interrupted(_));
+        // If the task has ended by itself, a stop during an epilog changes nothing.
+        let heeds_stops = matches!(own, Ending::Interrupted(_));
         if self.hooks.has_reached_rank {
-            self.run_epilog("rank_epilog", own);
+            self.run_epilog("rank_epilog", own, heeds_stops);
         }
-        if attempt.world_size > 1 && self.script("node_epilog").is_some() {
+        if world_size > 1 && self.script("node_epilog").is_some() {
             log_if_failed(self.mark("done"));
         }
-        if self.hooks.has_reached_node && rank.local_rank == 0 {
+        if self.hooks.has_reached_node && self.setup.rank.local_rank == 0 {
             let ending = self.await_tasks().unwrap_or_else(|| own.clone());
-            self.run_epilog("node_epilog", &ending);
+            self.run_epilog("node_epilog", &ending, heeds_stops);
         }
-        self.hooks.ignores_stops = false;
     }
 
     /// Waits until this node's ranks are done and the attempt's ending is known, and gives it
@@ -191,55 +190,50 @@ impl Supervisor<'_> {
         if world_size == 1 || self.script("node_epilog").is_none() {
             return None;
         }
-        // Other ranks still work, so a stop does matter.
-        let ignored_stops = std::mem::take(&mut self.hooks.ignores_stops);
         let patience = WAIT_FOR_RANKS.saturating_add(self.setup.settings.hook_limit());
         let mut stopped = None;
-        let ending = loop {
+        loop {
             let (here, all) = self.marks("done").unwrap_or_default();
             let forced = self.forced.clone().map(Ending::Failed);
             let first_exit = self.first_exit();
             if all >= world_size || first_exit.is_some() && here >= self.setup.rank.local_size {
-                break first_exit;
+                return first_exit;
             }
             if let Some(ending) = first_exit.or(self.policy.cut_short()).or(forced)
                 && stopped.get_or_insert_with(Instant::now).elapsed() > patience
             {
-                break Some(ending);
+                return Some(ending);
             }
+            // Other ranks still work, so a stop does matter.
             self.step(TICK);
-        };
-        self.hooks.ignores_stops = ignored_stops;
-        ending
+        }
     }
 
-    fn run_epilog(&mut self, hook: &str, ending: &Ending) {
+    fn run_epilog(&mut self, hook: &str, ending: &Ending, heeds_stops: bool) {
         let wait = |this: &mut Self| {
             this.sleep(TICK);
-            if !this.hooks.ignores_stops {
+            if heeds_stops {
                 this.handle_signals();
             }
             Ok(())
         };
-        let ran =
-            self.run_hook(hook, |bash| _ = bash.env(variables::ENDING, ending_name(ending)), wait);
+        let ran = self.run_hook(hook, (variables::ENDING, ending_name(ending).as_ref()), wait);
         if let Err(Ending::Failed(Failure::Launch { message })) = ran {
             self.log(message);
         }
     }
 
-    /// Runs a hook, if it is set, for as long as `wait` lets it. Nothing that it starts outlives it.
+    /// Runs a hook, if it is set, with one more variable and for as long as `wait` lets it.
+    /// Nothing that it starts outlives it.
     fn run_hook(
         &mut self,
         hook: &str,
-        adjust: impl FnOnce(&mut Command),
+        (name, value): (&str, &OsStr),
         mut wait: impl FnMut(&mut Self) -> HookResult,
     ) -> HookResult {
         let Some(script) = self.script(hook) else { return Ok(()) };
-        let mut bash = self.describe(hook, &script).map_err(Ending::launch_failure)?;
-        adjust(&mut bash);
-        let child =
-            bash.spawn().doing("start", Path::new("bash")).map_err(Ending::launch_failure)?;
+        let mut bash = self.describe(hook, &script)?;
+        let child = bash.env(name, value).spawn().doing("start", Path::new("bash"))?;
         self.hooks.process = Some((child.id(), None));
         let (began, limit) = (Instant::now(), self.setup.settings.hook_limit());
         let fault = |what: String| Err(Ending::launch_failure(format_args!("its {hook} {what}")));
@@ -277,22 +271,12 @@ impl Supervisor<'_> {
         bash.stderr(files::append(&self.unit.log(errors, rank))?);
         bash.envs(self.hooks.variables.iter().cloned());
         bash.env(variables::JOB_ID, self.job.spec.id.to_string());
-        bash.envs(
-            [
-                (variables::ATTEMPT, setup.attempt.number),
-                (variables::RANK, rank),
-                (variables::WORLD_SIZE, setup.attempt.world_size),
-                (variables::COMPONENT, setup.settings.component_of(rank).0),
-            ]
-            .map(|(name, number)| (name, number.to_string())),
-        );
+        bash.envs(setup.variables(setup.attempt.number));
         // A worker's hooks belong to no one item.
         if !self.job.is_packed() {
             let (generation, writer) = (setup.attempt.generation, (setup.attempt.number, rank));
-            bash.env(
-                variables::DIR,
-                make_work_dir(self.job, (&self.unit, setup.unit), generation, writer)?,
-            );
+            let dir = make_work_dir(self.job, (&self.unit, setup.unit), generation, writer)?;
+            bash.env(variables::DIR, dir);
             bash.env(variables::JOB_ID, self.job.item_id(setup.unit).to_string());
             if self.job.spec.shape.is_array() {
                 bash.env(variables::INDEX, setup.unit.to_string());

@@ -104,14 +104,10 @@ impl Policy {
         self.state == AllocationState::Undecided && *ending == Ending::Interrupted(Cause::Signal)
     }
 
-    /// Whether a command that exits now was cut short, whatever its code.
-    pub fn is_cutting_short(&self) -> bool {
-        self.must_end.is_some() && matches!(self.cause, Some(Cause::Cancelled | Cause::TimeLimit))
-    }
-
-    /// The attempt's ending, if it is being cut short.
+    /// The attempt's ending if it is being cut short, so that a command's exit code proves nothing.
     pub fn cut_short(&self) -> Option<Ending> {
-        self.cause.filter(|_| self.is_cutting_short()).map(Ending::Interrupted)
+        let cause = self.must_end.and(self.cause)?;
+        matches!(cause, Cause::Cancelled | Cause::TimeLimit).then_some(Ending::Interrupted(cause))
     }
 
     pub fn must_kill(&self, now: Instant) -> bool {

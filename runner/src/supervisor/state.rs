@@ -59,8 +59,6 @@ pub(super) struct Done {
 pub(super) struct HookState {
     /// What the prologs have handed on.
     pub variables: Vec<(String, String)>,
-    /// True if the task has ended by itself, so that a stop during an epilog changes nothing.
-    pub ignores_stops: bool,
     /// The latest hook's pid, and its status once it has ended.
     pub process: Option<(u32, Option<ExitStatus>)>,
     /// An epilog runs only if the attempt got as far as its prolog.
@@ -164,10 +162,9 @@ impl<'a> Supervisor<'a> {
         while let Some((pid, status)) = tree::reap(false) {
             let tasks = self.processes.iter_mut().map(|process| (process.pid, &mut process.status));
             let hook = self.hooks.process.iter_mut().map(|(pid, status)| (*pid, status));
-            tasks
-                .chain(hook)
-                .filter(|(own, _)| *own == pid)
-                .for_each(|(_, own)| *own = Some(status));
+            for (_, own) in tasks.chain(hook).filter(|(own, _)| *own == pid) {
+                *own = Some(status);
+            }
         }
     }
 

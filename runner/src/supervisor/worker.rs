@@ -91,13 +91,11 @@ impl Worker<'_, '_> {
             }
             if let Some(cause) = self.supervisor.policy.cause() {
                 if self.slots.iter().all(|slot| slot.has_left) {
-                    let is_finished = PackedReader::new(self.supervisor.job.dir())
-                        .is_finished(&self.claims.run)?;
-                    return Ok(if is_finished {
-                        self.retire()
-                    } else {
-                        Ending::Interrupted(cause)
-                    });
+                    let mut reader = PackedReader::new(self.supervisor.job.dir());
+                    if reader.is_finished(&self.claims.run)? {
+                        return Ok(self.retire());
+                    }
+                    return Ok(Ending::Interrupted(cause));
                 }
                 continue;
             }
@@ -153,7 +151,6 @@ impl Worker<'_, '_> {
 
     /// Gives idle slots work, and says whether the worker has any left.
     fn hand_out(&mut self) -> Result<bool> {
-        let is_busy = |slots: &[SlotState]| slots.iter().any(|slot| !slot.is_idle);
         if self.searched.elapsed() >= SEARCH_EVERY {
             self.searched = Instant::now();
             self.claims.find_abandoned()?;
@@ -161,16 +158,14 @@ impl Worker<'_, '_> {
         // Before it leaves, it searches for released ranges, and then for holders that died unseen.
         for effort in 0..3 {
             if effort == 2 && !self.claims.busy_workers.is_empty() {
-                let job = self.supervisor.job;
-                log_if_failed(
-                    job.observe(self.claims.busy_workers.iter().copied(), true).map(drop),
-                );
+                let holders = self.claims.busy_workers.iter().copied();
+                log_if_failed(self.supervisor.job.observe(holders, true));
             }
             if effort > 0 {
                 self.claims.find_abandoned()?;
             }
             (0..self.slots.len()).try_for_each(|at| self.assign_range(at))?;
-            if is_busy(&self.slots) {
+            if self.slots.iter().any(|slot| !slot.is_idle) {
                 return Ok(true);
             }
         }
@@ -246,19 +241,17 @@ impl Worker<'_, '_> {
     fn stop_cancelled_items(&mut self) -> Result<()> {
         let cancelled = self.claims.dir.cancelled()?;
         for (slot, process) in self.slots.iter_mut().zip(&mut self.supervisor.processes) {
-            match (slot.cancelled, slot.held.filter(|_| slot.is_working && !cancelled.is_empty())) {
-                (Some(since), _) if since.elapsed() >= ITEM_GRACE => process.kill(),
-                (None, Some(held))
-                    if self
-                        .claims
-                        .current_item(held)?
-                        .is_some_and(|item| cancelled.contains(&item)) =>
-                {
-                    slot.cancelled = Some(Instant::now());
-                    process.send(&ToTask::Stop);
-                    process.send(&ToTask::CutShort);
+            if let Some(since) = slot.cancelled {
+                if since.elapsed() >= ITEM_GRACE {
+                    process.kill();
                 }
-                _ => {}
+            } else if let Some(held) =
+                slot.held.filter(|_| slot.is_working && !cancelled.is_empty())
+                && self.claims.current_item(held)?.is_some_and(|item| cancelled.contains(&item))
+            {
+                slot.cancelled = Some(Instant::now());
+                process.send(&ToTask::Stop);
+                process.send(&ToTask::CutShort);
             }
         }
         Ok(())

@@ -212,17 +212,11 @@ impl<'de, D: Deserializer<'de>, R: Read> Deserializer<'de> for Bounded<'_, D, R>
 }
 
 macro_rules! leaves {
-    ($($method:ident($($kind:ty)?))*) => {$(leaves!(@ $method $($kind)?);)*};
-    (@ $method:ident) => {
-        fn $method<E: Error>(self) -> Result<V::Value, E> {
-            self.0.$method()
+    ($($method:ident($($value:ident: $kind:ty)?))*) => {$(
+        fn $method<E: Error>(self, $($value: $kind)?) -> Result<V::Value, E> {
+            self.0.$method($($value)?)
         }
-    };
-    (@ $method:ident $kind:ty) => {
-        fn $method<E: Error>(self, value: $kind) -> Result<V::Value, E> {
-            self.0.$method(value)
-        }
-    };
+    )*};
 }
 
 impl<'de, V: Visitor<'de>, R: Read> Visitor<'de> for Bounded<'_, V, R> {
@@ -234,10 +228,10 @@ impl<'de, V: Visitor<'de>, R: Read> Visitor<'de> for Bounded<'_, V, R> {
 
     // All that either decoder gives where a container could be.
     leaves! {
-        visit_bool(bool) visit_f32(f32) visit_f64(f64) visit_str(&str) visit_bytes(&[u8])
-        visit_i8(i8) visit_i16(i16) visit_i32(i32) visit_i64(i64)
-        visit_u8(u8) visit_u16(u16) visit_u32(u32) visit_u64(u64)
-        visit_none() visit_unit()
+        visit_bool(v: bool) visit_f32(v: f32) visit_f64(v: f64)
+        visit_i8(v: i8) visit_i16(v: i16) visit_i32(v: i32) visit_i64(v: i64)
+        visit_u8(v: u8) visit_u16(v: u16) visit_u32(v: u32) visit_u64(v: u64)
+        visit_str(v: &str) visit_bytes(v: &[u8]) visit_none() visit_unit()
     }
 
     fn visit_some<D: Deserializer<'de>>(self, decoder: D) -> Result<V::Value, D::Error> {

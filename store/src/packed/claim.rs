@@ -69,6 +69,23 @@ impl From<&FailedAttempt> for Ending {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FinalState {
+    Completed,
+    Failed,
+    Cancelled,
+}
+
+impl FinalState {
+    pub fn of(failure: Option<&Failure>) -> Self {
+        match failure {
+            None => Self::Completed,
+            Some(Failure::Cancelled) => Self::Cancelled,
+            Some(_) => Self::Failed,
+        }
+    }
+}
+
 /// How many items have each outcome.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
@@ -78,9 +95,46 @@ pub struct Tally {
 }
 
 impl Tally {
+    pub fn count(&mut self, final_state: Option<FinalState>) {
+        match final_state {
+            Some(FinalState::Completed) => self.completed += 1,
+            Some(FinalState::Failed) => self.failed += 1,
+            Some(FinalState::Cancelled) => self.cancelled += 1,
+            None => {}
+        }
+    }
+
+    pub fn merge(&mut self, other: Tally) {
+        self.completed += other.completed;
+        self.failed += other.failed;
+        self.cancelled += other.cancelled;
+    }
+
     pub fn total(&self) -> u64 {
         self.completed.saturating_add(self.failed).saturating_add(self.cancelled)
     }
+}
+
+pub(super) struct Record<'a> {
+    pub tag: u8,
+    pub place: u32,
+    pub payload: &'a [u8],
+    /// The offset of the next record.
+    pub next: u64,
+}
+
+impl<'a> Record<'a> {
+    pub fn read(reader: &'a mut RecordReader, offset: u64) -> Result<Option<Self>> {
+        Ok(reader.read(offset)?.and_then(|(bytes, next)| {
+            let (&[tag, place @ ..], payload) = bytes.split_first_chunk::<HEAD_BYTES>()?;
+            Some(Self { tag, place: u32::from_le_bytes(place), payload, next })
+        }))
+    }
+}
+
+fn push(buffer: &mut Vec<u8>, tag: u8, place: usize, payload: &[u8]) -> Result<()> {
+    let [a, b, c, d] = (place as u32).to_le_bytes();
+    records::frame(buffer, &[tag, a, b, c, d], payload)
 }
 
 pub(super) fn numbers<const N: usize>(payload: &[u8]) -> Option<[u64; N]> {
@@ -91,29 +145,24 @@ pub(super) fn numbers<const N: usize>(payload: &[u8]) -> Option<[u64; N]> {
 impl Claim {
     /// Claims the range, unless that claim exists, and says whether it did.
     pub fn create(&self, path: &Path) -> Result<bool> {
-        let mut bytes = format::preamble().to_vec();
-        push(&mut bytes, tag::CLAIM, 0, |bytes| {
-            serde_json::to_writer(bytes, self).doing("write", path)
-        })?;
+        let mut bytes = format::preamble();
+        push(&mut bytes, tag::CLAIM, 0, &serde_json::to_vec(self).doing("write", path)?)?;
         Ok(PendingFile::holding(path, READABLE, &bytes)?.claim()?.is_some())
     }
 
     /// The holder, and the tally if it has let go, without reading the records between.
     pub fn summary(path: &Path) -> Result<(Claim, Option<Tally>)> {
         let mut reader = RecordReader::open(path)?;
-        let claim = match reader.read(RecordReader::FIRST)? {
-            Some(([tag::CLAIM, _, _, _, _, json @ ..], _)) => serde_json::from_slice(json).ok(),
-            _ => None,
-        };
-        let claim = claim.ok_or_else(|| error::damaged(path, "it does not name its worker"))?;
-        let tally = match reader.read(reader.length.saturating_sub(SEAL_BYTES))? {
-            Some(([tag::SEAL, _, _, _, _, payload @ ..], _)) => numbers(payload),
-            _ => None,
-        };
-        Ok((
-            claim,
-            tally.map(|[completed, failed, cancelled]| Tally { completed, failed, cancelled }),
-        ))
+        let claim = Record::read(&mut reader, RecordReader::FIRST)?
+            .filter(|first| first.tag == tag::CLAIM)
+            .and_then(|first| serde_json::from_slice(first.payload).ok())
+            .ok_or_else(|| error::damaged(path, "it does not name its worker"))?;
+        let end = reader.length.saturating_sub(SEAL_BYTES);
+        let tally = Record::read(&mut reader, end)?
+            .filter(|last| last.tag == tag::SEAL)
+            .and_then(|seal| numbers(seal.payload))
+            .map(|[completed, failed, cancelled]| Tally { completed, failed, cancelled });
+        Ok((claim, tally))
     }
 
     /// Where the items of a claim print.
@@ -125,19 +174,6 @@ impl Claim {
         [Stream::Stdout, Stream::Stderr]
             .map(|stream| fs::metadata(Self::log(path, stream)).map_or(0, |log| log.len()))
     }
-}
-
-fn push(
-    buffer: &mut Vec<u8>,
-    tag: u8,
-    place: usize,
-    fill: impl FnOnce(&mut Vec<u8>) -> Result<()>,
-) -> Result<()> {
-    records::frame(buffer, |buffer| {
-        buffer.push(tag);
-        buffer.extend((place as u32).to_le_bytes());
-        fill(buffer)
-    })
 }
 
 /// Appends to a claim. A slot writes while it lives, and its supervisor after that.
@@ -159,10 +195,7 @@ impl ClaimWriter {
     }
 
     pub fn value(&mut self, place: usize, encoded: &[u8]) -> Result<()> {
-        push(&mut self.buffer, tag::VALUE, place, |buffer| {
-            buffer.extend(encoded);
-            Ok(())
-        })
+        push(&mut self.buffer, tag::VALUE, place, encoded)
     }
 
     pub fn failure(&mut self, place: usize, failure: &Failure) -> Result<()> {
@@ -174,20 +207,11 @@ impl ClaimWriter {
     }
 
     pub fn mark(&mut self, place: usize, log_lengths: [u64; 2]) -> Result<()> {
-        self.numbers(tag::MARK, place, &log_lengths)
+        push(&mut self.buffer, tag::MARK, place, log_lengths.map(u64::to_le_bytes).as_flattened())
     }
 
     fn json(&mut self, tag: u8, place: usize, value: &impl Serialize) -> Result<()> {
-        push(&mut self.buffer, tag, place, |buffer| {
-            serde_json::to_writer(buffer, value).doing("write", &self.path)
-        })
-    }
-
-    fn numbers(&mut self, tag: u8, place: usize, numbers: &[u64]) -> Result<()> {
-        push(&mut self.buffer, tag, place, |buffer| {
-            buffer.extend(numbers.iter().flat_map(|number| number.to_le_bytes()));
-            Ok(())
-        })
+        push(&mut self.buffer, tag, place, &serde_json::to_vec(value).doing("write", &self.path)?)
     }
 
     /// Hands the records so far to the kernel, where they outlive this process.
@@ -202,13 +226,12 @@ impl ClaimWriter {
         // The seal vouches for the records, so they reach the disk first.
         self.flush()?;
         self.file.sync_data().doing("write", &self.path)?;
-        self.numbers(tag::SEAL, 0, &[tally.completed, tally.failed, tally.cancelled])?;
+        let counts = [tally.completed, tally.failed, tally.cancelled].map(u64::to_le_bytes);
+        push(&mut self.buffer, tag::SEAL, 0, counts.as_flattened())?;
         self.flush()?;
-        for (stream, length) in
-            [Stream::Stdout, Stream::Stderr].into_iter().zip(Claim::log_lengths(&self.path))
-        {
-            if length == 0 {
-                let _ = fs::remove_file(Claim::log(&self.path, stream));
+        for log in [Stream::Stdout, Stream::Stderr].map(|stream| Claim::log(&self.path, stream)) {
+            if !fs::metadata(&log).is_ok_and(|log| log.len() > 0) {
+                let _ = fs::remove_file(log);
             }
         }
         Ok(())

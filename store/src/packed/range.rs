@@ -3,44 +3,10 @@
 use std::{collections::BTreeMap, ops::Range, path::PathBuf};
 
 use super::{
-    Claim, ClaimWriter, FailedAttempt, PackedRun, PackedRunDir, Tally,
-    claim::{numbers, tag},
+    Claim, ClaimWriter, FailedAttempt, FinalState, PackedRun, PackedRunDir, Tally,
+    claim::{Record, numbers, tag},
 };
 use crate::{Failure, Result, error, records::RecordReader, unit::Stream};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FinalState {
-    Completed,
-    Failed,
-    Cancelled,
-}
-
-impl FinalState {
-    pub fn of(failure: Option<&Failure>) -> Self {
-        match failure {
-            None => Self::Completed,
-            Some(Failure::Cancelled) => Self::Cancelled,
-            Some(_) => Self::Failed,
-        }
-    }
-}
-
-impl Tally {
-    pub fn count(&mut self, final_state: Option<FinalState>) {
-        match final_state {
-            Some(FinalState::Completed) => self.completed += 1,
-            Some(FinalState::Failed) => self.failed += 1,
-            Some(FinalState::Cancelled) => self.cancelled += 1,
-            None => {}
-        }
-    }
-
-    pub fn merge(&mut self, other: Tally) {
-        self.completed += other.completed;
-        self.failed += other.failed;
-        self.cancelled += other.cancelled;
-    }
-}
 
 /// An item's outcome. If it has two, the one in the earlier claim stands.
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +17,7 @@ pub struct ItemView {
     offset: u64,
 }
 
+#[derive(Default)]
 struct ClaimFile {
     path: PathBuf,
     claim: Option<Claim>,
@@ -87,10 +54,8 @@ impl RangeView {
                 let path = self.dir.claim_path(self.range, number);
                 self.files.push(ClaimFile {
                     path,
-                    claim: None,
                     sound: RecordReader::FIRST,
-                    is_sealed: false,
-                    marks: Vec::new(),
+                    ..Default::default()
                 });
             }
             if !self.files[number as usize - 1].is_sealed {
@@ -103,36 +68,31 @@ impl RangeView {
     fn read_on(&mut self, number: u32) -> Result<()> {
         let file = &mut self.files[number as usize - 1];
         let mut reader = RecordReader::open(&file.path)?;
-        while let Some((&[tag, a, b, c, d, ref payload @ ..], next)) = reader.read(file.sound)? {
-            let place = u32::from_le_bytes([a, b, c, d]) as usize;
-            let final_state = match tag {
-                tag::VALUE => Some(FinalState::Completed),
-                tag::FAILURE => match serde_json::from_slice(payload) {
-                    Ok(Failure::Cancelled) => Some(FinalState::Cancelled),
-                    _ => Some(FinalState::Failed),
-                },
-                _ => None,
-            };
-            match (tag, final_state, self.items.get_mut(place)) {
-                (_, Some(final_state), Some(item @ None)) => {
-                    *item = Some(ItemView {
-                        final_state,
-                        claim: number,
-                        place: place as u32,
-                        offset: file.sound,
-                    });
+        while let Some(Record { tag, place, payload, next }) =
+            Record::read(&mut reader, file.sound)?
+        {
+            let (offset, at) = (file.sound, place as usize);
+            match (tag, self.items.get_mut(at)) {
+                (tag::VALUE | tag::FAILURE, Some(item @ None)) => {
+                    let is_cancel =
+                        || matches!(serde_json::from_slice(payload), Ok(Failure::Cancelled));
+                    let final_state = match tag {
+                        tag::VALUE => FinalState::Completed,
+                        _ if is_cancel() => FinalState::Cancelled,
+                        _ => FinalState::Failed,
+                    };
+                    *item = Some(ItemView { final_state, claim: number, place, offset });
                     self.tally.count(Some(final_state));
                 }
-                (tag::CLAIM, ..) => file.claim = serde_json::from_slice(payload).ok(),
-                (tag::FAILED_ATTEMPT, ..) => self
-                    .failed_attempts
-                    .entry(place)
-                    .or_default()
-                    .extend(serde_json::from_slice(payload)),
-                (tag::MARK, ..) => {
-                    file.marks.extend(numbers(payload).map(|lengths| (place, lengths)))
+                (tag::CLAIM, _) => file.claim = serde_json::from_slice(payload).ok(),
+                (tag::FAILED_ATTEMPT, _) => {
+                    self.failed_attempts
+                        .entry(at)
+                        .or_default()
+                        .extend(serde_json::from_slice(payload));
                 }
-                (tag::SEAL, ..) => file.is_sealed = true,
+                (tag::MARK, _) => file.marks.extend(numbers(payload).map(|lengths| (at, lengths))),
+                (tag::SEAL, _) => file.is_sealed = true,
                 _ => {}
             }
             file.sound = next;
@@ -205,17 +165,13 @@ impl RangeView {
         let (_, reader) = self.reader.insert((item.claim, reader));
         let damaged = || error::damaged(path, format!("at byte {}", item.offset));
         // Whoever finds a claim damaged cuts it there, and goes on with other records in that place.
-        match (reader.read(item.offset)?, item.final_state) {
-            (Some((&[_, a, b, c, d, ..], _)), _) if [a, b, c, d] != item.place.to_le_bytes() => {
-                Err(damaged())
+        let record = Record::read(reader, item.offset)?.filter(|record| record.place == item.place);
+        let Record { tag, payload, .. } = record.ok_or_else(damaged)?;
+        match (tag, item.final_state) {
+            (tag::VALUE, FinalState::Completed) => Ok(Ok(payload)),
+            (tag::FAILURE, FinalState::Failed | FinalState::Cancelled) => {
+                serde_json::from_slice(payload).map(Err).map_err(|_| damaged())
             }
-            (Some(([tag::VALUE, _, _, _, _, value @ ..], _)), FinalState::Completed) => {
-                Ok(Ok(value))
-            }
-            (
-                Some(([tag::FAILURE, _, _, _, _, json @ ..], _)),
-                FinalState::Failed | FinalState::Cancelled,
-            ) => serde_json::from_slice(json).map(Err).map_err(|_| damaged()),
             _ => Err(damaged()),
         }
     }

@@ -1,7 +1,7 @@
 //! Reading a packed map: which run an item is in, and what its range says of it.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap, hash_map::Entry},
     ops::Range,
     path::{Path, PathBuf},
     sync::Arc,
@@ -35,6 +35,7 @@ struct RunListing {
 }
 
 /// Reads each file once until [`forget`](Self::forget) is called, so that its answers agree.
+#[derive(Default)]
 pub struct PackedReader {
     job_dir: PathBuf,
     runs: Vec<Arc<PackedRun>>,
@@ -47,15 +48,7 @@ pub struct PackedReader {
 
 impl PackedReader {
     pub fn new(job_dir: &Path) -> Self {
-        let (runs, listings, ranges, finished_ranges) = Default::default();
-        Self {
-            job_dir: job_dir.to_owned(),
-            runs,
-            are_runs_current: false,
-            listings,
-            ranges,
-            finished_ranges,
-        }
+        Self { job_dir: job_dir.to_owned(), ..Self::default() }
     }
 
     fn dir(&self, run: &PackedRun) -> PackedRunDir {
@@ -98,21 +91,17 @@ impl PackedReader {
 
     // `closed` is read before any claim, so a result from before the closing is never missed.
     fn listing(&mut self, run: &PackedRun) -> Result<&mut RunListing> {
-        use std::collections::hash_map::Entry;
         Ok(match self.listings.entry(run.number) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unknown) => {
                 let dir = PackedRunDir::of(&self.job_dir, run.number);
-                if dir.is_missing() {
+                if !dir.path().exists() {
                     let message =
                         format!("{} has been removed; submit the job again", dir.path().display());
                     return Err(error::new(ErrorKind::NotFound, message));
                 }
-                unknown.insert(RunListing {
-                    closed: dir.closed()?,
-                    withdrawn: dir.withdrawn()?,
-                    latest_claims: None,
-                })
+                let (closed, withdrawn) = (dir.closed()?, dir.withdrawn()?);
+                unknown.insert(RunListing { closed, withdrawn, latest_claims: None })
             }
         })
     }
@@ -121,12 +110,8 @@ impl PackedReader {
         if self.listing(run)?.latest_claims.is_none() {
             self.listing(run)?.latest_claims = Some(self.dir(run).latest_claims()?);
         }
-        Ok(self
-            .listing(run)?
-            .latest_claims
-            .as_ref()
-            .and_then(|latest_claims| latest_claims.get(&range).copied())
-            .unwrap_or(0))
+        let known = self.listing(run)?.latest_claims.as_ref();
+        Ok(known.and_then(|known| known.get(&range).copied()).unwrap_or(0))
     }
 
     fn range(&mut self, run: &PackedRun, range: usize) -> Result<&mut RangeView> {
@@ -145,11 +130,8 @@ impl PackedReader {
             view.refresh(latest_claims)?;
             self.ranges.insert(key, (view, true));
         }
-        let job_dir = &self.job_dir;
-        self.ranges
-            .get_mut(&key)
-            .map(|(view, _)| view)
-            .ok_or_else(|| error::damaged(job_dir, "a range is missing"))
+        let view = self.ranges.get_mut(&key).map(|(view, _)| view);
+        view.ok_or_else(|| error::damaged(&self.job_dir, "a range is missing"))
     }
 
     /// The failure of an item that has no record, if that is final.
@@ -201,12 +183,10 @@ impl PackedReader {
                 self.ranges
                     .entry((run.number, range))
                     .and_modify(|(_, is_current)| *is_current = false);
+                let path = self.dir(&run).claim_path(range, 1);
                 match self.range(&run, range)?.item(place) {
                     Some(_) => self.outcome(item),
-                    None => Err(error::damaged(
-                        &self.dir(&run).claim_path(range, 1),
-                        "a record is unreadable",
-                    )),
+                    None => Err(error::damaged(&path, "a record is unreadable")),
                 }
             }
             None => Ok(self.closing(&run)?.map(Err)),

@@ -9,7 +9,7 @@ use std::{
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Result, Selection, files, unit::Outcome};
+use crate::{Result, Selection, error, files, unit::Outcome};
 
 /// Ranges are few, so that files are few, and short, so that an item is quick to find.
 const RANGES: u64 = 256;
@@ -84,22 +84,16 @@ impl PackedRunDir {
     pub fn read(&self) -> Result<Option<PackedRun>> {
         let path = self.dir.join("pass.json");
         match files::read_json::<PackedRun>(&path)? {
-            Some(run) if !run.is_sound() => {
-                Err(crate::error::damaged(&path, "its ranges do not fit"))
-            }
+            Some(run) if !run.is_sound() => Err(error::damaged(&path, "its ranges do not fit")),
             run => Ok(run),
         }
-    }
-
-    pub fn is_missing(&self) -> bool {
-        !self.dir.exists()
     }
 
     pub fn claim(&self, run: &PackedRun) -> Result<bool> {
         files::claim_json(&self.dir.join("pass.json"), run)
     }
 
-    /// The `take`-th claim on a range, counted from 1.
+    /// The claims on a range are numbered from 1.
     pub fn claim_path(&self, range: usize, number: u32) -> PathBuf {
         self.dir.join(format!("claims/{range}.{number}"))
     }
@@ -108,10 +102,9 @@ impl PackedRunDir {
     pub fn latest_claims(&self) -> Result<BTreeMap<usize, u32>> {
         let mut latest_claims = BTreeMap::new();
         for name in files::list(&self.dir.join("claims"))? {
-            let parsed = name
-                .split_once('.')
-                .and_then(|(range, number)| range.parse().ok().zip(number.parse().ok()));
-            if let Some((range, number)) = parsed {
+            if let Some((range, number)) = name.split_once('.')
+                && let (Ok(range), Ok(number)) = (range.parse(), number.parse())
+            {
                 let last: &mut u32 = latest_claims.entry(range).or_default();
                 *last = (*last).max(number);
             }
