@@ -23,10 +23,7 @@ use nix::{
     },
     unistd::{AccessFlags, Pid, access},
 };
-use sendoff_store::{
-    ErrorKind, Result,
-    error::{self, IoContext},
-};
+use sendoff_store::{ErrorKind, IoContext, Result, error};
 
 /// How a command ended, and what it printed.
 #[derive(Debug)]

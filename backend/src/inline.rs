@@ -3,10 +3,7 @@
 use std::time::Duration;
 
 use sendoff_options::BackendColumn;
-use sendoff_store::{
-    Result, error,
-    process::{Stat, host},
-};
+use sendoff_store::{Result, Stat, error, process::host};
 
 use crate::{
     Backend, Control, Launch, Phase, Queued, Receipt, Report, SchedulerId, Settings, Submitted,

@@ -5,7 +5,7 @@
 mod command;
 mod environment;
 pub mod finding;
-pub mod flux;
+mod flux;
 #[cfg(test)]
 mod fuzz;
 mod id;
@@ -24,6 +24,7 @@ pub mod tree;
 mod wakeup;
 
 pub use environment::without_parent_job;
+pub use finding::{Finding, Severity};
 pub use id::SchedulerId;
 pub use inside::{Allocation, AllocationState, AllocationStatus, RankInfo, Requeue};
 pub use kind::BackendKind;

@@ -5,7 +5,7 @@ mod properties;
 
 use std::{path::Path, process::Command};
 
-use sendoff_store::unit::{Stream, log_name};
+use sendoff_store::{Stream, unit::log_name};
 
 use crate::Launch;
 

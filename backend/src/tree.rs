@@ -19,9 +19,12 @@ use rustix::{
     io::retry_on_intr,
     process::{WaitId, WaitIdOptions, WaitOptions, wait, waitid},
 };
-use sendoff_store::process::Stat;
+use sendoff_store::Stat;
 
-use crate::program::{ALARM_ROLE, LOCAL_ROLE, MONITOR_ROLE, ROLE_MARKER};
+use crate::{
+    LOCAL_ROLE, ROLE_MARKER,
+    program::{ALARM_ROLE, MONITOR_ROLE},
+};
 
 /// A process that is stuck in the kernel outlasts SIGKILL, and must not hold up its killer.
 const KILL_DEADLINE: Duration = Duration::from_secs(5);

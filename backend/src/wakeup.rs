@@ -9,7 +9,7 @@ use std::{
 };
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use sendoff_store::{Result, error::IoContext};
+use sendoff_store::{IoContext, Result};
 use signal_hook::{consts::SIGCHLD, flag, low_level::pipe};
 
 /// Signals are caught and never ignored, since children would inherit that.

@@ -16,7 +16,7 @@ use sendoff_backend::{
     local::{self, Local},
     tree,
 };
-use sendoff_store::process::{Stat, host};
+use sendoff_store::{Stat, process::host};
 
 const DONE: Phase = Phase::Ended(End::Exited(0));
 

@@ -7,7 +7,7 @@ use sendoff::{
 };
 use serde_json::{Map, json};
 
-use crate::exit::{CliError, Result};
+use crate::{CliError, Result};
 
 fn flags() -> impl Iterator<Item = (&'static OptionRow, OptionFlag)> {
     OPTIONS.iter().filter_map(|row| Some((row, row.flag?)))

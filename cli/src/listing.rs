@@ -2,11 +2,7 @@
 
 use sendoff::Handle;
 
-use crate::{
-    exit::{Exit, Result},
-    output,
-    session::Session,
-};
+use crate::{Exit, Result, Session, output};
 
 /// This many jobs share a query of the scheduler, and are in memory at once.
 pub const PAGE: usize = 10_000;

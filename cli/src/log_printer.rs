@@ -9,7 +9,7 @@ use std::{
 use sendoff::{Handle, Job, JobId, Stream, Value};
 use serde::Serialize;
 
-use crate::{exit::Result, listing, output};
+use crate::{Result, listing, output};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 /// A line is printed in parts beyond this, so that a log without newlines does not fill memory.

@@ -20,11 +20,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use serde_json::json;
 
-use crate::{
-    exit::{Exit, Result},
-    session::Session,
-    verbs::Verb,
-};
+pub(crate) use exit::{CliError, Exit, Result};
+pub(crate) use session::Session;
 
 /// Runs commands as cluster jobs that survive preemption, and inspects and controls any sendoff job.
 #[derive(Parser)]
@@ -40,7 +37,7 @@ struct Cli {
 #[derive(clap::Subcommand)]
 enum AnyVerb {
     #[command(flatten)]
-    OnJobs(Verb),
+    OnJobs(verbs::Verb),
     /// Print a shell's completion script
     Completions {
         /// The shell; for bash, put `source <(sendoff completions bash)` in ~/.bashrc

@@ -11,7 +11,7 @@ use indicatif::MultiProgress;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
 
-use crate::exit::{CliError, Exit, Result};
+use crate::{CliError, Exit, Result};
 
 /// The bars on standard error, which make way for whatever is printed.
 pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);

@@ -5,10 +5,7 @@ use std::path::PathBuf;
 use clap::builder::NonEmptyStringValueParser;
 use sendoff::{Executor, Handle, Options, Profile};
 
-use crate::{
-    exit::{Exit, Result},
-    output,
-};
+use crate::{Exit, Result, output};
 
 #[derive(clap::Args)]
 pub struct Session {

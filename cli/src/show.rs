@@ -6,7 +6,7 @@ use console::style;
 use jiff::{Timestamp, tz::TimeZone};
 use sendoff::{Counts, Info, JobId, State};
 
-use crate::{exit::CliError, output::one_line};
+use crate::{CliError, output::one_line};
 
 /// A state, in colour if standard output takes that.
 pub fn state(state: State) -> String {

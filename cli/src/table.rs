@@ -2,7 +2,7 @@
 
 use console::{Alignment, Term, measure_text_width, pad_str, style, truncate_str};
 
-use crate::{exit::Result, output};
+use crate::{Result, output};
 
 const GAP: &str = "  ";
 /// A column of free text is not cut to less than this to fit a terminal.

@@ -13,11 +13,7 @@ use signal_hook::{
     iterator::Signals,
 };
 
-use crate::{
-    bars::Bars,
-    exit::{CliError, Exit, Result},
-    output,
-};
+use crate::{CliError, Exit, Result, bars::Bars, output};
 
 const REDRAW: Duration = Duration::from_millis(500);
 

@@ -2,13 +2,12 @@
 
 use sendoff_backend::{Receipt, SchedulerId, Settings};
 use sendoff_store::{
-    Selection, id,
+    Process, Selection, id,
     job_dir::{self, FIRST_BATCH},
-    process::Process,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::spec::JobSpec;
+use crate::JobSpec;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Batch {

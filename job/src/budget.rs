@@ -1,11 +1,7 @@
 //! Whether a job, a worker, a packed item or a pool's call runs again after an attempt without a result.
 
 use sendoff_backend::Settings;
-use sendoff_store::{
-    Cause, Failure, Result,
-    journal::{Ending, Entry},
-    unit::{Attempt, RequeueRequest},
-};
+use sendoff_store::{Attempt, Cause, Ending, Entry, Failure, RequeueRequest, Result};
 
 use super::{StoredJob, UnitView};
 

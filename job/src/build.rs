@@ -10,10 +10,7 @@ use std::{
 
 use elf::{ElfStream, abi::PT_NOTE, endian::AnyEndian, note::Note};
 use sendoff_backend::Program;
-use sendoff_store::{
-    Folder, Result,
-    error::{self, IoContext},
-};
+use sendoff_store::{Folder, IoContext, Result, error};
 
 /// Unlike the program's path, this stays right after cargo has replaced the file.
 const OWN_BYTES: &str = "/proc/self/exe";

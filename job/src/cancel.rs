@@ -3,11 +3,7 @@
 use std::collections::BTreeSet;
 
 use sendoff_backend::Control;
-use sendoff_store::{
-    Result, error, files,
-    packed::{PackedReader, PackedRun},
-    unit::StopMarker,
-};
+use sendoff_store::{PackedReader, PackedRun, Result, StopMarker, error, files};
 
 use crate::{StoredJob, UnitView};
 

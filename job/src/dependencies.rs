@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use sendoff_backend::{Control, SchedulerId, Settings};
-use sendoff_store::{ErrorKind, Failure, Folder, JobId, Result, error, unit::Unit};
+use sendoff_store::{ErrorKind, Failure, Folder, JobId, Result, Unit, error};
 
 use crate::{JobSpec, StoredJob};
 

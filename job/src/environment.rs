@@ -10,9 +10,8 @@ use std::{
 
 use sendoff_backend::{Settings, without_parent_job};
 use sendoff_store::{
-    Result,
-    error::{self, IoContext},
-    files::{self, PendingFile, RUNNABLE, SECRET},
+    IoContext, PendingFile, Result, error,
+    files::{self, RUNNABLE, SECRET},
 };
 
 use crate::variables;

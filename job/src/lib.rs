@@ -34,9 +34,11 @@ pub mod variables;
 
 pub use batch::Batch;
 pub use budget::{NextStep, RetryBudget, RetrySubject};
+pub use command::{CommandLine, Output};
 pub use control::NewJob;
 pub use dependencies::Parents;
 pub use event::{Event, EventKind};
+pub use gc::Garbage;
 pub use info::{Info, Paths, Progress};
 pub use items::Encoded;
 pub use reconcile::{TrackedUnit, Waiting, apply, on_change};

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use sendoff_store::{ErrorKind, Folder, JobId, Result, error, job_dir::JobDir, unit::Attempt};
+use sendoff_store::{Attempt, ErrorKind, Folder, JobDir, JobId, Result, error};
 
 use crate::StoredJob;
 

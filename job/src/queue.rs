@@ -5,10 +5,7 @@ use std::sync::Arc;
 use sendoff_backend::{Control, Queued, Receipt, SchedulerId};
 use sendoff_store::{Result, error, files, job_dir::FIRST_BATCH, lock};
 
-use crate::{
-    StoredJob, UnitView,
-    batch::{Batch, Part},
-};
+use crate::{Batch, StoredJob, UnitView, batch::Part};
 
 /// Where a unit is in its scheduler.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -8,9 +8,7 @@ use std::path::Path;
 
 use jiff::Timestamp;
 use sendoff_backend::{BackendKind, Program, Settings};
-use sendoff_store::{
-    ErrorKind, JobId, Result, error, files, format, process::Process, sealed::Label,
-};
+use sendoff_store::{ErrorKind, JobId, Label, Process, Result, error, files, format};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use sendoff_backend::{Phase, Report, Status};
-use sendoff_store::packed::FinalState;
+use sendoff_store::FinalState;
 use serde::{Deserialize, Serialize};
 
 /// Where a job is in its life. The scheduler's own words are in `Job::info`.

@@ -11,17 +11,17 @@ use std::{
 use jiff::Timestamp;
 use sendoff_backend::{Backend, Settings};
 use sendoff_store::{
-    Error, ErrorKind, Failure, Folder, JobId, Result, error, files, format,
-    job_dir::{self, FIRST_BATCH, JobDir},
+    Error, ErrorKind, Failure, Folder, Hold, JobDir, JobId, Outcome, Result, Unit, error, files,
+    format,
+    job_dir::{self, FIRST_BATCH},
     lock,
-    unit::{Hold, Outcome, Unit},
 };
 
 use crate::{
-    State, UnitView,
-    batch::{Batch, Part},
+    Batch, JobSpec, State, UnitView,
+    batch::Part,
     items::{self, Items, JobFiles},
-    spec::{JobSpec, read_with_options},
+    spec::read_with_options,
 };
 
 pub struct StoredJob {

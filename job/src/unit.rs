@@ -3,11 +3,8 @@
 use jiff::Timestamp;
 use sendoff_backend::Settings;
 use sendoff_store::{
-    Result, error,
-    journal::{Ending, Journal},
-    unit::{
-        Attempt, FirstRankExit, Hold, Listing, Numbered, Outcome, StopMarker, Submission, Unit,
-    },
+    Attempt, Ending, FirstRankExit, Hold, Journal, Listing, Numbered, Outcome, Result, StopMarker,
+    Submission, Unit, error,
 };
 use serde::{Deserialize, Serialize};
 

@@ -2,7 +2,7 @@
 
 use std::{fmt, io::Read};
 
-use sendoff_store::{Codec, ErrorKind, JobId, Result, error, sealed::Label};
+use sendoff_store::{Codec, ErrorKind, JobId, Label, Result, error};
 use serde::{
     Deserialize, Deserializer,
     de::{DeserializeOwned, MapAccess, SeqAccess, Visitor},

@@ -3,10 +3,7 @@
 
 use std::fmt;
 
-use crate::{
-    license::License,
-    table::{Options, Settings},
-};
+use crate::{License, Options, Settings};
 
 /// Shows the options that are set, without the values of `env`, which may be secrets.
 impl fmt::Debug for Options {

@@ -8,10 +8,7 @@ use std::{
 use sendoff_store::{Result, error};
 
 pub use crate::license::validate as licenses;
-use crate::{
-    row::TextMap,
-    units::{Memory, Signal},
-};
+use crate::{Memory, Signal, row::TextMap};
 
 /// A hook is one argument of bash, and the kernel takes none of 128 KiB.
 const MAX_HOOK_BYTES: usize = 64 << 10;

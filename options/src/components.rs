@@ -1,6 +1,6 @@
 //! Heterogeneous jobs: components with resources of their own, whose ranks are numbered in turn.
 
-use crate::table::Settings;
+use crate::Settings;
 
 impl Settings {
     pub fn is_heterogeneous(&self) -> bool {

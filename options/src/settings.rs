@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use sendoff_store::unit::Stream;
+use sendoff_store::Stream;
 
-use crate::table::Settings;
+use crate::Settings;
 
 /// A job may set only one of these.
 pub const MEMORY_AMOUNTS: &[&str] = &["memory", "memory_per_cpu", "memory_per_gpu"];

@@ -4,11 +4,7 @@ use std::{collections::BTreeSet, sync::Mutex};
 
 use sendoff_store::{Result, error, lock};
 
-use crate::{
-    row::Support,
-    settings::NO_REQUEUE,
-    table::{BackendColumn, OPTIONS, Settings, TITLES},
-};
+use crate::{BackendColumn, NO_REQUEUE, OPTIONS, Settings, Support, table::TITLES};
 
 impl BackendColumn {
     /// What messages call the back end.

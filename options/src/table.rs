@@ -16,9 +16,8 @@ use sendoff_store::{Codec, JobId};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    license::License,
+    License, Memory, Signal, Span,
     row::{FlagValue::*, Support::*, *},
-    units::{Memory, Signal, Span},
 };
 
 /// What a job asks for, and how it is run.

@@ -4,12 +4,7 @@
 
 use sendoff_store::{Result, error};
 
-use crate::{
-    checks::refuse,
-    row::OptionScope,
-    settings::{GPU_COUNTS, MEMORY_AMOUNTS},
-    table::{OPTIONS, Settings},
-};
+use crate::{GPU_COUNTS, MEMORY_AMOUNTS, OPTIONS, OptionScope, Settings, refuse};
 
 /// No scheduler that has components takes more.
 const MAX_COMPONENTS: usize = 128;

@@ -14,11 +14,7 @@ use std::{
 
 use sendoff_store::{Error, ErrorKind, Failure, Result, error, lock};
 
-use crate::{
-    requests::{HubEvent, HubRequest},
-    status::{PoolEvent, PoolEventKind, PoolStatus},
-    wire::Blob,
-};
+use crate::{Blob, HubEvent, HubRequest, PoolEvent, PoolEventKind, PoolStatus};
 
 const KEPT_EVENTS: usize = 10_000;
 

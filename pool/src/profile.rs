@@ -6,7 +6,10 @@ use sendoff_backend::{BackendKind, Options, Settings};
 use sendoff_store::{Result, error};
 use serde::{Deserialize, Serialize};
 
-use crate::needs::{Needs, Resources, describe};
+use crate::{
+    Needs,
+    needs::{Resources, describe},
+};
 
 /// A profile as its user gave it. `WorkerProfile` documents the fields.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,12 +6,7 @@ use sendoff_backend::BackendKind;
 use sendoff_store::Failure;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    needs::Needs,
-    profile::ResolvedProfile,
-    status::{PoolEvent, PoolStatus},
-    wire::Blob,
-};
+use crate::{Blob, Needs, PoolEvent, PoolStatus, ResolvedProfile};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HubConfig {

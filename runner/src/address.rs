@@ -19,10 +19,7 @@ use std::{
 };
 
 use sendoff_job::build;
-use sendoff_store::{
-    Codec, ErrorKind, Result, codec, error,
-    sealed::{self, Label},
-};
+use sendoff_store::{Codec, ErrorKind, Label, Result, codec, error, sealed};
 use serde::Serialize;
 
 use crate::Context;

@@ -4,18 +4,10 @@ use std::sync::Arc;
 
 use sendoff_backend::{BackendKind, RankInfo};
 use sendoff_job::{Batch, NextStep, Parents, StoredJob, UnitView};
-use sendoff_store::{
-    Result, error,
-    journal::{Entry, JournalWriter},
-    process::{Process, host},
-};
+use sendoff_store::{Entry, JournalWriter, Process, Result, error, process::host};
 
 use crate::{
-    Context,
-    child::LoadedTask,
-    context::Shared,
-    supervisor::next_attempt,
-    wire::{FromTask, TaskSetup},
+    Context, FromTask, Shared, child::LoadedTask, supervisor::next_attempt, wire::TaskSetup,
 };
 
 /// Runs the units of a batch that this process has just submitted, if its job is an inline one.

@@ -7,7 +7,7 @@ use nix::sys::{
     time::TimeValLike,
 };
 use sendoff_backend::Settings;
-use sendoff_store::journal::Usage;
+use sendoff_store::Usage;
 
 /// How many of the processes in this control group the kernel has killed for their memory.
 pub(crate) fn oom_kills() -> u64 {

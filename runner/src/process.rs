@@ -20,14 +20,13 @@ use nix::{
 };
 use sendoff_backend::tree;
 use sendoff_job::{StoredJob, variables};
-use sendoff_store::{
-    Failure, Result, error::IoContext, files, frames::FrameBuffer, journal::Ending,
-};
+use sendoff_store::{Ending, Failure, FrameBuffer, IoContext, Result, files};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
+    FromTask,
     memory::oom_kills,
-    wire::{FromTask, MAX_FRAME_BYTES, TaskSetup},
+    wire::{MAX_FRAME_BYTES, TaskSetup},
 };
 
 /// How long a process that has reported its ending may take to exit.

@@ -9,7 +9,7 @@ use std::{
 };
 
 use sendoff_backend::{Allocation, Wakeup, tree};
-use sendoff_store::{Result, error::IoContext};
+use sendoff_store::{IoContext, Result};
 use signal_hook::{consts::*, flag};
 
 /// What a user may send a job, and this process can catch and pass on.

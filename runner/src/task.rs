@@ -3,16 +3,10 @@
 use std::{fmt, io::Read, marker::PhantomData};
 
 use sendoff_job::WriteClosure;
-use sendoff_store::{
-    Codec, Result, codec,
-    sealed::{self, Label, Sink},
-};
+use sendoff_store::{Codec, Label, Result, Sink, codec, sealed};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{
-    Context,
-    address::{Body, Code},
-};
+use crate::{Body, Context, address::Code};
 
 /// Captures whose type is forgotten, but which still encode without a call per byte.
 trait Captures: Send {

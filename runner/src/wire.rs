@@ -5,7 +5,7 @@ use std::{path::PathBuf, time::Duration};
 
 use sendoff_backend::{RankInfo, Settings};
 use sendoff_job::variables;
-use sendoff_store::{Failure, JobId, journal::Ending, unit::Attempt};
+use sendoff_store::{Attempt, Ending, Failure, JobId};
 use serde::{Deserialize, Serialize};
 
 pub(crate) const TASK_ROLE: &str = "task";

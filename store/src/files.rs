@@ -11,11 +11,7 @@ use std::{
 use serde::{Serialize, de::DeserializeOwned};
 use tempfile::NamedTempFile;
 
-use crate::{
-    Result,
-    error::{self, IoContext},
-    failpoint,
-};
+use crate::{IoContext, Result, error, failpoint};
 
 /// Whoever can write the folder can run code as its owner, so no mode lets others write.
 pub const READABLE: u32 = 0o644;

@@ -15,10 +15,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Error, ErrorKind, JobId, Result,
-    error::{self, IoContext},
-    failpoint,
-    files::{self, PendingFile, RUNNABLE},
+    Error, ErrorKind, IoContext, JobId, PendingFile, Result, error, failpoint,
+    files::{self, RUNNABLE},
     id,
     job_dir::DESCRIPTION,
     late,

@@ -7,10 +7,8 @@ use std::{
 };
 
 use crate::{
-    Result,
-    error::{self, IoContext},
-    failpoint,
-    files::{PendingFile, READABLE},
+    IoContext, PendingFile, Result, error, failpoint,
+    files::READABLE,
     format,
     records::{self, RecordReader},
 };

@@ -7,7 +7,7 @@ use std::{
     time::SystemTime,
 };
 
-use crate::{Result, files, unit::Unit};
+use crate::{Result, Unit, files};
 
 /// The file whose presence makes a folder a job. It is written last.
 pub const DESCRIPTION: &str = "job.json";

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use nix::fcntl::{FallocateFlags, fallocate};
 use serde::{Deserialize, Serialize};
 
-use crate::{Cause, Error, Failure, Result, error::IoContext, failpoint, files};
+use crate::{Cause, Error, Failure, IoContext, Result, failpoint, files};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "entry", rename_all = "snake_case")]

@@ -2,42 +2,63 @@
 //!
 //! This crate is internal and has no stable API. Depend on `sendoff` instead.
 
-pub mod checkpoints;
+mod checkpoints;
 pub mod codec;
 pub mod error;
 pub mod failpoint;
 mod failure;
 pub mod files;
-pub mod folder;
+mod folder;
 pub mod format;
 pub mod frames;
-pub mod hooks;
+mod hooks;
 pub mod id;
-pub mod inputs;
+mod inputs;
 pub mod job_dir;
 pub mod journal;
 pub mod late;
 pub mod local_queue;
 pub mod notice;
-pub mod packed;
-pub mod pool;
+mod packed;
+mod pool;
 pub mod process;
 mod records;
 pub mod requests;
 pub mod sealed;
 mod selection;
 pub mod tail;
-pub mod trash;
+mod trash;
 pub mod unit;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use checkpoints::{Checkpoints, Vote};
 pub use codec::Codec;
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, IoContext, Result, SentError};
 pub use failure::{Cause, Failure};
-pub use folder::Folder;
+pub use files::PendingFile;
+pub use folder::{Folder, KeyRecord};
+pub use frames::FrameBuffer;
+pub use hooks::HooksDir;
 pub use id::JobId;
+pub use inputs::{InputWriter, Inputs};
+pub use job_dir::JobDir;
+pub use journal::{Ending, Entry, Journal, JournalWriter, Usage};
+pub use late::LateFiles;
+pub use local_queue::LocalQueueDir;
+pub use packed::{
+    Claim, ClaimWriter, FailedAttempt, FinalState, ItemView, PackedItem, PackedReader, PackedRun,
+    PackedRunDir, RangeView, Tally,
+};
+pub use pool::PoolDir;
+pub use process::{Process, Stat};
+pub use sealed::{Label, Sealed, Sink};
 pub use selection::Selection;
+pub use trash::Trash;
+pub use unit::{
+    Attempt, FirstRankExit, FirstSeen, Hold, Listing, Numbered, Outcome, Replay, RequeueRequest,
+    StopMarker, Stream, Submission, Unit,
+};
 
 /// Locks a mutex. A task's panic must not take sendoff's own bookkeeping with it.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

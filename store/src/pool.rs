@@ -7,7 +7,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Folder, id, unit::Unit};
+use crate::{Folder, Unit, id};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PoolDir(PathBuf);

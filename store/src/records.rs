@@ -6,12 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{
-    ErrorKind, Result,
-    codec::TOO_LARGE,
-    error::{self, IoContext},
-    format,
-};
+use crate::{ErrorKind, IoContext, Result, codec::TOO_LARGE, error, format};
 
 /// The length and the checksum.
 pub(crate) const FRAME_BYTES: usize = 8;

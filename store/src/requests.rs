@@ -10,9 +10,8 @@ use std::{
 };
 
 use crate::{
-    Folder, Result,
-    files::{self, PendingFile, SECRET},
-    process::Process,
+    Folder, PendingFile, Process, Result,
+    files::{self, SECRET},
 };
 
 /// How long a process on another host gets to finish a request that it has taken up.

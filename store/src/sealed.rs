@@ -12,10 +12,7 @@ use std::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    Codec, ErrorKind, Result, codec,
-    error::{self, IoContext},
-    failpoint,
-    files::{PendingFile, READABLE},
+    Codec, ErrorKind, IoContext, PendingFile, Result, codec, error, failpoint, files::READABLE,
     format,
 };
 

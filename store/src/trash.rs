@@ -12,7 +12,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{Folder, Result, error::IoContext, files, id};
+use crate::{Folder, IoContext, Result, files, id};
 
 /// One collector's marks, and what it has removed. Dropping it deletes both.
 pub struct Trash(PathBuf);

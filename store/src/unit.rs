@@ -10,10 +10,7 @@ use std::{
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Failure, Result, checkpoints::Checkpoints, error::IoContext, files, hooks::HooksDir,
-    journal::Ending, process::host,
-};
+use crate::{Checkpoints, Ending, Failure, HooksDir, IoContext, Result, files, process::host};
 
 /// Which submission may start the unit. Each new one, for a restart or in place of a requeue,
 /// takes the next number; number 0 is implied by the job's description.

@@ -11,11 +11,7 @@ use std::{
 };
 
 use sendoff_job::threads::contain;
-use sendoff_store::{
-    ErrorKind, Folder, Result,
-    error::{self, IoContext},
-    lock, requests,
-};
+use sendoff_store::{ErrorKind, Folder, IoContext, Result, error, lock, requests};
 
 #[cfg(feature = "pool")]
 use crate::ssh::relay;

@@ -9,9 +9,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::{
-    completion::{Completions, ResultStream, Results},
+    Completions, Job, ResultStream, Results,
     controls::controls,
-    job::Job,
     job_ref::JobRef,
     wait::{ResultWait, WaitGoal},
 };

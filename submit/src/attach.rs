@@ -6,10 +6,7 @@ use sendoff_job::lookup;
 use sendoff_store::{JobId, Result, error};
 
 use crate::{
-    array::Array,
-    executor::Executor,
-    handle::Handle,
-    job::Job,
+    Array, Executor, Handle, Job,
     job_ref::{self, JobRef},
 };
 

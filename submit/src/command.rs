@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 
-use sendoff_job::command::CommandLine;
+use sendoff_job::CommandLine;
 use serde_json::Value;
 
 /// A program and its arguments. No shell is involved, so each word arrives as it is.

@@ -10,7 +10,7 @@ use sendoff_store::Result;
 use serde::de::DeserializeOwned;
 
 use crate::{
-    job::Job,
+    Job,
     wait::{ResultWait, WaitGoal},
 };
 

@@ -9,7 +9,7 @@ use std::{
 };
 
 use nix::unistd::{Gid, Group, Uid, User};
-use sendoff_store::error::{self, IoContext};
+use sendoff_store::{IoContext, error};
 use serde::de::DeserializeOwned;
 use toml::{
     Spanned,

@@ -4,14 +4,12 @@ use std::{fs, os::unix::fs::MetadataExt, time::Duration};
 
 use nix::sys::statvfs::statvfs;
 use sendoff_backend::{
-    Control, Settings, Span,
-    finding::{Finding, Severity, ok, problem, warning},
+    Control, Finding, Settings, Severity, Span,
+    finding::{ok, problem, warning},
 };
 use sendoff_job::Work;
-use sendoff_runner::task::{Closure, task};
-use sendoff_store::{
-    Error, Failure, Folder, Result, error::IoContext, files, process, sealed::Label, unit::Stream,
-};
+use sendoff_runner::{Closure, task::task};
+use sendoff_store::{Error, Failure, Folder, IoContext, Label, Result, Stream, files, process};
 
 use crate::{
     job_ref::JobRef,

@@ -10,19 +10,14 @@ use std::{
 };
 
 use sendoff_backend::{BackendKind, Options, Settings, options_of};
-use sendoff_job::{
-    Work, build,
-    command::{CommandLine, Output},
-};
-use sendoff_runner::task::{Closure, MapTask, Task};
-use sendoff_store::{Codec, Folder, Result, codec, error, sealed::Label};
+use sendoff_job::{CommandLine, Output, Work, build};
+use sendoff_runner::{Closure, MapTask, Task};
+use sendoff_store::{Codec, Folder, Label, Result, codec, error};
 use serde::Serialize;
 
 use crate::{
-    array::Array,
-    command::Command,
+    Array, Command, Job,
     executor_ref::ExecutorRef,
-    job::Job,
     job_ref::JobRef,
     local_executor::{Labels, LocalExecutor},
     ssh::{connection::Connection, forward::AgentClient},

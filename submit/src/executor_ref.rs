@@ -2,12 +2,9 @@
 
 use std::time::Duration;
 
-use sendoff_backend::{BackendKind, finding::Finding};
+use sendoff_backend::{BackendKind, Finding};
 use sendoff_job::{Contents, JobSpec, StoredJob, Work, gc, lookup};
-use sendoff_store::{
-    JobId, Result,
-    error::{self, IoContext, SentError},
-};
+use sendoff_store::{IoContext, JobId, Result, SentError, error};
 
 use crate::{
     doctor,

@@ -4,7 +4,7 @@ use sendoff_job::{Event, Info, State};
 use sendoff_store::{JobId, Result};
 use serde_json::Value;
 
-use crate::{array::Array, controls::controls, job::Job, job_ref::JobRef};
+use crate::{Array, Job, controls::controls, job_ref::JobRef};
 
 /// A job or an array whose results are read as JSON.
 #[derive(Clone, Debug)]

@@ -8,7 +8,7 @@ use std::{
 };
 
 use sendoff_job::{Event, Info, Paths, State};
-use sendoff_store::{JobId, Result, error, unit::Stream};
+use sendoff_store::{JobId, Result, Stream, error};
 use serde::de::DeserializeOwned;
 
 use crate::{

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use sendoff_backend::{Control, Settings};
 use sendoff_job::{Batch, Counts, Event, Info, JobSpec, Paths, State, StoredJob};
-use sendoff_store::{JobId, Result, Selection, error::SentError, unit::Stream};
+use sendoff_store::{JobId, Result, Selection, SentError, Stream};
 use serde_bytes::ByteBuf;
 use serde_json::Value;
 

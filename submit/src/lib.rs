@@ -123,18 +123,10 @@ pub use pool::{
     ProfileStatus, WorkerProfile, WorkerStatus,
 };
 pub use profile::Profile;
-pub use sendoff_backend::{
-    License, Memory, Options, Signal,
-    finding::{Finding, Severity},
-};
-pub use sendoff_job::{
-    Counts, Event, EventKind, Info, Paths, Progress, State, command::Output, gc::Garbage,
-};
-pub use sendoff_runner::{
-    Context,
-    task::{MapTask, Task},
-};
-pub use sendoff_store::{Cause, Codec, Error, ErrorKind, Failure, JobId, Result, unit::Stream};
+pub use sendoff_backend::{Finding, License, Memory, Options, Severity, Signal};
+pub use sendoff_job::{Counts, Event, EventKind, Garbage, Info, Output, Paths, Progress, State};
+pub use sendoff_runner::{Context, MapTask, Task};
+pub use sendoff_store::{Cause, Codec, Error, ErrorKind, Failure, JobId, Result, Stream};
 /// Any result, as JSON.
 pub use serde_json::Value;
 pub use wait_set::WaitSet;

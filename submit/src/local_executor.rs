@@ -4,7 +4,7 @@ use std::{path::PathBuf, sync::Arc};
 
 use sendoff_backend::{BackendKind, Settings};
 use sendoff_job::{NewJob, StoredJob, Work};
-use sendoff_store::{Folder, Result, sealed::Label};
+use sendoff_store::{Folder, Label, Result};
 use serde::{Deserialize, Serialize};
 
 /// The types of a job's inputs and of its results.

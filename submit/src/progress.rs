@@ -6,7 +6,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use sendoff_job::State;
 use sendoff_store::Result;
 
-use crate::array::Array;
+use crate::Array;
 
 impl<R> Array<R> {
     /// [`wait`](Self::wait), with a bar on standard error if that is a terminal.

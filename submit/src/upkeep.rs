@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use sendoff_backend::finding::{Finding, problem};
-use sendoff_job::gc::Garbage;
+use sendoff_backend::{Finding, finding::problem};
+use sendoff_job::Garbage;
 use sendoff_store::Result;
 
-use crate::executor::Executor;
+use crate::Executor;
 
 impl Executor {
     /// Checks whether jobs with this executor's options can run, and says what to change.

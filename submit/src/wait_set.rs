@@ -6,7 +6,7 @@ use sendoff_job::State;
 use sendoff_store::Result;
 
 use crate::{
-    handle::Handle,
+    Handle,
     wait::{Wait, WaitGoal},
 };
 

@@ -84,7 +84,7 @@ fn skew(file: &Path, by: SignedDuration) {
             fs::write(file, shift(&record.to_string())).unwrap();
         }
         Some("jsonl") => {
-            let lines = sendoff_store::journal::Journal::read(file).unwrap().0;
+            let lines = sendoff_store::Journal::read(file).unwrap().0;
             let text = lines.iter().map(|line| {
                 sendoff_store::journal::wrap(&shift(&serde_json::to_string(line).unwrap())) + "\n"
             });

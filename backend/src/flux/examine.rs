@@ -6,10 +6,7 @@ use sendoff_store::Result;
 use serde_json::Value;
 
 use super::client::Instance;
-use crate::{
-    Settings, Span,
-    finding::{self, Finding},
-};
+use crate::{Finding, Settings, Span, finding};
 
 /// Less than this between SIGTERM and SIGKILL is too little for many checkpoints.
 const TIME_TO_SAVE: Duration = Duration::from_secs(30);

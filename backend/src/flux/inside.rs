@@ -16,11 +16,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use sendoff_store::{
-    Cause, ErrorKind, Result,
-    error::{self, IoContext},
-    process::host,
-};
+use sendoff_store::{Cause, ErrorKind, IoContext, Result, error, process::host};
 use signal_hook::consts::{SIGALRM, SIGTERM};
 
 use super::{

@@ -12,8 +12,7 @@ use super::{
     render, request, submit,
 };
 use crate::{
-    Backend, Control, Launch, Queued, Receipt, Report, Settings, Submitted, command,
-    finding::Finding,
+    Backend, Control, Finding, Launch, Queued, Receipt, Report, Settings, Submitted, command,
 };
 
 /// Where a system instance keeps its socket. The folder stays while the instance is down.

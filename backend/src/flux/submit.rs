@@ -5,10 +5,7 @@ use std::{collections::BTreeMap, env, fs, path::Path, process::Command, time::Du
 use jiff::Timestamp;
 use nix::unistd::geteuid;
 use sendoff_options::BackendColumn;
-use sendoff_store::{
-    ErrorKind, Result,
-    error::{self, IoContext},
-};
+use sendoff_store::{ErrorKind, IoContext, Result, error};
 use serde_json::Value;
 
 use super::{

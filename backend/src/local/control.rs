@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, ops::Range};
 
-use sendoff_store::{Error, ErrorKind, Result, Selection, error, process::Process};
+use sendoff_store::{Error, ErrorKind, Process, Result, Selection, error};
 
 use super::{
     queue::{LocalId, Queue, QueueEntry, Stop},

@@ -11,11 +11,9 @@ use std::{
 };
 
 use sendoff_store::{
-    ErrorKind, Result,
-    error::{self, IoContext},
-    files::{self, PendingFile, READABLE},
+    ErrorKind, IoContext, LocalQueueDir, PendingFile, Result, error,
+    files::{self, READABLE},
     job_dir::scheduler_log,
-    local_queue::LocalQueueDir,
 };
 use serde::{Deserialize, Serialize};
 

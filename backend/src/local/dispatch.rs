@@ -7,11 +7,7 @@ use nix::{
     sys::signal::Signal,
     time::{ClockId, clock_gettime},
 };
-use sendoff_store::{
-    Error, Result,
-    files::{PendingFile, READABLE},
-    process::{Process, Stat},
-};
+use sendoff_store::{Error, PendingFile, Process, Result, Stat, files::READABLE};
 
 use super::{
     disk::{Disk, FORMAT},
@@ -21,8 +17,8 @@ use super::{
     variables::TOKEN,
 };
 use crate::{
-    End,
-    program::{ALARM_ROLE, LOCAL_ROLE, MONITOR_ROLE},
+    End, LOCAL_ROLE,
+    program::{ALARM_ROLE, MONITOR_ROLE},
     tree,
 };
 

@@ -2,11 +2,7 @@
 
 use std::time::Duration;
 
-use sendoff_store::{
-    Cause, Result, error,
-    local_queue::LocalQueueDir,
-    process::{Process, host},
-};
+use sendoff_store::{Cause, LocalQueueDir, Process, Result, error, process::host};
 
 use super::{
     disk::Disk,

@@ -9,12 +9,7 @@ use std::{
 };
 
 use nix::sys::{signal::Signal, stat};
-use sendoff_store::{
-    Result,
-    error::IoContext,
-    notice::log_error,
-    process::{Process, Stat},
-};
+use sendoff_store::{IoContext, Process, Result, Stat, notice::log_error};
 
 use super::{
     disk::{Disk, StartSpec},

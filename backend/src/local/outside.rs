@@ -4,9 +4,7 @@ use std::{path::Path, sync::Mutex, time::Duration};
 
 use nix::sys::signal::Signal;
 use sendoff_options::BackendColumn;
-use sendoff_store::{
-    ErrorKind, Result, error, files, local_queue::LocalQueueDir, lock, process::host,
-};
+use sendoff_store::{ErrorKind, LocalQueueDir, Result, error, files, lock, process::host};
 
 use super::{
     control,

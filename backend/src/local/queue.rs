@@ -2,7 +2,7 @@
 
 use std::{fmt, ops::Range, os::unix::ffi::OsStrExt, path::Path};
 
-use sendoff_store::process::{Process, host};
+use sendoff_store::{Process, process::host};
 use serde::{Deserialize, Serialize};
 
 use crate::{End, SchedulerId, slurm::words};

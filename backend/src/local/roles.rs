@@ -2,17 +2,13 @@
 
 use std::{env, path::PathBuf, process::Command, time::Duration};
 
-use sendoff_store::{
-    Result,
-    error::{self, IoContext},
-    local_queue::LocalQueueDir,
-};
+use sendoff_store::{IoContext, LocalQueueDir, Result, error};
 use signal_hook::consts::SIGTERM;
 
 use super::{disk::Disk, job_monitor, queue::LocalId, variables::RANK};
 use crate::{
-    Wakeup,
-    program::{ALARM_ROLE, MONITOR_ROLE, ROLE_MARKER},
+    ROLE_MARKER, Wakeup,
+    program::{ALARM_ROLE, MONITOR_ROLE},
     tree,
 };
 

@@ -20,7 +20,7 @@ use nix::{
     sys::{signal::SigSet, wait::waitpid},
     unistd::Pid,
 };
-use sendoff_store::{Result, error::IoContext, process::Process};
+use sendoff_store::{IoContext, Process, Result};
 
 use super::{disk::StartSpec, variables};
 

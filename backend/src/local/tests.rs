@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sendoff_store::{Cause, Result, process::Process};
+use sendoff_store::{Cause, Process, Result};
 
 use super::{
     control, inside,

@@ -7,8 +7,8 @@ use sendoff_store::Result;
 
 use super::{client, parse};
 use crate::{
-    Settings, Span,
-    finding::{Finding, ok, problem, warning},
+    Finding, Settings, Span,
+    finding::{ok, problem, warning},
 };
 
 /// The oldest release that sendoff is tested with.

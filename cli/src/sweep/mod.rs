@@ -17,7 +17,7 @@ use sendoff::{Command, Options};
 use serde_json::json;
 use template::{INDEX, Template};
 
-use crate::exit::{CliError, Result};
+use crate::{CliError, Result};
 
 /// A sweep's file is held in memory, so that all of it is checked before anything is queued.
 const MAX_FILE_BYTES: u64 = 256 << 20;

@@ -2,13 +2,7 @@
 
 use sendoff::{Handle, Options, State};
 
-use crate::{
-    exit::{CliError, Exit, Result},
-    flags::OptionFlags,
-    output,
-    session::Session,
-    show,
-};
+use crate::{CliError, Exit, Result, Session, flags::OptionFlags, output, show};
 
 #[derive(clap::Args)]
 pub struct Targets {

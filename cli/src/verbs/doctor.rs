@@ -5,12 +5,7 @@ use std::time::Duration;
 use console::style;
 use sendoff::{Finding, Severity};
 
-use crate::{
-    exit::{Exit, Result},
-    flags::OptionFlags,
-    output,
-    session::Session,
-};
+use crate::{Exit, Result, Session, flags::OptionFlags, output};
 
 /// The width of the two columns before a finding's words.
 const INDENT: usize = 21;

@@ -8,11 +8,9 @@ use std::{
 use sendoff::{Event, EventKind, Executor, Handle, JobId};
 
 use crate::{
-    exit::{Exit, Result},
+    Exit, Result, Session,
     listing::{PAGE, visit_all},
-    output,
-    session::Session,
-    show,
+    output, show,
 };
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(500);

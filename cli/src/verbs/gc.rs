@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use crate::{
-    exit::{Exit, Result},
+    Exit, Result, Session,
     output::{self, one_line},
-    session::Session,
     show,
 };
 

@@ -2,12 +2,7 @@
 
 use sendoff::Stream;
 
-use crate::{
-    exit::{Exit, Result},
-    log_printer::LogPrinter,
-    session::Session,
-    show,
-};
+use crate::{Exit, Result, Session, log_printer::LogPrinter, show};
 
 #[derive(clap::Args)]
 pub struct LogsArgs {

@@ -3,11 +3,9 @@
 use sendoff::{Handle, Info, State};
 
 use crate::{
-    exit::{Exit, Result},
+    Exit, Result, Session,
     listing::{PAGE, items, visit_all},
-    output,
-    session::Session,
-    show, table,
+    output, show, table,
 };
 
 #[derive(clap::Args)]

@@ -14,7 +14,7 @@ mod submit;
 mod wait;
 mod watch;
 
-use crate::{exit::Result, session::Session};
+use crate::{Result, Session};
 
 /// Each entry has a verb's help, the type of its arguments, and the function that runs it.
 macro_rules! verbs {

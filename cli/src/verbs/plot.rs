@@ -6,10 +6,7 @@ use sendoff::{Handle, Info};
 use serde_json::json;
 
 use crate::{
-    exit::{CliError, Exit, Result},
-    output,
-    session::Session,
-    show,
+    CliError, Exit, Result, Session, output, show,
     timeline::{
         lanes::{self, LaneKind},
         svg,

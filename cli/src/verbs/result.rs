@@ -5,10 +5,7 @@ use serde::Serialize;
 use serde_json::Map;
 
 use crate::{
-    exit::{CliError, Exit, Result},
-    output,
-    session::Session,
-    show,
+    CliError, Exit, Result, Session, output, show,
     waiting::{Timeout, WaitWithBars},
 };
 

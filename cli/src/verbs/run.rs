@@ -4,13 +4,7 @@ use sendoff::{Handle, State};
 use signal_hook::consts::SIGPIPE;
 
 use super::submit::JobArgs;
-use crate::{
-    exit::{CliError, Exit, Result},
-    log_printer::LogPrinter,
-    output,
-    session::Session,
-    show, waiting,
-};
+use crate::{CliError, Exit, Result, Session, log_printer::LogPrinter, output, show, waiting};
 
 #[derive(clap::Args)]
 pub struct RunArgs {

@@ -5,10 +5,9 @@ use std::time::SystemTime;
 use sendoff::{Event, EventKind, Handle, Info, Memory, State, Value};
 
 use crate::{
-    exit::Result,
+    Result, Session,
     listing::visit_all,
     output::{self, one_line},
-    session::Session,
     show, table,
 };
 

@@ -6,11 +6,9 @@ use sendoff::{Executor, Handle};
 use serde_json::json;
 
 use crate::{
-    exit::{CliError, Exit, Result},
+    CliError, Exit, Result, Session,
     flags::OptionFlags,
-    output,
-    session::Session,
-    show,
+    output, show,
     sweep::{Sweep, SweepFlags},
     waiting,
 };

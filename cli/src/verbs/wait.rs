@@ -2,9 +2,7 @@
 
 use super::ls;
 use crate::{
-    exit::{Exit, Result},
-    output,
-    session::Session,
+    Exit, Result, Session, output,
     waiting::{self, JobErrors, Timeout, WaitWithBars},
 };
 

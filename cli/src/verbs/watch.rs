@@ -9,11 +9,9 @@ use sendoff::{Handle, Info, JobId};
 
 use super::ls;
 use crate::{
-    exit::{CliError, Exit, Result},
+    CliError, Exit, Result, Session,
     listing::{PAGE, visit_all},
-    output,
-    session::Session,
-    show,
+    output, show,
     waiting::{self, JobErrors, Timeout, WaitWithBars},
 };
 

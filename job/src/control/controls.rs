@@ -3,10 +3,7 @@
 use std::ops::Range;
 
 use sendoff_backend::{Control, HELD_BY_USER};
-use sendoff_store::{
-    ErrorKind, Result, error,
-    unit::{Hold, RequeueRequest, StopMarker},
-};
+use sendoff_store::{ErrorKind, Hold, RequeueRequest, Result, StopMarker, error};
 
 use crate::{StoredJob, UnitView, unit::OptionUpdate};
 

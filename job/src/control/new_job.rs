@@ -5,17 +5,15 @@ use std::{path::PathBuf, sync::Arc};
 use jiff::Timestamp;
 use sendoff_backend::{BackendKind, Launch, Settings};
 use sendoff_store::{
-    ErrorKind, Folder, JobId, Result, error, files, format, id,
+    ErrorKind, Folder, JobId, Label, Process, Result, error, files, format, id,
     job_dir::{self, FIRST_BATCH},
-    process::Process,
-    sealed::Label,
 };
 
 use crate::{
-    JobSpec, Shape, StoredJob, build,
+    JobSpec, Shape, StoredJob, Work, build,
     dependencies::{check_references, named_jobs},
     environment,
-    submit::{Sent, WhenFull, Work, check_job_count},
+    submit::{Sent, WhenFull, check_job_count},
     variables,
 };
 

@@ -6,7 +6,7 @@ use std::{
 };
 
 use sendoff_backend::Settings;
-use sendoff_store::{ErrorKind, Result, Selection, error, job_dir, packed::FinalState};
+use sendoff_store::{ErrorKind, FinalState, Result, Selection, error, job_dir};
 
 use crate::{
     Batch, StoredJob,

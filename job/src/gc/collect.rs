@@ -8,10 +8,8 @@ use std::{
 };
 
 use sendoff_store::{
-    Folder, JobId, Result,
-    error::IoContext,
+    Folder, IoContext, JobId, Result, Trash,
     files::{self, children, name_of},
-    trash::Trash,
 };
 use serde::{Deserialize, Serialize};
 

@@ -11,11 +11,8 @@ use std::{
 use nix::unistd::geteuid;
 use sendoff_backend::{BackendKind, Phase, Queued, Report, Status};
 use sendoff_store::{
-    ErrorKind, Folder, JobId, Result,
-    error::IoContext,
+    ErrorKind, Folder, IoContext, JobDir, JobId, KeyRecord, Result,
     files::{self, children, name_of},
-    folder::KeyRecord,
-    job_dir::JobDir,
     local_queue,
 };
 

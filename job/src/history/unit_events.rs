@@ -4,12 +4,7 @@ use std::collections::VecDeque;
 
 use jiff::Timestamp;
 use sendoff_backend::HELD_BY_USER;
-use sendoff_store::{
-    Cause, Result,
-    journal::{Ending, Entry},
-    packed::FinalState,
-    unit::{Attempt, Hold, Outcome, Replay},
-};
+use sendoff_store::{Attempt, Cause, Ending, Entry, FinalState, Hold, Outcome, Replay, Result};
 
 use crate::{
     Event,

@@ -8,11 +8,8 @@ use std::{
 
 use jiff::Timestamp;
 use sendoff_store::{
-    ErrorKind, Failure, Result, Selection, error,
-    job_dir::JobDir,
-    lock,
-    packed::{Claim, FinalState, PackedReader, PackedRun, PackedRunDir, Tally},
-    unit::{Outcome, Stream, Submission, Unit},
+    Claim, ErrorKind, Failure, FinalState, JobDir, Outcome, PackedReader, PackedRun, PackedRunDir,
+    Result, Selection, Stream, Submission, Tally, Unit, error, lock,
 };
 
 use super::storage::{

@@ -4,12 +4,8 @@ use std::{ops::Range, path::PathBuf};
 
 use jiff::Timestamp;
 use sendoff_store::{
-    Error, Failure, Folder, JobId, Result, Selection,
-    job_dir::JobDir,
-    late::LateFiles,
-    packed::{FinalState, Tally},
-    sealed::Sealed,
-    unit::{Stream, Submission, Unit},
+    Error, Failure, FinalState, Folder, JobDir, JobId, LateFiles, Result, Sealed, Selection,
+    Stream, Submission, Tally, Unit,
 };
 
 use crate::{Batch, Counts, Info, JobSpec, State, UnitView};

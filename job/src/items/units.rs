@@ -4,11 +4,8 @@ use std::ops::Range;
 
 use jiff::Timestamp;
 use sendoff_store::{
-    Failure, Result, Selection,
-    job_dir::{FIRST_BATCH, JobDir},
-    packed::{FinalState, Tally},
-    sealed::Sealed,
-    unit::{Attempt, Stream, Submission, Unit},
+    Attempt, Failure, FinalState, JobDir, Result, Sealed, Selection, Stream, Submission, Tally,
+    Unit, job_dir::FIRST_BATCH,
 };
 
 use super::storage::{

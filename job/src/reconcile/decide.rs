@@ -3,12 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use sendoff_backend::End;
-use sendoff_store::{
-    Cause, Failure,
-    journal::Ending,
-    late::VISIBILITY_GRACE,
-    unit::{FirstSeen, StopMarker},
-};
+use sendoff_store::{Cause, Ending, Failure, FirstSeen, StopMarker, late::VISIBILITY_GRACE};
 
 /// What the folder and the scheduler say of a unit.
 #[derive(Clone, Debug)]

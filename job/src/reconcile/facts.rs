@@ -3,12 +3,7 @@
 use std::time::SystemTime;
 
 use sendoff_backend::{End, Phase, Queued, Report, Status};
-use sendoff_store::{
-    Result,
-    process::host,
-    tail,
-    unit::{FirstSeen, Hold, Submission},
-};
+use sendoff_store::{FirstSeen, Hold, Result, Submission, process::host, tail};
 
 use super::decide::{EndedJob, LastAttempt, PendingLimit, UnitFacts};
 use crate::{StoredJob, UnitView, state::status_in};

@@ -6,10 +6,7 @@
 
 use jiff::SignedDuration;
 use sendoff_backend::HoldNews;
-use sendoff_store::{
-    Result,
-    unit::{Attempt, Hold},
-};
+use sendoff_store::{Attempt, Hold, Result};
 
 use crate::{StoredJob, UnitView};
 

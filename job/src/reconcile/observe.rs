@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use sendoff_backend::{Report, Settings, Status};
-use sendoff_store::{Result, lock, packed::FinalState};
+use sendoff_store::{FinalState, Result, lock};
 
 use super::round::{TrackedUnit, reconcile, warn_if_unanswered};
 use crate::{Parents, State, StoredJob, UnitView, state};

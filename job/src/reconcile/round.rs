@@ -6,10 +6,7 @@
 use std::collections::HashMap;
 
 use sendoff_backend::{Queued, Report};
-use sendoff_store::{
-    Error, ErrorKind, JobId, Result,
-    unit::{FirstRankExit, Hold},
-};
+use sendoff_store::{Error, ErrorKind, FirstRankExit, Hold, JobId, Result};
 
 use super::decide::{UnitAction, decide};
 use crate::{

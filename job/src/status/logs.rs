@@ -2,7 +2,7 @@
 
 use std::{fs::File, os::unix::fs::FileExt, path::PathBuf};
 
-use sendoff_store::{Result, error::IoContext, files, unit::Stream};
+use sendoff_store::{IoContext, Result, Stream, files};
 use serde_bytes::ByteBuf;
 
 use crate::{Paths, StoredJob};

@@ -2,12 +2,11 @@
 
 use std::ops::Range;
 
-use sendoff_store::{Error, Failure, Result, error, inputs::Inputs, lock, notice::printable, tail};
+use sendoff_store::{Error, Failure, Inputs, Result, error, lock, notice::printable, tail};
 use serde_json::Value;
 
 use crate::{
-    Encoded, Shape, StoredJob,
-    command::CommandLine,
+    CommandLine, Encoded, Shape, StoredJob,
     value::{self, ValueName},
 };
 

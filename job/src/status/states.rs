@@ -3,7 +3,7 @@
 use std::{fs, ops::Range};
 
 use sendoff_backend::options_of;
-use sendoff_store::{Failure, Result, lock, packed::FinalState};
+use sendoff_store::{Failure, FinalState, Result, lock};
 
 use crate::{Counts, Info, Progress, State, StoredJob, info, reconcile::Observation};
 

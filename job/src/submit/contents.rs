@@ -5,15 +5,10 @@
 use std::path::Path;
 
 use sendoff_backend::Settings;
-use sendoff_store::{
-    Result, error,
-    inputs::InputWriter,
-    job_dir::JobDir,
-    sealed::{self, Label},
-};
+use sendoff_store::{InputWriter, JobDir, Label, Result, error, sealed};
 use serde::{Deserialize, Serialize};
 
-use crate::{Shape, command::CommandLine, environment};
+use crate::{CommandLine, Shape, environment};
 
 /// Appends the next input to the buffer, or says that there is none.
 pub type InputSource<'a> = &'a mut dyn FnMut(&mut Vec<u8>) -> Result<bool>;

@@ -10,17 +10,12 @@ use std::{
 use jiff::Timestamp;
 use sendoff_backend::{Launch, Receipt, SchedulerId, Submitted};
 use sendoff_store::{
-    Error, ErrorKind, Failure, Result, error,
-    files::{self, PendingFile, READABLE},
+    Error, ErrorKind, Failure, PendingFile, Result, StopMarker, Submission, error,
+    files::{self, READABLE},
     lock,
-    unit::{StopMarker, Submission},
 };
 
-use crate::{
-    Parents, StoredJob, UnitView,
-    batch::{Batch, Part},
-    stored::BatchSender,
-};
+use crate::{Batch, Parents, StoredJob, UnitView, batch::Part, stored::BatchSender};
 
 /// How often a submission that got no answer is looked for and made again.
 const TRIES: u32 = 3;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use sendoff_backend::BackendKind;
-use sendoff_store::{ErrorKind, Result, error, job_dir::FIRST_BATCH, lock, process::Process};
+use sendoff_store::{ErrorKind, Process, Result, error, job_dir::FIRST_BATCH, lock};
 
 use super::send::{Sending, WhenFull};
 use crate::{Batch, StoredJob, stored::BatchSender};

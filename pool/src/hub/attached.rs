@@ -10,8 +10,8 @@ use sendoff_store::Cause;
 
 use super::matching::Capacity;
 use crate::{
-    needs::{Needs, Resources},
-    profile::ResolvedProfile,
+    Needs, ResolvedProfile,
+    needs::Resources,
     wire::{CallSpec, Hello},
 };
 

@@ -5,7 +5,7 @@ use std::{io, sync::Mutex};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use sendoff_store::{JobId, lock};
 
-use crate::requests::HubRequest;
+use crate::HubRequest;
 
 pub(super) enum HubInput {
     Request(HubRequest),

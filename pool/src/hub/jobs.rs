@@ -11,15 +11,12 @@ use std::{
 
 use sendoff_backend::{BackendKind, Control};
 use sendoff_job::{NewJob, StoredJob, Work};
-use sendoff_runner::{
-    Context,
-    task::{Closure, task},
-};
-use sendoff_store::{ErrorKind, Folder, Result, pool::PoolDir, sealed::Label};
+use sendoff_runner::{Closure, Context, task::task};
+use sendoff_store::{ErrorKind, Folder, Label, PoolDir, Result};
 
 use super::inbox::{HubInbox, HubInput, JobUpdate};
 use crate::{
-    profile::ResolvedProfile,
+    ResolvedProfile,
     worker::{self, WorkerConfig},
 };
 

@@ -6,7 +6,7 @@ use std::{
 };
 
 use sendoff_backend::{Memory, Span};
-use sendoff_store::{Cause, Failure, JobId, journal::Ending};
+use sendoff_store::{Cause, Ending, Failure, JobId};
 
 use super::{
     attached::{AttachedWorker, CallBatch, CallClass, WorkerPhase},
@@ -16,9 +16,8 @@ use super::{
     supply::SupplyStep,
 };
 use crate::{
+    HubEvent, PoolEvent, PoolEventKind, PoolStatus, ProfileStatus, WorkerStatus,
     needs::describe,
-    requests::HubEvent,
-    status::{PoolEvent, PoolEventKind, PoolStatus, ProfileStatus, WorkerStatus},
     wire::{FromWorker, Hello, ToWorker},
 };
 

@@ -25,13 +25,10 @@ use inbox::{HubInbox, HubInput};
 use jobs::{JobAction, WorkerJobs};
 use port::HubPort;
 use sendoff_backend::{BackendKind, local};
-use sendoff_store::{Folder, Result, error::IoContext, pool::PoolDir, process};
+use sendoff_store::{Folder, IoContext, PoolDir, Result, process};
 use state::HubState;
 
-use crate::{
-    requests::{HubConfig, HubEvent, HubRequest},
-    wire::secret::Secret,
-};
+use crate::{HubConfig, HubEvent, HubRequest, wire::secret::Secret};
 
 /// A running hub. Dropping it closes the pool, without waiting for that.
 pub struct Hub(Arc<HubInbox>);

@@ -7,7 +7,7 @@ use std::{
 };
 
 use sendoff_job::{NextStep, RetryBudget, RetrySubject};
-use sendoff_store::{Failure, journal::Ending, notice::printable};
+use sendoff_store::{Ending, Failure, notice::printable};
 
 use super::{
     attached::{AttachedWorker, CallBatch, CallClass, OpenCall},
@@ -16,10 +16,8 @@ use super::{
     supply::Supply,
 };
 use crate::{
-    needs::Needs,
-    profile::{ResolvedProfile, smallest_covering},
-    requests::HubEvent,
-    wire::{Blob, CallOutcome, CallSpec, ToWorker},
+    Blob, HubEvent, Needs, ResolvedProfile, smallest_covering,
+    wire::{CallOutcome, CallSpec, ToWorker},
 };
 
 /// A batch takes no more calls once it is this large.

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use sendoff_store::{Failure, JobId};
 
-use crate::profile::ProfileSpec;
+use crate::ProfileSpec;
 
 /// The pause after a failed request doubles each time, between these two.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);

@@ -10,9 +10,8 @@ use sendoff_store::{Cause, Failure};
 
 use super::*;
 use crate::{
-    needs::Needs,
-    profile::ProfileSpec,
-    wire::{Blob, CallOutcome, FromWorker, Hello, ToWorker},
+    Blob, Needs, ProfileSpec,
+    wire::{CallOutcome, FromWorker, Hello, ToWorker},
 };
 
 const CPUS: u32 = 4;

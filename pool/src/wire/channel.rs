@@ -10,7 +10,7 @@ use std::{
 
 use rustls::{ClientConnection, Connection, ServerConnection};
 use sendoff_runner::wire::MAX_FRAME_BYTES;
-use sendoff_store::frames::{FrameBuffer, read_some};
+use sendoff_store::{FrameBuffer, frames::read_some};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::secret::Secret;

@@ -108,7 +108,7 @@ pub struct Hello {
 #[cfg(test)]
 mod tests {
     use sendoff_runner::wire::MAX_FRAME_BYTES;
-    use sendoff_store::frames::FrameBuffer;
+    use sendoff_store::FrameBuffer;
     use serde::de::DeserializeOwned;
 
     use super::*;

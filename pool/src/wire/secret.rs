@@ -24,11 +24,7 @@ use rustls::{
     sign::CertifiedKey,
     version::TLS13,
 };
-use sendoff_store::{
-    Result,
-    error::{self, IoContext},
-    files::{PendingFile, SECRET},
-};
+use sendoff_store::{IoContext, PendingFile, Result, error, files::SECRET};
 
 // rustls deprecates ring for having no post-quantum key exchange. Its other provider is a large C build.
 #[allow(deprecated)]

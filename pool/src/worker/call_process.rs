@@ -5,11 +5,14 @@ use std::{
     time::Instant,
 };
 
-use sendoff_runner::{child::SIGNAL_LAG, context::Shared, process::TaskProcess, wire::FromTask};
-use sendoff_store::{Cause, Failure, Result, journal::Ending};
+use sendoff_runner::{FromTask, Shared, TaskProcess, child::SIGNAL_LAG};
+use sendoff_store::{Cause, Ending, Failure, Result};
 
 use super::calls::{CALLS_ROLE, CallReport, PoolSetup};
-use crate::wire::{Blob, CallOutcome, CallSpec, FromWorker, ToWorker};
+use crate::{
+    Blob,
+    wire::{CallOutcome, CallSpec, FromWorker, ToWorker},
+};
 
 pub(super) const GPUS_VARIABLE: &str = "CUDA_VISIBLE_DEVICES";
 

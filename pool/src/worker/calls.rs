@@ -11,19 +11,16 @@ use std::{
 
 use nix::sys::{prctl, signal::Signal};
 use sendoff_runner::{
-    Context,
-    address::{self, Body, Delivery},
-    child::{self, Reporter},
-    context::{self, Shared},
-    role::Role,
-    wire::{FromTask, MAX_VALUE_BYTES},
+    Body, Context, Delivery, FromTask, Reporter, Role, Shared, address, child, context,
+    wire::MAX_VALUE_BYTES,
 };
-use sendoff_store::{
-    Cause, Failure, Result, error, journal::Ending, lock, pool::PoolDir, sealed::Label,
-};
+use sendoff_store::{Cause, Ending, Failure, Label, PoolDir, Result, error, lock};
 use serde::{Deserialize, Serialize};
 
-use crate::wire::{Blob, CallOutcome, CallSpec, ToWorker};
+use crate::{
+    Blob,
+    wire::{CallOutcome, CallSpec, ToWorker},
+};
 
 pub const CALLS_ROLE: Role = ("calls", main);
 

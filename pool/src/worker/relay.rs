@@ -21,10 +21,13 @@ use sendoff_store::{Cause, Failure, files, notice::log, tail};
 use serde::{Deserialize, Serialize};
 
 use super::call_process::{CallProcess, GPUS_VARIABLE};
-use crate::wire::{
-    Blob, CallOutcome, CallSpec, FromWorker, HEARTBEAT, Hello, SILENT_HEARTBEATS, ToWorker,
-    channel::{Channel, SCRATCH_BYTES},
-    secret::Secret,
+use crate::{
+    Blob,
+    wire::{
+        CallOutcome, CallSpec, FromWorker, HEARTBEAT, Hello, SILENT_HEARTBEATS, ToWorker,
+        channel::{Channel, SCRATCH_BYTES},
+        secret::Secret,
+    },
 };
 
 /// How often clocks, signals and processes are looked at; and how often while one is dying.
@@ -43,7 +46,7 @@ const NEAR_THE_LIMIT: Duration = Duration::from_secs(2);
 pub struct WorkerConfig {
     pub worker_id: u64,
     pub hub: (String, u16),
-    pub dir: sendoff_store::pool::PoolDir,
+    pub dir: sendoff_store::PoolDir,
     pub cpus: u32,
     pub gpus: u32,
     pub memory: u64,

@@ -15,22 +15,11 @@ use std::{
 
 use nix::sys::signal::Signal;
 use sendoff_backend::{Settings, tree};
-use sendoff_job::{command::CommandLine, environment, variables};
-use sendoff_store::{
-    Cause, Codec, Failure, Result,
-    error::{self, IoContext},
-    files,
-    journal::Ending,
-    lock,
-    unit::Stream,
-};
+use sendoff_job::{CommandLine, environment, variables};
+use sendoff_store::{Cause, Codec, Ending, Failure, IoContext, Result, Stream, error, files, lock};
 
 use super::outcome::{SIGNAL_LAG, wait_for};
-use crate::{
-    Context,
-    address::Delivery,
-    wire::{FromTask, TaskSetup},
-};
+use crate::{Context, Delivery, FromTask, wire::TaskSetup};
 
 /// How long the supervisor may take to learn why the job is being stopped.
 const CAUSE_LAG: Duration = Duration::from_secs(1);

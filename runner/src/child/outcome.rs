@@ -7,13 +7,10 @@ use std::{
 };
 
 use nix::sys::resource::{UsageWho, getrusage};
-use sendoff_store::{Cause, Error, ErrorKind, Failure, Result, journal::Ending};
+use sendoff_store::{Cause, Ending, Error, ErrorKind, Failure, Result};
 
 use super::panics;
-use crate::{
-    Context,
-    address::{Body, Delivery},
-};
+use crate::{Body, Context, Delivery};
 
 /// A scheduler signals a job's processes one by one, so a task's subprocess may die this much sooner.
 pub const SIGNAL_LAG: Duration = Duration::from_millis(200);

@@ -14,17 +14,12 @@ use std::{
 use sendoff_backend::Settings;
 use sendoff_job::{NextStep, RetryBudget};
 use sendoff_store::{
-    Cause, Failure, Result,
-    error::IoContext,
-    files,
-    journal::Ending,
-    lock,
-    packed::{Claim, ClaimWriter, FailedAttempt, PackedReader, PackedRun, PackedRunDir, RangeView},
-    unit::Stream,
+    Cause, Claim, ClaimWriter, Ending, FailedAttempt, Failure, IoContext, PackedReader, PackedRun,
+    PackedRunDir, RangeView, Result, Stream, files, lock,
 };
 
 use super::{outcome::await_late_signal, spare::Spare, start::print_to, work::LoadedTask};
-use crate::{Context, address::Delivery, wire::FromTask};
+use crate::{Context, Delivery, FromTask};
 
 /// Results reach the disk at least this often.
 const SYNC_EVERY: Duration = Duration::from_secs(1);

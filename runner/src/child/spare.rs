@@ -4,9 +4,9 @@
 
 use std::{fs, path::Path};
 
-use sendoff_store::unit::Unit;
+use sendoff_store::Unit;
 
-use crate::context::Shared;
+use crate::Shared;
 
 pub(super) struct Spare {
     worker: Unit,

@@ -10,19 +10,14 @@ use std::{
 
 use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout};
 use sendoff_job::StoredJob;
-use sendoff_store::{
-    Folder, Result,
-    error::{self, IoContext},
-    files, frames, lock,
-    unit::Stream,
-};
+use sendoff_store::{Folder, IoContext, Result, Stream, error, files, frames, lock};
 use serde::{Serialize, de::DeserializeOwned};
 use signal_hook::consts::SIGTERM;
 
 use super::panics;
 use crate::{
-    context::Shared,
-    wire::{FromTask, MAX_FRAME_BYTES, TaskSetup},
+    FromTask, Shared,
+    wire::{MAX_FRAME_BYTES, TaskSetup},
 };
 
 /// Sends messages to the parent, each at once, so that a crash loses none.

@@ -11,14 +11,10 @@ use nix::{
     unistd::getpgrp,
 };
 use sendoff_backend::tree;
-use sendoff_store::{Result, error, journal::Ending};
+use sendoff_store::{Ending, Result, error};
 
 use super::{command::CommandControl, slot, start, work::LoadedTask};
-use crate::{
-    Context,
-    signals::outlive_user_signals,
-    wire::{FromTask, ToTask},
-};
+use crate::{Context, FromTask, signals::outlive_user_signals, wire::ToTask};
 
 pub(crate) fn main() -> Result<i32> {
     let (shared, mut from, _) = start::start()?;

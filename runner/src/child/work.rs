@@ -2,18 +2,14 @@
 
 use std::sync::{Arc, atomic::Ordering::SeqCst};
 
-use sendoff_job::{Shape, StoredJob, command::CommandLine};
-use sendoff_store::{inputs::Inputs, journal::Ending, sealed::Sealed};
+use sendoff_job::{CommandLine, Shape, StoredJob};
+use sendoff_store::{Ending, Inputs, Sealed};
 
 use super::{
     command::{self, CommandControl},
     outcome::{catch, run_body},
 };
-use crate::{
-    Context,
-    address::{self, Body, Delivery},
-    wire::FromTask,
-};
+use crate::{Body, Context, Delivery, FromTask, address};
 
 enum Loaded {
     Closure(Body),

@@ -12,13 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use sendoff_store::{
-    Result,
-    checkpoints::{Checkpoints, Vote},
-    files, lock,
-    notice::log,
-    unit::{Attempt, Unit},
-};
+use sendoff_store::{Attempt, Checkpoints, Result, Unit, Vote, files, lock, notice::log};
 use serde::{Deserialize, Serialize};
 
 /// How long a rank waits for the others' votes, and then for their saves.

@@ -14,9 +14,7 @@ use std::{
 };
 
 use sendoff_job::{StoredJob, environment::copy_tree};
-use sendoff_store::{
-    Error, ErrorKind, JobId, Result, error, files, pool::PoolDir, sealed::Sealed, unit::Unit,
-};
+use sendoff_store::{Error, ErrorKind, JobId, PoolDir, Result, Sealed, Unit, error, files};
 use serde::{Serialize, de::DeserializeOwned};
 
 pub use shared::Shared;

@@ -10,11 +10,11 @@ use std::{
 };
 
 use sendoff_job::StoredJob;
-use sendoff_store::{Result, checkpoints::Checkpoints, lock, sealed};
+use sendoff_store::{Checkpoints, Result, lock, sealed};
 use serde::Serialize;
 
 use super::lockstep::{CheckpointAction, Lockstep};
-use crate::wire::{FromTask, TaskSetup};
+use crate::{FromTask, wire::TaskSetup};
 
 const TICK: Duration = Duration::from_millis(250);
 /// How long `time_left` waits for the supervisor to learn a limit that the user did not set.

@@ -8,12 +8,7 @@ use std::{
 use jiff::Timestamp;
 use sendoff_backend::RankInfo;
 use sendoff_job::{NextStep, Parents, StoredJob, UnitView};
-use sendoff_store::{
-    Cause, Failure, Result, error,
-    journal::Ending,
-    notice::log,
-    unit::{Attempt, Replay},
-};
+use sendoff_store::{Attempt, Cause, Ending, Failure, Replay, Result, error, notice::log};
 
 use crate::signals::Signals;
 

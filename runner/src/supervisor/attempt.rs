@@ -7,10 +7,7 @@ use std::{
 
 use sendoff_backend::tree;
 use sendoff_job::{NextStep, StoredJob};
-use sendoff_store::{
-    Cause, Failure, Folder, Result, error, files,
-    journal::{Ending, Entry},
-};
+use sendoff_store::{Cause, Ending, Entry, Failure, Folder, Result, error, files};
 
 use super::{
     admission::{Admission, Candidate},
@@ -18,11 +15,7 @@ use super::{
     state::{Supervisor, TICK},
     worker,
 };
-use crate::{
-    memory,
-    signals::Signals,
-    wire::{FromTask, ToTask},
-};
+use crate::{FromTask, memory, signals::Signals, wire::ToTask};
 
 pub(crate) fn main(args: &[String]) -> Result<i32> {
     let (mut signals, started) = (Signals::install()?, Instant::now());

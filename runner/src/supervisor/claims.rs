@@ -6,9 +6,8 @@ use jiff::Timestamp;
 use sendoff_backend::Settings;
 use sendoff_job::StoredJob;
 use sendoff_store::{
-    Cause, Failure, Result,
-    journal::Ending,
-    packed::{Claim, FailedAttempt, PackedReader, PackedRun, PackedRunDir, RangeView},
+    Cause, Claim, Ending, FailedAttempt, Failure, PackedReader, PackedRun, PackedRunDir, RangeView,
+    Result,
 };
 
 use crate::child::record_failed_attempt;

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use sendoff_backend::{AllocationState, Requeue};
-use sendoff_store::{Cause, Failure, journal::Ending};
+use sendoff_store::{Cause, Ending, Failure};
 
 use super::policy::Policy;
 

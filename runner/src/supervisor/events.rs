@@ -5,9 +5,7 @@ use std::time::{Duration, Instant};
 
 use sendoff_backend::{AllocationState, tree};
 use sendoff_store::{
-    Cause, ErrorKind, Failure, Result,
-    journal::{Ending, Entry},
-    unit::{Outcome, RequeueRequest, StopMarker},
+    Cause, Ending, Entry, ErrorKind, Failure, Outcome, RequeueRequest, Result, StopMarker,
 };
 
 use super::{
@@ -15,11 +13,7 @@ use super::{
     policy::PolicyEvent,
     state::{Supervisor, log_if_failed},
 };
-use crate::{
-    memory,
-    process::TaskProcess,
-    wire::{FromTask, ToTask},
-};
+use crate::{FromTask, TaskProcess, memory, wire::ToTask};
 
 /// How often the folder is read for a cancel or for another rank's end, and memory is measured.
 pub(super) const LOOK_EVERY: Duration = Duration::from_millis(500);

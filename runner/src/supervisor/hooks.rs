@@ -12,12 +12,8 @@ use std::{
 use sendoff_backend::tree;
 use sendoff_job::variables;
 use sendoff_store::{
-    Cause, Failure, Result,
-    error::IoContext,
-    files::{self, PendingFile, SECRET},
-    hooks::HooksDir,
-    journal::Ending,
-    unit::Stream,
+    Cause, Ending, Failure, HooksDir, IoContext, PendingFile, Result, Stream,
+    files::{self, SECRET},
 };
 
 use super::{

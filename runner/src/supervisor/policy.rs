@@ -8,7 +8,7 @@ mod properties;
 use std::time::{Duration, Instant};
 
 use sendoff_backend::AllocationState;
-use sendoff_store::{Cause, journal::Ending};
+use sendoff_store::{Cause, Ending};
 
 /// What a task that cannot save gets between being told and being killed.
 const TIME_TO_EXIT: Duration = Duration::from_secs(2);

@@ -3,11 +3,7 @@
 use std::time::{Duration, Instant};
 
 use sendoff_job::UnitView;
-use sendoff_store::{
-    Result,
-    journal::{Ending, Journal},
-    unit::FirstRankExit,
-};
+use sendoff_store::{Ending, FirstRankExit, Journal, Result};
 
 use super::{
     conclusion::{RankFacts, WAIT_FOR_RANKS, is_own_cause, joint_ending},

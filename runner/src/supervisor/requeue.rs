@@ -5,10 +5,7 @@ use std::time::Instant;
 use sendoff_backend::{AllocationState, Requeue};
 use sendoff_job::NextStep;
 use sendoff_store::{
-    Cause, ErrorKind, Result, error,
-    journal::{Ending, Entry},
-    notice::log_error,
-    unit::StopMarker,
+    Cause, Ending, Entry, ErrorKind, Result, StopMarker, error, notice::log_error,
 };
 
 use super::{

@@ -13,8 +13,8 @@ use jiff::Timestamp;
 use sendoff_backend::{AllocationState, BackendKind, Program, RankInfo, Settings};
 use sendoff_job::{JobSpec, Shape, State, StoredJob, UnitView};
 use sendoff_store::{
-    Cause, Codec, ErrorKind, Failure, Folder, files, format, job_dir::DESCRIPTION, journal::Ending,
-    process::Process, sealed::Label, unit::Attempt,
+    Attempt, Cause, Codec, Ending, ErrorKind, Failure, Folder, Label, Process, files, format,
+    job_dir::DESCRIPTION,
 };
 use sendoff_testing::{Rng, cases_apart, pick};
 

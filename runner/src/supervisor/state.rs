@@ -9,15 +9,13 @@ use std::{
 use sendoff_backend::{Allocation, AllocationState, tree};
 use sendoff_job::{StoredJob, UnitView};
 use sendoff_store::{
-    Cause, Failure, Result, files,
-    journal::{Ending, Entry, JournalWriter},
+    Attempt, Cause, Ending, Entry, Failure, FirstRankExit, JournalWriter, Result, Unit, files,
     notice::{log_error, log_line},
-    unit::{Attempt, FirstRankExit, Unit},
 };
 
 use super::{clock::Clock, policy::Policy};
 use crate::{
-    process::TaskProcess,
+    TaskProcess,
     signals::Signals,
     wire::{TASK_ROLE, TaskSetup, ToTask},
 };

@@ -6,10 +6,7 @@ use jiff::Timestamp;
 use nix::sys::signal::Signal;
 use sendoff_backend::tree;
 use sendoff_store::{
-    Cause, Failure, Result,
-    journal::{Ending, Entry},
-    packed::{Claim, FailedAttempt, PackedReader},
-    process::Stat,
+    Cause, Claim, Ending, Entry, FailedAttempt, Failure, PackedReader, Result, Stat,
 };
 
 use super::{
@@ -17,7 +14,7 @@ use super::{
     events::LOOK_EVERY,
     state::{Supervisor, TICK, log_if_failed},
 };
-use crate::wire::{FromTask, ToTask};
+use crate::{FromTask, wire::ToTask};
 
 /// How often idle slots look for ranges that others have left.
 const SEARCH_EVERY: Duration = Duration::from_secs(5);

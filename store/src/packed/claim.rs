@@ -11,14 +11,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Cause, Failure, Result,
-    error::{self, IoContext},
-    failpoint,
-    files::{self, PendingFile, READABLE},
+    Cause, Ending, Failure, IoContext, PendingFile, Result, Stream, error, failpoint,
+    files::{self, READABLE},
     format,
-    journal::Ending,
     records::{self, FRAME_BYTES, RecordReader},
-    unit::Stream,
 };
 
 pub(super) mod tag {

@@ -6,7 +6,7 @@ use super::{
     Claim, ClaimWriter, FailedAttempt, FinalState, PackedRun, PackedRunDir, Tally,
     claim::{Record, numbers, tag},
 };
-use crate::{Failure, Result, error, records::RecordReader, unit::Stream};
+use crate::{Failure, Result, Stream, error, records::RecordReader};
 
 /// An item's outcome. If it has two, the one in the earlier claim stands.
 #[derive(Clone, Copy, Debug)]

@@ -10,10 +10,7 @@ use std::{
 use super::{
     Claim, FailedAttempt, FinalState, ItemView, PackedRun, PackedRunDir, RangeView, Tally,
 };
-use crate::{
-    ErrorKind, Failure, Result, error,
-    unit::{Outcome, Stream},
-};
+use crate::{ErrorKind, Failure, Outcome, Result, Stream, error};
 
 /// How many ranges are kept in memory.
 const CACHED_RANGES: usize = 64;

@@ -9,7 +9,7 @@ use std::{
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Result, Selection, error, files, unit::Outcome};
+use crate::{Outcome, Result, Selection, error, files};
 
 /// Ranges are few, so that files are few, and short, so that an item is quick to find.
 const RANGES: u64 = 256;

@@ -2,10 +2,7 @@
 
 use std::fs;
 
-use sendoff_store::{
-    ErrorKind, files,
-    journal::{Entry, Journal, JournalWriter},
-};
+use sendoff_store::{Entry, ErrorKind, Journal, JournalWriter, files};
 
 use crate::samples;
 

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fs};
 
 use fastrand::Rng;
-use sendoff_store::{JobId, Selection, codec::decode, packed::PackedRun};
+use sendoff_store::{JobId, PackedRun, Selection, codec::decode};
 use serde::de::IgnoredAny;
 
 use crate::{

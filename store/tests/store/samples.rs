@@ -8,12 +8,9 @@ use std::{
 
 use jiff::Timestamp;
 use sendoff_store::{
-    Cause, Codec, Failure, Result, files,
-    inputs::{InputWriter, Inputs},
-    journal::{Ending, Entry, Journal, JournalWriter},
-    packed::{Claim, FailedAttempt, PackedRun, PackedRunDir, RangeView, Tally},
-    sealed::{self, Sealed},
-    unit::{Outcome, Stream},
+    Cause, Claim, Codec, Ending, Entry, FailedAttempt, Failure, InputWriter, Inputs, Journal,
+    JournalWriter, Outcome, PackedRun, PackedRunDir, RangeView, Result, Sealed, Stream, Tally,
+    files, sealed,
 };
 
 pub const CODECS: &[Codec] = &[

@@ -11,7 +11,7 @@ use std::{
 
 use sendoff_job::value;
 use sendoff_pool::{Blob, CallPromise, HubClient, HubRequest};
-use sendoff_store::sealed::Label;
+use sendoff_store::Label;
 use serde::de::DeserializeOwned;
 
 use crate::{Codec, Failure, Result, State};

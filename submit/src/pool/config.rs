@@ -9,7 +9,7 @@ use sendoff_backend::{BackendKind, Memory, Options};
 use sendoff_pool::{HubConfig, ProfileSpec};
 use sendoff_store::{Result, error};
 
-use crate::executor::Executor;
+use crate::Executor;
 
 /// A kind of worker that a [`Pool`](crate::Pool) may ask the scheduler for.
 ///

@@ -10,8 +10,8 @@ use sendoff_backend::Settings;
 use sendoff_pool::{
     Blob, Hub, HubClient, HubRequest, MAX_VALUE_BYTES, ResolvedProfile, smallest_covering,
 };
-use sendoff_runner::task::Closure;
-use sendoff_store::{codec, error, sealed::Label};
+use sendoff_runner::Closure;
+use sendoff_store::{Label, codec, error};
 use serde::Serialize;
 
 use crate::{Codec, ErrorKind, Executor, MapTask, Result, Task, ssh::relay::Relay};

@@ -12,8 +12,7 @@ use sendoff_job::build;
 use sendoff_store::{
     Error,
     ErrorKind::{Invalid, Unreachable},
-    Folder, Result,
-    error::{self, IoContext},
+    Folder, IoContext, Result, error,
 };
 
 use super::wire::{AGENT_ROLE, GREETING};

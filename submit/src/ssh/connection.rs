@@ -14,12 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use sendoff_store::{
-    Error, ErrorKind, Result,
-    error::{self, IoContext},
-    lock,
-    notice::printable,
-};
+use sendoff_store::{Error, ErrorKind, IoContext, Result, error, lock, notice::printable};
 use serde_bytes::ByteBuf;
 
 use super::{

@@ -12,7 +12,7 @@ use std::{
 };
 
 use sendoff_pool::{Hub, HubConfig, HubEvent, HubRequest};
-use sendoff_store::{JobId, Result, error::IoContext, id, lock};
+use sendoff_store::{IoContext, JobId, Result, id, lock};
 use serde_bytes::ByteBuf;
 
 use super::{

@@ -12,8 +12,7 @@ use std::{
 };
 
 use sendoff_store::{
-    Result,
-    error::IoContext,
+    IoContext, Result,
     files::{self, RUNNABLE},
 };
 use serde::{Deserialize, Serialize};

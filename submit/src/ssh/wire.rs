@@ -5,11 +5,7 @@ use std::{
     path::PathBuf,
 };
 
-use sendoff_store::{
-    Codec, Error, ErrorKind, Result, codec,
-    error::{self, SentError},
-    frames,
-};
+use sendoff_store::{Codec, Error, ErrorKind, Result, SentError, codec, error, frames};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_bytes::ByteBuf;
 

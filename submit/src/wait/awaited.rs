@@ -3,10 +3,7 @@
 use std::{collections::VecDeque, io::Read, ops::Range, time::Instant};
 
 use sendoff_job::{Encoded, threads::contain};
-use sendoff_store::{
-    Error, Result,
-    error::{IoContext, SentError},
-};
+use sendoff_store::{Error, IoContext, Result, SentError};
 
 use super::remaining::{ItemResult, Remaining, WaitGoal};
 use crate::{
