@@ -93,9 +93,7 @@ impl Bars {
     fn running_items(&mut self, array: &Array<Value>) -> Vec<Info> {
         let (shown, next) = self.searches.entry(array.id()).or_default();
         let runs = |index: &usize| {
-            array
-                .get(*index)
-                .is_some_and(|item| item.state().is_ok_and(|state| state == State::Running))
+            array.get(*index).is_some_and(|item| item.state().ok() == Some(State::Running))
         };
         shown.retain(runs);
         for _ in 0..ITEMS_SEARCHED.min(array.len()) {
@@ -150,23 +148,20 @@ impl Bars {
 }
 
 fn bar_line(info: &Info, label: String) -> BarLine {
-    let (steps, words) = match (&info.counts, info.progress) {
-        (Some(counts), _) if counts.running > 0 => {
+    let is_running = info.state == State::Running;
+    let of_items = info.counts.map(|counts| (counts.finished() as u64, counts.total() as u64));
+    let steps = of_items.or(info.progress.filter(|_| is_running).map(|it| (it.done, it.total)));
+    let words = match info.counts {
+        Some(mut rest) if rest.running > 0 => {
             // The bar says how many have finished, and a narrow terminal cuts the end off.
-            let mut rest = *counts;
             (rest.completed, rest.pending) = (0, 0);
-            (Some((counts.finished() as u64, counts.total() as u64)), show::counts(&rest))
+            show::counts(&rest)
         }
-        (Some(counts), _) => {
-            (Some((counts.finished() as u64, counts.total() as u64)), show::note(info))
+        None if steps.is_some() => String::new(),
+        None if is_running => {
+            format!("running for {}", show::span(show::elapsed(info).unwrap_or_default()))
         }
-        (None, Some(progress)) if info.state == State::Running => {
-            (Some((progress.done, progress.total)), String::new())
-        }
-        (None, _) if info.state == State::Running => {
-            (None, format!("running for {}", show::span(show::elapsed(info).unwrap_or_default())))
-        }
-        (None, _) => (None, show::note(info)),
+        _ => show::note(info),
     };
     BarLine { id: Some(info.id), label, steps, words }
 }

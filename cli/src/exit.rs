@@ -9,7 +9,7 @@ pub const HELP: &str = "Exit codes: 0 success, 1 a job failed or was cancelled, 
                         6 a file could not be read or written.";
 
 /// How the program ends. Scripts rely on these numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Exit(u8);
 
 impl Exit {

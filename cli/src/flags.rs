@@ -67,9 +67,7 @@ fn parse(field: &str, takes: FlagValue, text: &str) -> Result<Value, String> {
         },
     };
     if !matches!(takes, OneJob | Jobs) {
-        serde_json::from_value::<Options>(fields.clone())
-            .map(drop)
-            .map_err(|why| why.to_string())?;
+        _ = serde_json::from_value::<Options>(fields.clone()).map_err(|why| why.to_string())?;
     }
     Ok(fields)
 }
@@ -106,11 +104,10 @@ fn argument((row, flag): (&'static OptionRow, OptionFlag)) -> Arg {
         .action(ArgAction::Append)
         .value_parser(move |text: &str| parse(field, takes, text));
     match takes {
-        Switch => argument
-            .num_args(0..=1)
-            .require_equals(true)
-            .default_missing_value("true")
-            .value_name("BOOL"),
+        Switch => {
+            let optional = argument.num_args(0..=1).require_equals(true);
+            optional.default_missing_value("true").value_name("BOOL")
+        }
         Text(name) | List(name) | Commas(name) => argument.value_name(name),
         Pairs => argument.value_name("NAME=VALUE"),
         LongOptions => argument.value_name("NAME[=VALUE]").allow_hyphen_values(true),

@@ -59,15 +59,10 @@ impl LogPrinter {
                 let is_last = is_over || is_array && job.state()?.is_finished();
                 for source in self.sources(job.id()) {
                     let mut position = positions.remove(&source).unwrap_or_default();
-                    self.print_new(
-                        job,
-                        source,
-                        &mut position,
-                        self.label(source, is_array),
-                        is_last,
-                    )?;
-                    positions
-                        .extend((!is_last && position.offset > 0).then_some((source, position)));
+                    let label = self.label(source, is_array);
+                    self.print_new(job, source, &mut position, label, is_last)?;
+                    let is_kept = !is_last && position.offset > 0;
+                    positions.extend(is_kept.then_some((source, position)));
                 }
                 unfinished.extend((!is_last).then_some(item));
             }
@@ -83,9 +78,8 @@ impl LogPrinter {
     fn sources(&self, job: JobId) -> impl Iterator<Item = LogId> {
         let streams = [Stream::Stdout, Stream::Stderr].into_iter();
         let streams = streams.filter(|stream| self.stream.is_none_or(|only| only == *stream));
-        self.ranks
-            .iter()
-            .flat_map(move |&rank| streams.clone().map(move |stream| LogId { job, rank, stream }))
+        let of_rank = move |&rank| streams.clone().map(move |stream| LogId { job, rank, stream });
+        self.ranks.iter().flat_map(of_rank)
     }
 
     /// What tells this log's lines from others. Without a label, a log is passed on byte for byte.
@@ -111,18 +105,16 @@ impl LogPrinter {
             let is_at_end = bytes.is_empty();
             position.offset += bytes.len() as u64;
             if let Some(label) = &label {
-                position.partial_line.append(&mut bytes);
-                let ready = match position.partial_line.iter().rposition(|byte| *byte == b'\n') {
+                let unprinted = &mut position.partial_line;
+                unprinted.append(&mut bytes);
+                let ready = match unprinted.iter().rposition(|byte| *byte == b'\n') {
                     Some(last) => last + 1,
-                    None if is_at_end && is_last
-                        || position.partial_line.len() > MAX_LINE_BYTES =>
-                    {
-                        position.partial_line.len()
+                    None if is_at_end && is_last || unprinted.len() > MAX_LINE_BYTES => {
+                        unprinted.len()
                     }
                     None => 0,
                 };
-                bytes =
-                    self.lines(source, label, position.partial_line.drain(..ready).as_slice())?;
+                bytes = self.lines(source, label, unprinted.drain(..ready).as_slice())?;
             }
             match source.stream {
                 _ if bytes.is_empty() => {}
@@ -141,11 +133,10 @@ impl LogPrinter {
         let mut shown = Vec::new();
         for line in bytes.split_inclusive(|byte| *byte == b'\n') {
             let line = line.strip_suffix(b"\n").unwrap_or(line);
+            let json =
+                || output::to_json(&LogLine { source, line: &String::from_utf8_lossy(line) });
             match self.json {
-                true => shown.extend(
-                    output::to_json(&LogLine { source, line: &String::from_utf8_lossy(line) })?
-                        .bytes(),
-                ),
+                true => shown.extend(json()?.bytes()),
                 false => shown.extend(label.as_bytes().iter().chain(line)),
             }
             shown.push(b'\n');

@@ -63,12 +63,8 @@ pub fn time(time: SystemTime) -> String {
 
 /// The time from the first start to the end, or to now.
 pub fn elapsed(info: &Info) -> Option<Duration> {
-    Some(
-        info.ended
-            .unwrap_or_else(SystemTime::now)
-            .duration_since(info.started?)
-            .unwrap_or_default(),
-    )
+    let end = info.ended.unwrap_or_else(SystemTime::now);
+    Some(end.duration_since(info.started?).unwrap_or_default())
 }
 
 /// Counts as words, such as "3 completed, 1 failed, 2 running".

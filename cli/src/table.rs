@@ -36,12 +36,8 @@ fn lay_out<const N: usize>(
         }
     }
     let fit = |(cell, width): (&String, usize)| {
-        let cut = if measure_text_width(cell) > width {
-            truncate_str(cell, width, "…")
-        } else {
-            cell.into()
-        };
-        pad_str(&cut, width, Alignment::Left, None).into_owned()
+        let cut = (measure_text_width(cell) > width).then(|| truncate_str(cell, width, "…"));
+        pad_str(cut.as_deref().unwrap_or(cell), width, Alignment::Left, None).into_owned()
     };
     all()
         .map(|row| row.iter().zip(widths).map(fit).collect::<Vec<_>>().join(GAP).trim_end().into())

@@ -121,7 +121,8 @@ impl WaitWithBars {
 #[derive(Default)]
 pub struct JobErrors {
     reported: HashSet<String>,
-    highest: Option<Exit>,
+    /// The highest of their exit codes.
+    pub exit: Exit,
 }
 
 impl JobErrors {
@@ -129,13 +130,9 @@ impl JobErrors {
         if let Err(error) = &result
             && self.reported.insert(error.to_string())
         {
-            self.highest = self.highest.max(Some(output::report(error.clone())));
+            self.exit = self.exit.max(output::report(error.clone()));
         }
         result.ok()
-    }
-
-    pub fn exit(&self) -> Exit {
-        self.highest.unwrap_or(Exit::SUCCESS)
     }
 }
 

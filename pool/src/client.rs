@@ -68,11 +68,7 @@ impl<T> Promise<T> {
     }
 
     pub fn wait(&self) -> &T {
-        loop {
-            if let Some(value) = self.wait_timeout(Duration::MAX) {
-                return value;
-            }
-        }
+        self.value.wait()
     }
 
     pub fn poll(&self, waker: &Waker) -> Option<&T> {
@@ -125,10 +121,8 @@ impl EventSink {
                 HubEvent::Closed(closing) => {
                     open.is_closing = true;
                     open.status_requests.clear();
-                    let unfinished = open.calls.drain();
-                    answers.extend(
-                        unfinished.map(|(call, to)| (to, Err(unfinished_error(call, &closing)))),
-                    );
+                    let fail = |(call, promise)| (promise, Err(unfinished_error(call, &closing)));
+                    answers.extend(open.calls.drain().map(fail));
                     end = Some(closing);
                 }
             }
@@ -155,16 +149,11 @@ fn warning(event: &PoolEvent) -> Option<String> {
 }
 
 fn unfinished_error(call: u64, closing: &Result<(), String>) -> Error {
-    match closing {
-        Ok(()) => error::failed(
-            Failure::Cancelled,
-            format!("call {call} has no result: its pool was closed or dropped"),
-        ),
-        Err(why) => error::failed(
-            Failure::Lost { message: why.clone() },
-            format!("call {call} has no result: {why}"),
-        ),
-    }
+    let (failure, why) = match closing {
+        Ok(()) => (Failure::Cancelled, "its pool was closed or dropped"),
+        Err(why) => (Failure::Lost { message: why.clone() }, why.as_str()),
+    };
+    error::failed(failure, format!("call {call} has no result: {why}"))
 }
 
 fn closed() -> Error {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use sendoff_backend::{BackendKind, Options, Settings};
+use sendoff_backend::{BackendKind, Memory, Options, Settings};
 use sendoff_store::{Result, error};
 use serde::{Deserialize, Serialize};
 
@@ -50,15 +50,13 @@ impl ProfileSpec {
 
     /// Checks every field but `options`.
     pub fn check(&self) -> Result<(), &'static str> {
+        let zero = Some(Duration::ZERO);
         let faults = [
             (self.name.is_empty(), "give it a name"),
             (self.max_workers == 0, "max_workers is zero; give at least 1"),
             (self.max_tries == 0, "max_tries is zero; give at least 1"),
             (self.max_idle.is_zero(), "max_idle is zero; give a worker time to get a call"),
-            (
-                self.provision_timeout == Some(Duration::ZERO),
-                "provision_timeout is zero; give more",
-            ),
+            (self.provision_timeout == zero, "provision_timeout is zero; give more"),
         ];
         faults.into_iter().find(|(is_so, _)| *is_so).map_or(Ok(()), |(_, why)| Err(why))
     }
@@ -76,20 +74,17 @@ impl ProfileSpec {
         let (base, asked) = (Settings::from(base.clone()), Settings::from(options));
         sendoff_backend::validate(&asked).map_err(|why| refuse(&why.to_string()))?;
         if asked.ranks() > 1 {
-            return Err(refuse(
-                "a worker is one process on one node; unset nodes and tasks_per_node",
-            ));
+            let why = "a worker is one process on one node; unset nodes and tasks_per_node";
+            return Err(refuse(why));
         }
         if asked.login != base.login {
             return Err(refuse("`login` belongs to the pool's executor; set it there"));
         }
         let cpus = asked.cpus.unwrap_or(1);
         let gpus = asked.gpus.or(asked.gpus_per_node).or(asked.gpus_per_task).unwrap_or(0);
-        let amounts =
-            [(asked.memory, 1), (asked.memory_per_cpu, cpus), (asked.memory_per_gpu, gpus)];
-        let memory = amounts
-            .into_iter()
-            .find_map(|(each, count)| Some(each?.as_bytes().saturating_mul(count.into())));
+        let each = [(asked.memory, 1), (asked.memory_per_cpu, cpus), (asked.memory_per_gpu, gpus)];
+        let total = |(each, count)| Some(Memory::as_bytes(each?).saturating_mul(u64::from(count)));
+        let memory = each.into_iter().find_map(total);
         Ok(ResolvedProfile {
             spec: self,
             share: Resources { cpus, gpus, memory: memory.unwrap_or(0) },
@@ -117,13 +112,11 @@ pub fn smallest_covering(profiles: &[ResolvedProfile], needs: &Needs) -> Result<
         return Err(error::invalid("a call needs at least one CPU; leave `cpus` unset for 1"));
     }
     let covering = profiles.iter().enumerate();
-    let smallest = covering
-        .filter(|(_, profile)| {
-            needs.are_met_by(profile.share, &profile.spec.labels, profile.time_limit)
-        })
-        .min_by_key(|(_, profile)| {
-            (profile.share, profile.spec.labels.len(), profile.time_limit.unwrap_or(Duration::MAX))
-        });
+    let covering =
+        covering.filter(|(_, it)| needs.are_met_by(it.share, &it.spec.labels, it.time_limit));
+    let smallest = covering.min_by_key(|(_, profile)| {
+        (profile.share, profile.spec.labels.len(), profile.time_limit.unwrap_or(Duration::MAX))
+    });
     smallest.map(|(at, _)| at).ok_or_else(|| error::invalid(refusal(profiles, needs)))
 }
 
@@ -132,24 +125,19 @@ fn refusal(profiles: &[ResolvedProfile], needs: &Needs) -> String {
         return "the pool has no profiles; add a WorkerProfile, or [pool.profile.NAME] to sendoff.toml"
             .into();
     }
-    let listed = profiles.iter().map(|profile| {
-        format!(
-            "{:?} has {}",
-            profile.spec.name,
-            describe(profile.share, &profile.spec.labels, profile.time_limit)
-        )
+    let listed = profiles.iter().map(|ResolvedProfile { spec, share, time_limit, .. }| {
+        format!("{:?} has {}", spec.name, describe(*share, &spec.labels, *time_limit))
     });
     let listed = listed.collect::<Vec<_>>().join("; ");
-    match profiles.iter().any(|profile| needs.are_met_by(profile.share, &profile.spec.labels, None))
-    {
-        true => format!(
-            "a call that needs {needs} is longer than any worker for it lives ({listed}); \
-             raise a profile's timeout, or submit it as a job"
-        ),
-        false => {
-            format!("no profile covers a call that needs {needs} ({listed}); add one that does")
-        }
+    if !profiles.iter().any(|it| needs.are_met_by(it.share, &it.spec.labels, None)) {
+        return format!(
+            "no profile covers a call that needs {needs} ({listed}); add one that does"
+        );
     }
+    format!(
+        "a call that needs {needs} is longer than any worker for it lives ({listed}); \
+         raise a profile's timeout, or submit it as a job"
+    )
 }
 
 #[cfg(test)]

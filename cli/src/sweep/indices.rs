@@ -9,15 +9,11 @@ const MAX_ITEMS: u128 = 10_000_000;
 pub struct Indices {
     /// Each range comes with its step.
     ranges: Vec<(RangeInclusive<u64>, usize)>,
-    len: usize,
+    pub len: usize,
     pub max_running: Option<u32>,
 }
 
 impl Indices {
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
     pub fn iter(&self) -> impl Iterator<Item = u64> {
         self.ranges.iter().flat_map(|(range, step)| range.clone().step_by(*step))
     }
@@ -46,9 +42,8 @@ impl FromStr for Indices {
             ranges.push((first..=last, step));
         }
         if len > MAX_ITEMS {
-            return Err(format!(
-                "that is {len} items, and the most is {MAX_ITEMS}; split the sweep"
-            ));
+            let cure = "split the sweep";
+            return Err(format!("that is {len} items, and the most is {MAX_ITEMS}; {cure}"));
         }
         let indices =
             Self { ranges, len: len as usize, max_running: most.map(number).transpose()? };

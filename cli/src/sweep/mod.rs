@@ -66,17 +66,12 @@ enum SweepItems {
 impl SweepFlags {
     /// The sweep of `words`, if the flags ask for one.
     pub fn read(&self, words: &[OsString]) -> Result<Option<Sweep>> {
-        let sweep = match (&self.array, &self.each) {
-            (Some(indices), _) => {
-                let template = Template::new(words, &[]).map_err(|name| {
-                    unknown(&name, "--array gives only {index}, and --each FILE gives columns")
-                })?;
-                Sweep { template, items: SweepItems::Indices(indices.clone()) }
-            }
-            (None, Some(path)) => self.read_file(path, words)?,
-            (None, None) => return Ok(None),
+        let Some(indices) = self.array.clone() else {
+            return self.each.as_ref().map(|path| self.read_file(path, words)).transpose();
         };
-        Ok(Some(sweep))
+        let known = "--array gives only {index}, and --each FILE gives columns";
+        let template = Template::new(words, &[]).map_err(|name| unknown(&name, known))?;
+        Ok(Some(Sweep { template, items: SweepItems::Indices(indices) }))
     }
 
     fn read_file(&self, path: &Path, words: &[OsString]) -> Result<Sweep> {
@@ -121,19 +116,15 @@ fn unknown(name: &str, known: &str) -> CliError {
 impl Sweep {
     pub fn len(&self) -> usize {
         match &self.items {
-            SweepItems::Indices(indices) => indices.len(),
+            SweepItems::Indices(indices) => indices.len,
             SweepItems::Rows(rows) => rows.len(),
         }
     }
 
     /// What the `%4` of `--array` asks for.
     pub fn options(&self) -> Options {
-        match self.items {
-            SweepItems::Indices(Indices { max_running: Some(most), .. }) => {
-                Options::new().max_running(most)
-            }
-            _ => Options::new(),
-        }
+        let SweepItems::Indices(indices) = &self.items else { return Options::new() };
+        indices.max_running.into_iter().fold(Options::new(), Options::max_running)
     }
 
     /// Each item's words, and the command made of them.

@@ -41,21 +41,16 @@ pub fn decode<'a>(
         detector.guess(None, true)
     });
     let (text, used, is_malformed) = encoding.decode(bytes);
+    let name = used.name();
     if text.contains('\0') {
         return Err(" is not text; if it is a workbook, save it as CSV".into());
     }
     if is_malformed {
         let line = text.split('\u{fffd}').next().unwrap_or_default().split('\n').count();
-        return Err(format!(
-            ", line {line}, is not {}; name its encoding with --encoding",
-            used.name()
-        ));
+        return Err(format!(", line {line}, is not {name}; name its encoding with --encoding"));
     }
     if named.is_none() && used != UTF_8 && Encoding::for_bom(bytes).is_none() {
-        log::warn!(
-            "{source} is not UTF-8, and is read as {}; --encoding changes that",
-            used.name()
-        );
+        log::warn!("{source} is not UTF-8, and is read as {name}; --encoding changes that");
     }
     Ok(text)
 }
@@ -68,13 +63,8 @@ impl Rows {
             true => Self::of_json(&text)?,
             false => Self::of_table(&text, delimiter)?,
         };
-        match rows.rows.is_empty() {
-            true => {
-                Err(" has no rows; it needs a line of column names, and a line for each item"
-                    .into())
-            }
-            false => Ok(rows),
-        }
+        let why = " has no rows; it needs a line of column names, and a line for each item";
+        if rows.rows.is_empty() { Err(why.into()) } else { Ok(rows) }
     }
 
     fn of_json(text: &str) -> Result<Self, String> {
@@ -95,11 +85,8 @@ impl Rows {
             };
             let mut cells: Vec<(usize, String)> = fields.into_iter().map(cell).collect();
             cells.sort_unstable();
-            rows.push(SweepRow {
-                line,
-                cells,
-                typed: Some(serde_json::from_str(text).map_err(refuse)?),
-            });
+            let typed = Some(serde_json::from_str(text).map_err(refuse)?);
+            rows.push(SweepRow { line, cells, typed });
         }
         Ok(Self { columns, header_line: rows.first().map_or(1, |row| row.line), rows })
     }
@@ -141,17 +128,9 @@ impl Rows {
                     char::from(delimiter),
                 ));
             }
-            let named = record
-                .iter()
-                .enumerate()
-                .map(unspaced)
-                .zip(&names)
-                .filter(|(_, name)| !name.is_empty());
-            Ok(SweepRow {
-                line,
-                cells: named.map(|(cell, _)| cell).enumerate().collect(),
-                typed: None,
-            })
+            let cells = record.iter().enumerate().map(unspaced).zip(&names);
+            let named = cells.filter(|(_, name)| !name.is_empty()).map(|(cell, _)| cell);
+            Ok(SweepRow { line, cells: named.enumerate().collect(), typed: None })
         };
         Ok(Self { columns, header_line, rows: records.map(row).collect::<Result<_, _>>()? })
     }
@@ -159,17 +138,15 @@ impl Rows {
     /// Refuses a row that lacks one of these columns, and points out one where it is empty.
     pub fn require(&self, columns: impl Iterator<Item = usize>) -> Result<(), String> {
         for column in columns {
-            if let Some(row) = self.rows.iter().find(|row| row.cell(column).is_none()) {
-                let (line, name) = (row.line, &self.columns[column]);
+            let name = &self.columns[column];
+            if let Some(SweepRow { line, .. }) =
+                self.rows.iter().find(|it| it.cell(column).is_none())
+            {
                 return Err(format!(", line {line}, has no {name:?}, which the command uses"));
             }
-            let is_null = |row: &SweepRow| {
-                row.typed.as_ref().is_some_and(|typed| typed[&self.columns[column]].is_null())
-            };
-            if let Some(row) =
-                self.rows.iter().find(|row| row.cell(column) == Some("") || is_null(row))
-            {
-                let (line, name) = (row.line, &self.columns[column]);
+            let is_null = |row: &SweepRow| row.typed.as_ref().is_some_and(|it| it[name].is_null());
+            let empty = self.rows.iter().find(|row| row.cell(column) == Some("") || is_null(row));
+            if let Some(SweepRow { line, .. }) = empty {
                 log::warn!("line {line} has no value for {name:?}, and is submitted as it is");
             }
         }
@@ -241,15 +218,12 @@ fn delimiter_of(text: &str) -> Result<u8, String> {
     let splits_header = |delimiter: &u8| widths(*delimiter).next().is_some_and(|width| width > 1);
     let splits_all = |delimiter: &u8| widths(*delimiter).min() == widths(*delimiter).max();
     let possible: Vec<u8> = DELIMITERS.into_iter().filter(splits_header).collect();
-    if let [] | [_] = possible[..] {
-        return Ok(possible.first().copied().unwrap_or(b','));
-    }
+    let [one, another, ..] = possible[..] else { return Ok(*possible.first().unwrap_or(&b',')) };
     match possible.iter().copied().filter(splits_all).collect::<Vec<_>>()[..] {
         [only] => Ok(only),
         _ => Err(format!(
             " has both {:?} and {:?} in its header; say which separates the columns with --delimiter",
-            char::from(possible[0]),
-            char::from(possible[1])
+            one as char, another as char
         )),
     }
 }

@@ -22,11 +22,8 @@ pub struct Template(Vec<Vec<Piece>>);
 impl Template {
     /// The error is a name in braces that is no column.
     pub fn new(words: &[OsString], columns: &[String]) -> Result<Self, String> {
-        words
-            .iter()
-            .map(|word| pieces(word.as_bytes(), columns))
-            .collect::<Result<_, _>>()
-            .map(Self)
+        let words = words.iter().map(|word| pieces(word.as_bytes(), columns));
+        words.collect::<Result<_, _>>().map(Self)
     }
 
     /// The columns that it uses.

@@ -37,17 +37,16 @@ const PHASES: [(Activity, &str, &str); 7] = [
     (Activity::Failed, "failed", "#d55e00"),
 ];
 
-/// Each mark has its name, its outline as drawn from its centre, and its paint.
-const MARKS: [(Mark, &str, &str, &str); 3] = [
+/// A mark with its name, its outline as drawn from its centre, and its paint.
+type MarkStyle = (Mark, &'static str, &'static str, &'static str);
+const MARKS: [MarkStyle; 3] = [
     (Mark::Checkpoint, "checkpoint", "m0-4v8", r##"stroke="#003f66""##),
     (Mark::Interruption, "interruption", "m-3.5-3.5h7l-3.5 7z", r##"fill="#222""##),
     (Mark::Failure, "failure", "m-3-3l6 6m0-6l-6 6", r##"stroke="#900" stroke-width="1.8""##),
 ];
 
 /// Among many lanes, checkpoints would only hide the rest.
-fn shown_marks(
-    is_many: bool,
-) -> impl Iterator<Item = (Mark, &'static str, &'static str, &'static str)> {
+fn shown_marks(is_many: bool) -> impl Iterator<Item = MarkStyle> {
     MARKS.into_iter().filter(move |(mark, ..)| !is_many || *mark != Mark::Checkpoint)
 }
 
@@ -227,10 +226,8 @@ impl Canvas<'_> {
         }
         let winner = |cell: &[Option<f64>; PHASES.len()]| {
             let present = PHASES.iter().zip(cell).filter_map(|(it, share)| Some((it.0, (*share)?)));
-            let rank = |phase: Activity| phase.is_attempt();
-            present
-                .max_by(|a, b| rank(a.0).cmp(&rank(b.0)).then(a.1.total_cmp(&b.1)))
-                .map(|it| it.0)
+            let by_kind = |a: Activity, b: Activity| a.is_attempt().cmp(&b.is_attempt());
+            Some(present.max_by(|a, b| by_kind(a.0, b.0).then(a.1.total_cmp(&b.1)))?.0)
         };
         let (mut outlines, width) = (BTreeMap::<Activity, String>::new(), PLOT / COLUMNS as f64);
         for (row, cells) in cover.chunks(COLUMNS).enumerate() {
@@ -253,9 +250,8 @@ impl Canvas<'_> {
     /// How many attempts ran at once, which the rows no longer show.
     fn load(&mut self) {
         let mut running = [0.0; COLUMNS];
-        for span in
-            self.lanes.iter().flat_map(|lane| &lane.spans).filter(|it| it.phase.is_attempt())
-        {
+        let spans = self.lanes.iter().flat_map(|lane| &lane.spans);
+        for span in spans.filter(|span| span.phase.is_attempt()) {
             self.cells(span).for_each(|(column, share)| running[column] += share);
         }
         // Shares that add up to a whole number may come out a hair above it.

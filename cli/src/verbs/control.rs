@@ -13,7 +13,7 @@ pub struct Targets {
 
 impl Targets {
     /// Acts on every job, even if one of them refuses or the output's reader has gone.
-    fn each(&self, session: &Session, act: impl Fn(&Handle) -> sendoff::Result<()>) -> Result {
+    pub fn each(&self, session: &Session, act: impl Fn(&Handle) -> sendoff::Result<()>) -> Result {
         let (mut exit, mut done) = (Exit::SUCCESS, session.find_all(&self.ids)?);
         done.retain(|job| act(job).map_err(|error| exit = exit.max(output::report(error))).is_ok());
         if session.json {
@@ -32,14 +32,6 @@ pub fn cancel(targets: Targets, session: &Session) -> Result {
         }
         Ok(())
     })
-}
-
-pub fn hold(targets: Targets, session: &Session) -> Result {
-    targets.each(session, Handle::hold)
-}
-
-pub fn release(targets: Targets, session: &Session) -> Result {
-    targets.each(session, Handle::release)
 }
 
 #[derive(clap::Args)]

@@ -14,6 +14,8 @@ mod submit;
 mod wait;
 mod watch;
 
+use sendoff::Handle;
+
 use crate::{Result, Session};
 
 /// Each entry has a verb's help, the type of its arguments, and the function that runs it.
@@ -27,7 +29,7 @@ macro_rules! verbs {
         impl Verb {
             pub fn run(self, session: &Session) -> Result {
                 match self {
-                    $(Self::$name(arguments) => $run(arguments, session),)*
+                    $(Self::$name(arguments) => ($run)(arguments, session),)*
                 }
             }
         }
@@ -38,7 +40,7 @@ verbs! {
     /// Queue a command, or a sweep of commands, and print its id
     Submit(submit::SubmitArgs) => submit::SubmitArgs::run,
     /// Submit, print the logs until the job has finished, and exit with the command's code
-    Run(run::RunArgs) => run::RunArgs::run,
+    Run(submit::JobArgs) => run::run,
     /// List the latest jobs, or the items of an array
     Ls(ls::LsArgs) => ls::LsArgs::run,
     /// Show a job's state, attempts and use of resources
@@ -56,9 +58,9 @@ verbs! {
     /// Cancel jobs; one that is resumable saves first
     Cancel(control::Targets) => control::cancel,
     /// Keep waiting jobs from starting
-    Hold(control::Targets) => control::hold,
+    Hold(control::Targets) => |jobs: control::Targets, session| jobs.each(session, Handle::hold),
     /// Let held jobs start
-    Release(control::Targets) => control::release,
+    Release(control::Targets) => |jobs: control::Targets, session| jobs.each(session, Handle::release),
     /// Interrupt running jobs and queue them again, as a preemption would
     Requeue(control::RequeueArgs) => control::requeue,
     /// Run finished jobs again, from their checkpoints unless they had completed

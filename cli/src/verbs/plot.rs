@@ -26,9 +26,8 @@ pub struct PlotArgs {
 impl PlotArgs {
     pub fn run(self, session: &Session) -> Result {
         if self.output.is_none() && !session.json && std::io::stdout().is_terminal() {
-            return Err(CliError::usage(
-                "the picture is SVG; name a file for it, as in -o timeline.svg",
-            ));
+            let message = "the picture is SVG; name a file for it, as in -o timeline.svg";
+            return Err(CliError::usage(message));
         }
         let jobs = session.find_all(&self.ids)?;
         let exit = session.refresh(&jobs)?;
@@ -50,12 +49,10 @@ impl PlotArgs {
             })?;
         }
         let path = self.output.as_ref().map(|path| path.to_string_lossy());
-        match (session.json, path) {
-            (true, path) => {
-                output::json(&json!({ "path": path, "lanes": lanes.len(), "svg": svg }))?
-            }
-            (false, None) => output::bytes(svg.as_bytes())?,
-            (false, Some(_)) => {}
+        if session.json {
+            output::json(&json!({ "path": path, "lanes": lanes.len(), "svg": svg }))?;
+        } else if path.is_none() {
+            output::bytes(svg.as_bytes())?;
         }
         Ok(exit)
     }

@@ -110,16 +110,13 @@ impl ResultArgs {
 }
 
 fn split_outcome(outcome: sendoff::Result<Value>) -> Result<(State, Value, Option<Failure>)> {
-    match outcome {
-        Ok(value) => Ok((State::Completed, value, None)),
-        Err(error) => match error.failure().cloned() {
-            Some(Failure::Cancelled) => {
-                Ok((State::Cancelled, Value::Null, Some(Failure::Cancelled)))
-            }
-            Some(failure) => Ok((State::Failed, Value::Null, Some(failure))),
-            None => Err(error.into()),
-        },
-    }
+    let error = match outcome {
+        Ok(value) => return Ok((State::Completed, value, None)),
+        Err(error) => error,
+    };
+    let failure = error.failure().cloned().ok_or(error)?;
+    let state = if failure == Failure::Cancelled { State::Cancelled } else { State::Failed };
+    Ok((state, Value::Null, Some(failure)))
 }
 
 /// A command's result is the JSON that it wrote, which the SDK wraps in an `Output`.
@@ -134,9 +131,7 @@ fn own_value(mut result: Value, is_command: bool) -> Value {
 fn spread(name: String, value: Value, columns: &mut Map<String, Value>) {
     match value {
         Value::Object(fields) => {
-            fields
-                .into_iter()
-                .for_each(|(field, value)| spread(format!("{name}.{field}"), value, columns));
+            fields.into_iter().for_each(|(key, it)| spread(format!("{name}.{key}"), it, columns));
         }
         Value::Null if !name.contains('.') => {}
         value => drop(columns.insert(name, value)),

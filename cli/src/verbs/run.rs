@@ -6,32 +6,24 @@ use signal_hook::consts::SIGPIPE;
 use super::submit::JobArgs;
 use crate::{CliError, Exit, Result, Session, log_printer::LogPrinter, output, show, waiting};
 
-#[derive(clap::Args)]
-pub struct RunArgs {
-    #[command(flatten)]
-    work: JobArgs,
-}
-
-impl RunArgs {
-    pub fn run(self, session: &Session) -> Result {
-        let job = self.work.submit(session)?;
-        let (id, sendoff) = (job.id(), session.as_typed());
-        let left = format!(
-            "job {id} goes on\n  to reattach: {sendoff} logs -f {id}\n  to cancel:   {sendoff} cancel {id}"
-        );
-        waiting::on_interrupt(left.clone())?;
-        log::info!("following job {id}");
-        follow(session, &job).map_err(|error| {
-            if !job.state().is_ok_and(State::is_finished) {
-                output::complain(&left);
-            }
-            match error {
-                // An exit code of 0 would be mistaken for the command's own.
-                CliError::ClosedPipe => CliError::Silent(Exit::signalled(SIGPIPE)),
-                other => other,
-            }
-        })
-    }
+pub fn run(work: JobArgs, session: &Session) -> Result {
+    let job = work.submit(session)?;
+    let (id, sendoff) = (job.id(), session.as_typed());
+    let left = format!(
+        "job {id} goes on\n  to reattach: {sendoff} logs -f {id}\n  to cancel:   {sendoff} cancel {id}"
+    );
+    waiting::on_interrupt(left.clone())?;
+    log::info!("following job {id}");
+    follow(session, &job).map_err(|error| {
+        if !job.state().is_ok_and(State::is_finished) {
+            output::complain(&left);
+        }
+        match error {
+            // An exit code of 0 would be mistaken for the command's own.
+            CliError::ClosedPipe => CliError::Silent(Exit::signalled(SIGPIPE)),
+            other => other,
+        }
+    })
 }
 
 fn follow(session: &Session, job: &Handle) -> Result {
@@ -42,10 +34,9 @@ fn follow(session: &Session, job: &Handle) -> Result {
         output::json(&info)?;
     }
     let Some(failure) = &info.failure else { return Ok(Exit::of_state(info.state)) };
-    Err(match &info.counts {
-        Some(counts) => {
-            CliError::new(Exit::FAILED, format!("job {}: {}", info.id, show::counts(counts)))
-        }
-        None => CliError::new(Exit::of_failure(failure), format!("job {}: {failure}", info.id)),
-    })
+    let (exit, why) = match &info.counts {
+        Some(counts) => (Exit::FAILED, show::counts(counts)),
+        None => (Exit::of_failure(failure), failure.to_string()),
+    };
+    Err(CliError::new(exit, format!("job {}: {why}", info.id)))
 }

@@ -46,18 +46,12 @@ fn describe(job: &Handle, info: &Info) -> Result<()> {
     text(which, info.command.as_ref().map(show::command))?;
     fact("state", Some(show::state(info.state)))?;
     text("reason", info.explain_reason())?;
-    text(
-        "failure",
-        info.failure.as_ref().filter(|_| info.state == State::Failed).map(ToString::to_string),
-    )?;
+    let failure = info.failure.as_ref().filter(|_| info.state == State::Failed);
+    text("failure", failure.map(ToString::to_string))?;
     text("items", info.counts.as_ref().map(show::counts))?;
     text("progress", info.progress.map(|steps| format!("{} of {}", steps.done, steps.total)))?;
-    let scheduler =
-        [Some(&info.executor), info.scheduler_id.as_ref(), info.scheduler_state.as_ref()];
-    text(
-        "scheduler",
-        Some(scheduler.into_iter().flatten().cloned().collect::<Vec<_>>().join(" ")),
-    )?;
+    let words = info.scheduler_id.iter().chain(&info.scheduler_state);
+    text("scheduler", Some(words.fold(info.executor.clone(), |all, word| all + " " + word)))?;
     text("nodes", (!info.nodes.is_empty()).then(|| info.nodes.join(",")))?;
     text("submitted", Some(show::time(info.submitted)))?;
     text("started", info.started.map(show::time))?;
@@ -112,15 +106,13 @@ fn resources(info: &Info) -> Vec<[String; 3]> {
         let limit: Memory = options.get("memory")?.as_str()?.parse().ok()?;
         Some(format!(" ({}%)", peak.saturating_mul(100).checked_div(limit.as_bytes())?))
     };
-    let peak = info
-        .peak_memory
-        .map(|peak| format!("{} at most{}", show::size(peak), share(peak).unwrap_or_default()));
+    let peak = |peak| format!("{} at most{}", show::size(peak), share(peak).unwrap_or_default());
     let memory = [("memory", ""), ("memory_per_cpu", " per CPU"), ("memory_per_gpu", " per GPU")];
     let gpus = [("gpus", ""), ("gpus_per_node", " per node"), ("gpus_per_task", " per rank")];
     let mut rows = vec![
         row("time", time, asked(&[("timeout", if is_several { " per attempt" } else { "" })])),
         row("CPUs", busy, asked(&[("cpus", if info.ranks > 1 { " per rank" } else { "" })])),
-        row("memory", peak, asked(&memory)),
+        row("memory", info.peak_memory.map(peak), asked(&memory)),
     ];
     rows.extend(asked(&gpus).map(|gpus| row("GPUs", None, Some(gpus))));
     rows.extend((info.ranks > 1).then(|| row("ranks", None, Some(info.ranks.to_string()))));

@@ -89,20 +89,16 @@ impl SubmitArgs {
 
     fn print_dry_run(&self, session: &Session) -> Result<()> {
         let (executor, sweep) = self.work.prepare(session)?;
-        let (script, len, commands): (_, _, Box<dyn Iterator<Item = Vec<OsString>>>) = match &sweep
-        {
-            Some(sweep) => {
-                let commands = Box::new(sweep.commands().map(|(words, _)| words));
-                (executor.script_for_array(sweep.len())?, sweep.len(), commands)
-            }
-            None => (executor.script()?, 1, Box::new([self.work.command.clone()].into_iter())),
-        };
+        let len = sweep.as_ref().map(Sweep::len);
+        let script = len.map_or_else(|| executor.script(), |len| executor.script_for_array(len))?;
+        let commands = sweep.iter().flat_map(Sweep::commands).map(|(words, _)| words);
+        let commands = commands.chain(sweep.is_none().then(|| self.work.command.clone()));
         let commands = commands.map(|words| -> Vec<String> {
             words.iter().map(|word| word.to_string_lossy().into()).collect()
         });
         if session.json {
             return output::json(
-                &json!({ "script": script, "commands": commands.collect::<Vec<_>>() }),
+                &json!({ "script": script, "commands": Vec::from_iter(commands) }),
             );
         }
         output::line(output::printable(script.trim_end()))?;
@@ -110,7 +106,7 @@ impl SubmitArgs {
             let who = if sweep.is_some() { format!("item {index}") } else { "it".into() };
             log::info!("{who} would run: {}", show::command(words));
         }
-        if len > SAMPLES {
+        if let Some(len) = len.filter(|len| *len > SAMPLES) {
             log::info!("and {} more; --json lists all", len - SAMPLES);
         }
         Ok(())

@@ -29,7 +29,7 @@ impl WaitArgs {
         drop(waiting);
         let infos: Vec<_> = jobs.iter().filter_map(|job| errors.check(job.info())).collect();
         if infos.is_empty() {
-            return Ok(errors.exit());
+            return Ok(errors.exit);
         }
         let printed = match session.json {
             true => infos.iter().try_for_each(output::json),
@@ -41,6 +41,6 @@ impl WaitArgs {
             output::complain("the timeout has passed; what has not finished goes on");
         }
         // How the jobs ended matters to a script even if nobody reads the table.
-        Ok(printed.map_or_else(output::report, |()| exit).max(exit).max(errors.exit()))
+        Ok(printed.map_or_else(output::report, |()| exit).max(exit).max(errors.exit))
     }
 }

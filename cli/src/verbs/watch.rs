@@ -92,14 +92,12 @@ impl WatchArgs {
                 infos.try_for_each(|info| changes.print(&info))?;
             }
             if unfinished == 0 {
-                return Ok(exit.max(errors.exit()));
+                return Ok(exit.max(errors.exit));
             }
             if deadline.left().is_zero() {
                 let left = show::counted(unfinished, "job");
-                return Err(CliError::new(
-                    Exit::TIMEOUT.max(errors.exit()),
-                    format!("the timeout has passed, with {left} unfinished"),
-                ));
+                let message = format!("the timeout has passed, with {left} unfinished");
+                return Err(CliError::new(Exit::TIMEOUT.max(errors.exit), message));
             }
             output::check_reader()?;
             pause = PAUSE.max(began.elapsed() * 4);

@@ -50,8 +50,6 @@ pub(super) enum WorkerPhase {
 pub(super) struct AttachedWorker {
     pub hello: Hello,
     pub profile: usize,
-    /// All that it has, whether in use or not.
-    pub whole: Resources,
     pub batches: Vec<CallBatch>,
     /// The maps whose tasks it has.
     pub maps: HashSet<u64>,
@@ -65,7 +63,6 @@ pub(super) struct AttachedWorker {
 impl AttachedWorker {
     pub fn new(hello: Hello, profile: usize, now: Instant) -> Self {
         Self {
-            whole: Resources { cpus: hello.cpus, gpus: hello.gpus, memory: hello.memory },
             hello,
             profile,
             batches: Vec::new(),
@@ -82,7 +79,7 @@ impl AttachedWorker {
     }
 
     pub fn free(&self) -> Resources {
-        self.batches.iter().fold(self.whole, |free, batch| free.less(batch.share))
+        self.batches.iter().fold(self.hello.whole, |free, batch| free.less(batch.share))
     }
 
     pub fn calls(&self) -> usize {
@@ -91,17 +88,13 @@ impl AttachedWorker {
 
     /// Whether it could run such a call if it had nothing else to do.
     pub fn suits(&self, needs: &Needs, profiles: &[ResolvedProfile], now: Instant) -> bool {
-        self.phase == WorkerPhase::Working
-            && needs.are_met_by(
-                self.whole,
-                &profiles[self.profile].spec.labels,
-                self.time_left(now),
-            )
+        let (labels, left) = (&profiles[self.profile].spec.labels, self.time_left(now));
+        self.phase == WorkerPhase::Working && needs.are_met_by(self.hello.whole, labels, left)
     }
 
     pub fn candidate(&self, class: &CallClass, free: Resources) -> Capacity {
-        let demand = if class.is_alone { self.whole } else { class.needs.share };
-        Capacity { whole: self.whole, free, demand }
+        let whole = self.hello.whole;
+        Capacity { whole, free, demand: if class.is_alone { whole } else { class.needs.share } }
     }
 
     /// Keeps a moving average, so one slow call ends batching until several quick ones have run.

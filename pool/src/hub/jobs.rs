@@ -26,7 +26,8 @@ pub(super) const TIME_TO_END: Duration = Duration::from_secs(15);
 
 /// What the hub wants done with the job of the worker that has this id.
 pub(super) enum JobAction {
-    Submit { worker_id: u64, profile: usize },
+    /// With the position of its profile.
+    Submit(u64, usize),
     SetStage(u64, JobStage),
 }
 
@@ -54,7 +55,7 @@ impl WorkerJobs {
         let (mut jobs, mut checked) = (BTreeMap::new(), Instant::now());
         loop {
             match actions.recv_timeout(CHECK_EVERY) {
-                Ok(JobAction::Submit { worker_id, profile }) => {
+                Ok(JobAction::Submit(worker_id, profile)) => {
                     let job = self.submit(worker_id, &self.profiles[profile]);
                     let update = match &job {
                         Ok(job) => JobUpdate::Queued(job.spec.id),
@@ -83,17 +84,9 @@ impl WorkerJobs {
     }
 
     fn submit(&self, worker_id: u64, profile: &ResolvedProfile) -> Result<Arc<StoredJob>> {
-        let ResolvedProfile { spec, share, settings, .. } = profile;
+        let &ResolvedProfile { ref spec, share, ref settings, .. } = profile;
         let (hub, dir) = (self.address.clone(), self.dir.clone());
-        let config = WorkerConfig {
-            worker_id,
-            hub,
-            dir,
-            cpus: share.cpus,
-            gpus: share.gpus,
-            memory: share.memory,
-            max_idle: spec.max_idle,
-        };
+        let config = WorkerConfig { worker_id, hub, dir, share, max_idle: spec.max_idle };
         let task = task(config, |config| move |context: &Context| worker::run(context, config));
         let work = Work::Closure(Closure::from(task).into_writer());
         let nothing = Label::of::<()>(settings.codec.unwrap_or_default());

@@ -16,7 +16,7 @@ use super::{
     supply::SupplyStep,
 };
 use crate::{
-    HubEvent, PoolEvent, PoolEventKind, PoolStatus, ProfileStatus, WorkerStatus,
+    HubEvent, PoolEvent, PoolEventKind, PoolStatus, ProfileSpec, ProfileStatus, WorkerStatus,
     needs::describe,
     wire::{FromWorker, Hello, ToWorker},
 };
@@ -34,6 +34,10 @@ impl HubState {
         self.events.push(HubEvent::Happened(event.into()));
     }
 
+    fn set_stage(&mut self, worker_id: u64, stage: JobStage) {
+        self.job_actions.push(JobAction::SetStage(worker_id, stage));
+    }
+
     /// Asks for the workers that waiting calls need, and dismisses those that have drained.
     pub fn provision(&mut self, now: Instant) {
         for profile in 0..self.profiles.len() {
@@ -43,31 +47,27 @@ impl HubState {
                 (SupplyStep::Ask, _) => {
                     self.last_worker_id += 1;
                     supply.ask(self.last_worker_id, now);
-                    self.job_actions
-                        .push(JobAction::Submit { worker_id: self.last_worker_id, profile });
+                    self.job_actions.push(JobAction::Submit(self.last_worker_id, profile));
                 }
                 (SupplyStep::Expire, Some(request)) => {
                     let limit = Span(resolved.spec.provision_timeout.unwrap_or_default());
                     let message =
                         format!("its job did not attach within provision_timeout ({limit})");
                     supply.fail(Failure::PendingTooLong, message.clone(), now);
-                    self.job_actions
-                        .push(JobAction::SetStage(request.worker_id, JobStage::Unwanted(now)));
+                    self.set_stage(request.worker_id, JobStage::Unwanted(now));
                     self.record_event(PoolEventKind::Expire, profile, request.job, Some(&message));
                 }
                 (SupplyStep::Withdraw, Some(request)) => {
                     supply.outstanding = None;
-                    self.job_actions
-                        .push(JobAction::SetStage(request.worker_id, JobStage::Unwanted(now)));
+                    self.set_stage(request.worker_id, JobStage::Unwanted(now));
                     self.record_event(PoolEventKind::Withdraw, profile, request.job, None);
                 }
                 (SupplyStep::GiveUp, _) => {
                     let Some((_, failure, message)) = supply.last_failure.clone() else { continue };
                     let (name, tries) = (&resolved.spec.name, supply.failed_tries);
                     let mut lines = format!("the pool asked for a {name:?} worker {tries} times");
-                    lines.extend(
-                        (failure == Failure::PendingTooLong).then(|| format!("; {message}")),
-                    );
+                    let has_expired = failure == Failure::PendingTooLong;
+                    lines.extend(has_expired.then(|| format!("; {message}")));
                     self.fail_unserved(profile, &failure, &lines, now);
                 }
                 (SupplyStep::Full, _) => self.drain_for_fresh_worker(profile, now),
@@ -75,11 +75,8 @@ impl HubState {
             }
         }
         for (worker_id, worker) in &mut self.workers {
-            if worker.phase != WorkerPhase::Working
-                && worker.batches.is_empty()
-                && !worker.is_dismissed
-            {
-                worker.is_dismissed = true;
+            let has_drained = worker.phase != WorkerPhase::Working && worker.batches.is_empty();
+            if has_drained && !std::mem::replace(&mut worker.is_dismissed, true) {
                 self.outgoing.push((*worker_id, ToWorker::Dismiss));
             }
         }
@@ -127,9 +124,8 @@ impl HubState {
 
     /// The profile whose outstanding request is for this worker.
     fn awaiting(&self, worker_id: u64) -> Option<usize> {
-        self.supplies
-            .iter()
-            .position(|one| one.outstanding.is_some_and(|it| it.worker_id == worker_id))
+        let mut requests = self.supplies.iter().map(|supply| supply.outstanding);
+        requests.position(|request| request.is_some_and(|it| it.worker_id == worker_id))
     }
 
     pub fn on_job_update(&mut self, worker_id: u64, update: JobUpdate, now: Instant) {
@@ -139,11 +135,8 @@ impl HubState {
             JobUpdate::Failed(job, message) => {
                 let kind = if job.is_some() { PoolEventKind::Fail } else { PoolEventKind::Refuse };
                 self.record_event(kind, profile, job, Some(&message));
-                self.supplies[profile].fail(
-                    Failure::Launch { message: message.clone() },
-                    message,
-                    now,
-                );
+                let failure = Failure::Launch { message: message.clone() };
+                self.supplies[profile].fail(failure, message, now);
             }
         }
     }
@@ -162,17 +155,15 @@ impl HubState {
         // A worker may attach before its submission has returned.
         self.record_queued(profile, job);
         self.supplies[profile].arrive();
-        self.job_actions.push(JobAction::SetStage(worker_id, JobStage::Attached));
+        self.set_stage(worker_id, JobStage::Attached);
         self.record_event(PoolEventKind::Attach, profile, Some(job), None);
 
-        let (worker, resolved) =
-            (AttachedWorker::new(hello, profile, now), &self.profiles[profile]);
-        let has = describe(worker.whole, &resolved.spec.labels, worker.time_left(now));
+        let ProfileSpec { name, labels, .. } = &self.profiles[profile].spec;
+        let has = describe(hello.whole, labels, hello.time_left);
         let message = format!(
-            "a new worker of the profile {:?} has only {has}; give the profile more, or the call less",
-            resolved.spec.name
+            "a new worker of the profile {name:?} has only {has}; give the profile more, or the call less"
         );
-        self.workers.insert(worker_id, worker);
+        self.workers.insert(worker_id, AttachedWorker::new(hello, profile, now));
         // Calls that even a new worker does not suit must fail, or the pool would ask for ever.
         self.fail_unserved(profile, &Failure::Launch { message }, "", now);
         true
@@ -195,26 +186,16 @@ impl HubState {
         let Some(worker) = self.workers.get_mut(&worker_id) else { return };
         let (profile, job, phase) = (worker.profile, worker.hello.job, worker.phase.clone());
         let has_left = worker.is_dismissed && matches!(phase, WorkerPhase::Draining(_));
+        let stop = if let WorkerPhase::Stopping(stop) = phase { stop } else { Cause::NodeFailure };
         for CallBatch { class, mut calls, .. } in std::mem::take(&mut worker.batches) {
-            if let Some(running) = calls.pop_front() {
-                let cause = match phase {
-                    WorkerPhase::Stopping(cause) => cause,
-                    _ => Cause::NodeFailure,
-                };
-                self.retry_or_fail(
-                    worker_id,
-                    class.clone(),
-                    running,
-                    Ending::Interrupted(cause),
-                    "",
-                );
+            if let Some(call) = calls.pop_front() {
+                self.retry_or_fail(worker_id, class.clone(), call, Ending::Interrupted(stop), "");
             }
             calls.into_iter().for_each(|entry| _ = self.enqueue(&class, entry));
         }
         self.workers.remove(&worker_id);
         self.supplies[profile].depart();
-        let stage = JobStage::Unwanted(Instant::now() + TIME_TO_END);
-        self.job_actions.push(JobAction::SetStage(worker_id, stage));
+        self.set_stage(worker_id, JobStage::Unwanted(Instant::now() + TIME_TO_END));
         let why = reason(&phase).filter(|_| has_left || matches!(phase, WorkerPhase::Stopping(_)));
         let kind = if has_left { PoolEventKind::Leave } else { PoolEventKind::Lose };
         self.record_event(kind, profile, Some(job), Some(why.as_deref().unwrap_or(cause)));
@@ -234,9 +215,9 @@ impl HubState {
             job: worker.hello.job,
             profile: self.profiles[worker.profile].spec.name.clone(),
             node: worker.hello.node.clone(),
-            cpus: worker.whole.cpus,
-            gpus: worker.whole.gpus,
-            memory: (worker.whole.memory > 0).then_some(Memory::bytes(worker.whole.memory)),
+            cpus: worker.hello.whole.cpus,
+            gpus: worker.hello.whole.gpus,
+            memory: Some(worker.hello.whole.memory).filter(|bytes| *bytes > 0).map(Memory::bytes),
             running: worker.calls() as u64,
             is_draining: worker.phase != WorkerPhase::Working,
         });

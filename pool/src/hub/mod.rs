@@ -28,7 +28,7 @@ use sendoff_backend::{BackendKind, local};
 use sendoff_store::{Folder, IoContext, PoolDir, Result, process};
 use state::HubState;
 
-use crate::{HubConfig, HubEvent, HubRequest, wire::secret::Secret};
+use crate::{HubConfig, HubEvent, HubRequest, wire::Secret};
 
 /// A running hub. Dropping it closes the pool, without waiting for that.
 pub struct Hub(Arc<HubInbox>);
@@ -56,16 +56,9 @@ impl Hub {
         let mut port = HubPort::open(listen, &Secret::create(&dir.secret())?, &inbox.wakeup)?;
         let (hub, mut state) = (Self(inbox.clone()), HubState::new(profiles.clone()));
 
-        let address =
-            (advertise.unwrap_or_else(|| process::host().to_owned()), port.address.port());
-        let jobs = WorkerJobs {
-            folder,
-            backend,
-            profiles,
-            address,
-            dir: dir.clone(),
-            inbox: inbox.clone(),
-        };
+        let address = (advertise.unwrap_or(process::host().to_owned()), port.address.port());
+        let (own_dir, updates) = (dir.clone(), inbox.clone());
+        let jobs = WorkerJobs { folder, backend, profiles, address, dir: own_dir, inbox: updates };
         let (actions, to_do) = mpsc::channel();
         let named = |name: &str| thread::Builder::new().name(name.into());
         let jobs = named("sendoff-workers").spawn(move || jobs.run(to_do)).doing("start", what)?;

@@ -13,10 +13,9 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use sendoff_store::{Result, error};
 
 use super::state::HubState;
-use crate::{
-    wire::channel::{Channel, SCRATCH_BYTES, ServerConfig},
-    wire::secret::Secret,
-    wire::{FromWorker, HEARTBEAT, SILENT_HEARTBEATS, ToWorker},
+use crate::wire::{
+    Channel, FromWorker, HEARTBEAT, SCRATCH_BYTES, SILENT_HEARTBEATS, Secret, ServerConfig,
+    ToWorker,
 };
 
 /// Beyond so many unverified connections, each new one pushes an old one out.
@@ -160,8 +159,8 @@ impl HubPort {
                         peer.worker_id = Some(worker_id);
                         self.tokens.insert(worker_id, token);
                     }
-                    peer.channel
-                        .push(&peer.worker_id.map_or(ToWorker::Closed, |_| ToWorker::Heartbeat))?;
+                    let answer = peer.worker_id.map_or(ToWorker::Closed, |_| ToWorker::Heartbeat);
+                    peer.channel.push(&answer)?;
                 }
                 (None, _) => return Err(ErrorKind::InvalidData.into()),
             }

@@ -35,6 +35,7 @@ pub(super) struct MapState {
     references: u64,
 }
 
+#[derive(Default)]
 pub(super) struct HubState {
     pub profiles: Vec<ResolvedProfile>,
     pub supplies: Vec<Supply>,
@@ -51,17 +52,8 @@ pub(super) struct HubState {
 
 impl HubState {
     pub fn new(profiles: Vec<ResolvedProfile>) -> Self {
-        Self {
-            supplies: profiles.iter().map(|_| Supply::default()).collect(),
-            profiles,
-            queues: BTreeMap::new(),
-            workers: BTreeMap::new(),
-            last_worker_id: 0,
-            maps: HashMap::new(),
-            outgoing: Vec::new(),
-            events: Vec::new(),
-            job_actions: Vec::new(),
-        }
+        let supplies = profiles.iter().map(|_| Supply::default()).collect();
+        Self { profiles, supplies, ..Self::default() }
     }
 
     pub fn define(&mut self, map: u64, task: Blob) {
@@ -74,9 +66,8 @@ impl HubState {
         if *references == 0 {
             self.maps.remove(&map);
             for (worker_id, worker) in &mut self.workers {
-                self.outgoing.extend(
-                    worker.maps.remove(&map).then_some((*worker_id, ToWorker::Forget(map))),
-                );
+                let had_it = worker.maps.remove(&map);
+                self.outgoing.extend(had_it.then_some((*worker_id, ToWorker::Forget(map))));
             }
         }
     }
@@ -170,8 +161,7 @@ impl HubState {
                 }
             }
             let sent = calls.iter().map(|entry| entry.call.clone()).collect();
-            self.outgoing
-                .push((**worker_id, ToWorker::Run { gpus: class.needs.share.gpus, calls: sent }));
+            self.outgoing.push((**worker_id, ToWorker::Run(class.needs.share.gpus, sent)));
             worker.batches.push(CallBatch { class: (*class).clone(), share, calls });
             turns.extend(turn(next, queue));
         }

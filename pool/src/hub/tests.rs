@@ -52,7 +52,7 @@ impl Simulation {
             match (order, self.batches.get_mut(&worker_id)) {
                 (ToWorker::Define(map, _), _) => assert!(self.defined.insert((worker_id, map))),
                 (ToWorker::Dismiss, _) => self.lose(worker_id),
-                (ToWorker::Run { calls, .. }, Some(batches)) => {
+                (ToWorker::Run(_, calls), Some(batches)) => {
                     for call in &calls {
                         assert!(!self.finished.contains_key(&call.id), "{} is revived", call.id);
                         assert!(
@@ -65,11 +65,17 @@ impl Simulation {
             }
         }
         for action in std::mem::take(&mut self.state.job_actions) {
-            let JobAction::Submit { worker_id, .. } = action else { continue };
+            let JobAction::Submit(worker_id, _) = action else { continue };
             let (job, (node, log)) = (sendoff_store::id::generate(), Default::default());
             let time_left = self.state.profiles[0].time_limit;
-            let hello =
-                Hello { worker_id, job, node, log, cpus: CPUS, gpus: 0, memory: 0, time_left };
+            let hello = Hello {
+                worker_id,
+                job,
+                node,
+                log,
+                whole: crate::needs::Resources { cpus: CPUS, gpus: 0, memory: 0 },
+                time_left,
+            };
             assert!(self.state.attach(hello.clone(), self.now));
             assert!(!self.state.attach(hello, self.now), "an id is good once");
             self.batches.insert(worker_id, Vec::new());

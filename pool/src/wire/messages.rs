@@ -56,10 +56,8 @@ pub enum ToWorker {
     /// A map's task, before the first of its calls.
     Define(u64, Blob),
     Forget(u64),
-    Run {
-        gpus: u32,
-        calls: Vec<CallSpec>,
-    },
+    /// A batch, after the number of GPUs that each of its calls needs.
+    Run(u32, Vec<CallSpec>),
     Cancel(u64),
     Heartbeat,
     /// The worker has no calls, and will get none.
@@ -99,9 +97,8 @@ pub struct Hello {
     pub job: JobId,
     pub node: String,
     pub log: PathBuf,
-    pub cpus: u32,
-    pub gpus: u32,
-    pub memory: u64,
+    /// All that it has, whether in use or not.
+    pub whole: crate::needs::Resources,
     pub time_left: Option<Duration>,
 }
 
@@ -134,7 +131,7 @@ mod tests {
     #[test]
     fn fuzz_the_orders() {
         let call = CallSpec { id: 7, attempt: 1, map: Some(2), bytes: vec![1, 2, 3].into() };
-        let run = ToWorker::Run { gpus: 1, calls: vec![call; 2] };
+        let run = ToWorker::Run(1, vec![call; 2]);
         fuzz_as(&[
             run,
             ToWorker::Define(2, vec![9; 40].into()),
@@ -150,9 +147,7 @@ mod tests {
             job: sendoff_store::id::generate(),
             node: "n1".into(),
             log: "/logs/1.log".into(),
-            cpus: 4,
-            gpus: 0,
-            memory: 1 << 33,
+            whole: crate::needs::Resources { cpus: 4, gpus: 0, memory: 1 << 33 },
             time_left: Some(std::time::Duration::MAX),
         };
         let failure = Failure::Task { chain: vec!["outer".into(), "inner".into()] };

@@ -1,7 +1,7 @@
 //! The connection between a hub and a worker.
 
-pub mod channel;
+mod channel;
 mod messages;
-pub mod secret;
+mod secret;
 
-pub use messages::*;
+pub use {channel::*, messages::*, secret::Secret};

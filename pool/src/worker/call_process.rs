@@ -61,7 +61,7 @@ impl CallProcess {
         }
         self.calls.extend(calls.iter().map(|call| call.id));
         self.cancelled.clear();
-        self.process.send(&ToWorker::Run { gpus: 0, calls });
+        self.process.send(&ToWorker::Run(0, calls));
     }
 
     pub fn forget(&mut self, map: u64) {

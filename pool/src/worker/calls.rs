@@ -59,11 +59,8 @@ fn main() -> Result<i32> {
     let (shared, mut from, reporter) = child::start()?;
     let (pool, time_left): PoolSetup = child::receive(&mut from).map_err(fail)?;
     shared.set_time_left(time_left);
-    let waiting = Arc::new(Mutex::new(WaitingCalls {
-        reporter,
-        calls: VecDeque::new(),
-        since: Instant::now(),
-    }));
+    let waiting = WaitingCalls { reporter, calls: VecDeque::new(), since: Instant::now() };
+    let waiting = Arc::new(Mutex::new(waiting));
     let (watched, timer) = (waiting.clone(), thread::Builder::new().name("sendoff-batches".into()));
     let timer = timer.spawn(move || hand_back_slow_batches(&watched)).map_err(fail)?;
 
@@ -74,7 +71,7 @@ fn main() -> Result<i32> {
         match message {
             ToWorker::Define(map, task) => drop(runner.tasks.insert(map, task)),
             ToWorker::Forget(map) => drop((runner.tasks.remove(&map), runner.bodies.remove(&map))),
-            ToWorker::Run { calls, .. } => runner.run_batch(calls.into(), &waiting, timer.thread()),
+            ToWorker::Run(_, calls) => runner.run_batch(calls.into(), &waiting, timer.thread()),
             _ => {}
         }
     }
@@ -84,17 +81,12 @@ fn main() -> Result<i32> {
 fn hand_back_slow_batches(waiting: &Mutex<WaitingCalls>) {
     loop {
         let mut waiting = lock(waiting);
-        match HAND_BACK_AFTER.checked_sub(waiting.since.elapsed()) {
-            Some(left) => {
-                drop(waiting);
-                thread::sleep(left);
-            }
-            None => {
-                waiting.hand_back();
-                drop(waiting);
-                thread::park();
-            }
+        let left = HAND_BACK_AFTER.checked_sub(waiting.since.elapsed());
+        if left.is_none() {
+            waiting.hand_back();
         }
+        drop(waiting);
+        left.map_or_else(thread::park, thread::sleep);
     }
 }
 

@@ -22,11 +22,10 @@ use serde::{Deserialize, Serialize};
 
 use super::call_process::{CallProcess, GPUS_VARIABLE};
 use crate::{
-    Blob,
+    needs::Resources,
     wire::{
-        CallOutcome, CallSpec, FromWorker, HEARTBEAT, Hello, SILENT_HEARTBEATS, ToWorker,
-        channel::{Channel, SCRATCH_BYTES},
-        secret::Secret,
+        Blob, CallOutcome, CallSpec, Channel, FromWorker, HEARTBEAT, Hello, SCRATCH_BYTES,
+        SILENT_HEARTBEATS, Secret, ToWorker,
     },
 };
 
@@ -47,32 +46,28 @@ pub struct WorkerConfig {
     pub worker_id: u64,
     pub hub: (String, u16),
     pub dir: sendoff_store::PoolDir,
-    pub cpus: u32,
-    pub gpus: u32,
-    pub memory: u64,
+    pub share: Resources,
     pub max_idle: Duration,
 }
 
 /// Works until it is dismissed, the hub is gone or the job is stopped.
 pub fn run(context: &Context, config: WorkerConfig) -> anyhow::Result<()> {
     let (now, shared) = (Instant::now(), context::shared(context));
-    let visible = std::env::var(GPUS_VARIABLE).ok();
+    let gpus = devices(std::env::var(GPUS_VARIABLE).ok().as_deref(), config.share.gpus);
     let time_left = context.time_left();
     let hello = Hello {
         worker_id: config.worker_id,
         job: context.job_id(),
         node: context.hosts().first().cloned().unwrap_or_default(),
         log: shared.job.unit(0).log(shared.setup.settings.error_stream(), 0),
-        cpus: config.cpus,
-        gpus: devices(visible.as_deref(), config.gpus).len() as u32,
-        memory: config.memory,
+        whole: Resources { gpus: gpus.len() as u32, ..config.share },
         time_left,
     };
     let mut scratch = vec![0; SCRATCH_BYTES];
     let mut worker = PoolWorker {
         context,
         hub: attach(context, &config, &hello, &mut scratch)?,
-        gpus: devices(visible.as_deref(), config.gpus),
+        gpus,
         log: hello.log,
         lead: time_left.map(|left| shared.setup.settings.lead(left)).unwrap_or_default(),
         config,
@@ -104,13 +99,8 @@ pub fn run(context: &Context, config: WorkerConfig) -> anyhow::Result<()> {
 fn devices(visible: Option<&str>, asked: u32) -> Vec<String> {
     let Some(visible) = visible else { return (0..asked).map(|gpu| gpu.to_string()).collect() };
     let is_device = |name: &&str| !["", "-1", "NoDevFiles"].contains(name);
-    visible
-        .split(',')
-        .map(str::trim)
-        .filter(is_device)
-        .take(asked as usize)
-        .map(From::from)
-        .collect()
+    let names = visible.split(',').map(str::trim).filter(is_device);
+    names.take(asked as usize).map(From::from).collect()
 }
 
 fn attach(
@@ -138,11 +128,9 @@ fn attach(
         for address in addresses.map_err(|cause| last = cause).into_iter().flatten() {
             match greet(address) {
                 Ok(hub) => return Ok(hub),
-                Err(cause) if cause.kind() == ErrorKind::InvalidData => {
-                    bail!(
-                        "what listens at {host}:{port} does not share this worker's secret: {cause}"
-                    )
-                }
+                Err(cause) if cause.kind() == ErrorKind::InvalidData => bail!(
+                    "what listens at {host}:{port} does not share this worker's secret: {cause}"
+                ),
                 Err(cause) => last = cause,
             }
         }
@@ -192,7 +180,7 @@ impl PoolWorker<'_> {
                     self.maps.remove(&map);
                     self.children.iter_mut().for_each(|child| child.forget(map));
                 }
-                ToWorker::Run { gpus, calls } => self.start_batch(gpus as usize, calls)?,
+                ToWorker::Run(gpus, calls) => self.start_batch(gpus as usize, calls)?,
                 ToWorker::Cancel(call) => {
                     self.children.iter_mut().for_each(|child| child.cancel(call))
                 }
@@ -313,9 +301,8 @@ impl PoolWorker<'_> {
             }
             Err(cause) => {
                 let failure = Failure::Launch { message: format!("its process: {cause}") };
-                calls
-                    .get(1)
-                    .map_or(Ok(()), |next| self.hub.push(&FromWorker::Returned(next.id)))?;
+                let rest = calls.get(1).map(|next| FromWorker::Returned(next.id));
+                rest.map_or(Ok(()), |rest| self.hub.push(&rest))?;
                 let outcome = CallOutcome::Failed(failure.into(), String::new());
                 self.hub.push(&FromWorker::Ended(first, outcome, u64::MAX))
             }
