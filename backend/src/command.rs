@@ -139,9 +139,8 @@ fn collect(
     // A daemon that the child leaves behind keeps the streams open, so its exit gets a pipe too.
     let (exit, alive) = io::pipe()?;
     thread::Builder::new().spawn(move || {
-        while waitid(Id::Pid(pid), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT) == Err(Errno::EINTR)
-        {
-        }
+        let without_reaping = WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
+        while waitid(Id::Pid(pid), without_reaping) == Err(Errno::EINTR) {}
         drop(alive);
     })?;
     let stdout = child.stdout.take().map(|pipe| (0, OwnedFd::from(pipe).into()));

@@ -19,12 +19,8 @@ impl Backend for Inline {
     }
 
     fn accept_values(&self, settings: &Settings) -> Result<()> {
-        match settings.ranks() {
-            1 => Ok(()),
-            _ => Err(error::invalid(
-                "the inline executor has one thread, so one rank; use the local one for more",
-            )),
-        }
+        let why = "the inline executor has one thread, so one rank; use the local one for more";
+        if settings.ranks() == 1 { Ok(()) } else { Err(error::invalid(why)) }
     }
 
     fn max_slots(&self) -> Result<u64> {
@@ -70,11 +66,7 @@ impl Backend for Inline {
     }
 
     fn control(&self, _: &[Queued], control: &Control) -> Result<()> {
-        match control {
-            Control::Cancel => Ok(()),
-            _ => Err(error::invalid(
-                "an inline job has no scheduler to control it; use the local executor",
-            )),
-        }
+        let why = "an inline job has no scheduler to control it; use the local executor";
+        if matches!(control, Control::Cancel) { Ok(()) } else { Err(error::invalid(why)) }
     }
 }

@@ -189,9 +189,8 @@ fn is_detached(process: &Stat) -> Option<bool> {
         leads || process.blocked.count_ones() >= 28
     } else if leads && let line @ [_, ..] = &command_line(process)[..] {
         let is_ours = |role: &str| role == MONITOR_ROLE || role == ALARM_ROLE;
-        return Some(
-            matches!(&role_in(line)[..], [first, role, ..] if first == LOCAL_ROLE && is_ours(role)),
-        );
+        let words = role_in(line);
+        return Some(matches!(&words[..], [kind, role, ..] if kind == LOCAL_ROLE && is_ours(role)));
     } else {
         leads
     };

@@ -161,9 +161,7 @@ mod seconds {
     pub fn deserialize<'de, D: Deserializer<'de>>(
         deserializer: D,
     ) -> Result<Option<Duration>, D::Error> {
-        Option::deserialize(deserializer)?
-            .map(Duration::try_from_secs_f64)
-            .transpose()
-            .map_err(D::Error::custom)
+        let seconds = Option::deserialize(deserializer)?;
+        seconds.map(Duration::try_from_secs_f64).transpose().map_err(D::Error::custom)
     }
 }

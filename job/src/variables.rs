@@ -28,7 +28,7 @@ pub const TORCH: [&str; 7] = [
 
 /// Whether a job that is submitted from another must not inherit the variable.
 pub fn is_set_by_jobs(name: &str) -> bool {
-    [JOB_ID, INDEX, ATTEMPT, DIR, RESULT, PROGRESS, RANK, WORLD_SIZE].contains(&name)
-        || [COMPONENT, ENV, ENDING].contains(&name)
-        || TORCH.contains(&name)
+    let own =
+        [JOB_ID, INDEX, ATTEMPT, DIR, RESULT, PROGRESS, RANK, WORLD_SIZE, COMPONENT, ENV, ENDING];
+    own.contains(&name) || TORCH.contains(&name)
 }

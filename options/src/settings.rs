@@ -38,9 +38,8 @@ impl Settings {
                 (self.gpu_type, self.memory_per_gpu) = (None, None);
             }
         }
-        for (earlier, later) in
-            [(&mut self.env, &mut later.env), (&mut self.sbatch, &mut later.sbatch)]
-        {
+        let maps = [(&mut self.env, &mut later.env), (&mut self.sbatch, &mut later.sbatch)];
+        for (earlier, later) in maps {
             if let Some(later) = later.take() {
                 earlier.get_or_insert_default().extend(later);
             }
@@ -115,10 +114,7 @@ impl Settings {
 
     /// Whether one of the typed options asks for a GPU.
     pub fn counts_gpus(&self) -> bool {
-        [self.gpus, self.gpus_per_node, self.gpus_per_task]
-            .into_iter()
-            .flatten()
-            .any(|count| count > 0)
+        [self.gpus, self.gpus_per_node, self.gpus_per_task].iter().any(|count| *count > Some(0))
     }
 
     /// Whether the user has asked that the scheduler never requeues the job.

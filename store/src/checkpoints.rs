@@ -29,11 +29,8 @@ impl Save {
     fn parse(name: &str) -> Option<Self> {
         let mut fields = name.strip_prefix("save.")?.split('.');
         let number = (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
-        Some(Self {
-            number,
-            rank: fields.next()?.parse().ok()?,
-            world_size: fields.next()?.parse().ok()?,
-        })
+        let (rank, world_size) = (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
+        Some(Self { number, rank, world_size })
     }
 }
 
@@ -106,10 +103,8 @@ impl Checkpoints {
     /// Removes the rank's saves that a newer one, which every rank has, has made useless.
     pub fn prune(&self, rank: u32) -> Result<()> {
         let saves = self.list()?;
-        let Some(kept) = newest_whole(&saves).and_then(|(whole, _)| own(&saves, whole, rank))
-        else {
-            return Ok(());
-        };
+        let kept = newest_whole(&saves).and_then(|(whole, _)| own(&saves, whole, rank));
+        let Some(kept) = kept else { return Ok(()) };
         let mut old =
             saves.iter().filter(|save| save.rank == rank && save.number < kept.number).peekable();
         if old.peek().is_some() {

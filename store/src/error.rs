@@ -17,7 +17,7 @@ struct Inner {
     kind: ErrorKind,
     message: String,
     failure: Option<Failure>,
-    source: Option<Box<dyn std::error::Error + Send + Sync>>,
+    source: Option<io::Error>,
 }
 
 /// The broad class of an [`Error`].
@@ -70,7 +70,7 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.0.source.as_deref().map(|source| source as _)
+        self.0.source.as_ref().map(|source| source as _)
     }
 }
 
@@ -146,19 +146,18 @@ pub fn io(action: &str, path: &Path, cause: impl Into<io::Error>) -> Error {
         _ => "",
     };
     let message = format!("cannot {action} {}: {cause}{cure}", path.display());
-    Error(Arc::new(Inner {
-        kind: ErrorKind::Io,
-        message,
-        failure: None,
-        source: Some(cause.into()),
-    }))
+    Error(Arc::new(Inner { kind: ErrorKind::Io, message, failure: None, source: Some(cause) }))
+}
+
+/// The failed system call behind an error, if there is one.
+pub fn io_cause(error: &Error) -> Option<&io::Error> {
+    error.0.source.as_ref()
 }
 
 /// Whether a write failed for want of space or inodes.
 pub fn is_full(error: &Error) -> bool {
     use io::ErrorKind::{QuotaExceeded, StorageFull};
-    let cause = error.0.source.as_ref().and_then(|cause| cause.downcast_ref::<io::Error>());
-    cause.is_some_and(|cause| matches!(cause.kind(), StorageFull | QuotaExceeded))
+    io_cause(error).is_some_and(|cause| matches!(cause.kind(), StorageFull | QuotaExceeded))
 }
 
 /// Names the action and the path of a failed system call.

@@ -65,10 +65,8 @@ impl Folder {
 
     pub fn no_such_job(&self, id: JobId) -> Error {
         let (id, root) = (id.whole(), self.root.display());
-        error::new(
-            ErrorKind::NotFound,
-            format!("there is no job {id} in {root}; is it the right folder?"),
-        )
+        let message = format!("there is no job {id} in {root}; is it the right folder?");
+        error::new(ErrorKind::NotFound, message)
     }
 
     /// Takes a new id by making its folder.
@@ -125,9 +123,8 @@ impl Folder {
     /// Removes the empty shards, which would slow listings, except this hour's, which are in use.
     pub fn remove_empty_shards(&self) -> Result<()> {
         let (jobs, present) = (self.root.join("jobs"), id::generate().to_string());
-        for hour in
-            files::list(&jobs)?.iter().filter(|hour| hour.len() == 4 && hour[..] < present[..4])
-        {
+        let is_past = |hour: &&String| hour.len() == 4 && hour[..] < present[..4];
+        for hour in files::list(&jobs)?.iter().filter(is_past) {
             files::children(&jobs.join(hour)).for_each(|shard| drop(fs::remove_dir(shard)));
             let _ = fs::remove_dir(jobs.join(hour));
         }
@@ -143,9 +140,8 @@ impl Folder {
     /// The paths of each key's records, newest first.
     pub fn key_records(&self) -> Vec<Vec<PathBuf>> {
         let mut keys = BTreeMap::<String, BTreeMap<u64, PathBuf>>::new();
-        for path in
-            files::children(&self.root.join("keys")).flat_map(|shard| files::children(&shard))
-        {
+        let shards = files::children(&self.root.join("keys"));
+        for path in shards.flat_map(|shard| files::children(&shard)) {
             if let [hash, number, "json"] = files::name_of(&path).split('.').collect::<Vec<_>>()[..]
                 && let Ok(number) = number.parse()
             {
@@ -210,10 +206,8 @@ impl Folder {
         if !fs::metadata(&path).is_ok_and(|kept| kept.len() == length) {
             let pending = PendingFile::new(&path, RUNNABLE)?;
             failpoint::step();
-            program
-                .rewind()
-                .and_then(|()| std::io::copy(&mut program, &mut pending.file()))
-                .doing("write", &path)?;
+            program.rewind().doing("write", &path)?;
+            std::io::copy(&mut program, &mut pending.file()).doing("write", &path)?;
             pending.install()?;
         }
         Ok(path)

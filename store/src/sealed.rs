@@ -38,6 +38,11 @@ impl Label {
         error::new(ErrorKind::Data, format!("cannot encode a {}: {why}", self.type_name))
     }
 
+    /// Appends a value that has this label to `buffer`.
+    pub fn encode(&self, value: &impl Serialize, buffer: &mut Vec<u8>) -> Result<()> {
+        codec::encode(self.codec, value, buffer).map_err(|why| self.cannot_encode(&why))
+    }
+
     /// Decodes a value that has this label. `what` names it in an error.
     pub fn decode<T: DeserializeOwned>(
         &self,

@@ -52,9 +52,8 @@ pub(crate) fn serve() -> Result<i32> {
         });
         while let Ok((number, body)) = wire::read_frame(&mut from) {
             let work = move || send(number, &answer(&body).unwrap_or_else(|why| reply(Err(why))));
-            let started = thread::Builder::new()
-                .stack_size(wire::REQUEST_STACK_BYTES)
-                .spawn_scoped(scope, work);
+            let thread = thread::Builder::new().stack_size(wire::REQUEST_STACK_BYTES);
+            let started = thread.spawn_scoped(scope, work);
             if let Err(error) = started.doing("start a thread on", Path::new("the login node")) {
                 send(number, &reply(Err(error)));
             }

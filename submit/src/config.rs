@@ -79,13 +79,9 @@ impl Config {
     }
 
     fn read(&mut self, path: &Path, is_trusted: bool) -> Result<Option<ConfigFile>> {
+        let absent = [Io::NotFound, Io::NotADirectory, Io::PermissionDenied];
         let link = match fs::symlink_metadata(path) {
-            Err(cause)
-                if [Io::NotFound, Io::NotADirectory, Io::PermissionDenied]
-                    .contains(&cause.kind()) =>
-            {
-                return Ok(None);
-            }
+            Err(cause) if absent.contains(&cause.kind()) => return Ok(None),
             found => found.doing("read", path)?,
         };
         // A stranger's file must not even cause an error, and opening a pipe would block.
@@ -186,15 +182,10 @@ impl<'a> TomlEntry<'a> {
         let table = self.value.get_ref().as_table().ok_or_else(|| {
             self.fault(format_args!("{:?} must be a table, such as [profile.NAME]", self.key))
         })?;
-        let mut entries: Vec<_> = table
-            .iter()
-            .map(|(key, value)| Self {
-                key: key.get_ref().to_string(),
-                file: self.file,
-                offset: key.span().start,
-                value: value.clone(),
-            })
-            .collect();
+        let mut entries = Vec::from_iter(table.iter().map(|(key, value)| {
+            let (offset, key) = (key.span().start, key.get_ref().to_string());
+            Self { key, file: self.file, offset, value: value.clone() }
+        }));
         entries.sort_by_key(|entry| entry.offset);
         Ok(entries)
     }

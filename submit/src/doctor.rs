@@ -24,6 +24,7 @@ const TIME_TO_END: Duration = Duration::from_secs(15);
 /// A folder with less room than this may not hold a snapshot and some results.
 const LITTLE_SPACE: u64 = 1 << 30;
 const FEW_FILES: u64 = 10_000;
+const LONGEST_PENDING: Duration = Duration::from_secs(86_400);
 
 /// Runs the checks. Unless `probe` is `None`, the last is a job that is waited for that long.
 pub(crate) fn examine(executor: &LocalExecutor, probe: Option<Duration>) -> Result<Vec<Finding>> {
@@ -82,9 +83,7 @@ fn probe_settings(given: Settings, patience: Duration) -> Settings {
         name: Some("sendoff-doctor".into()),
         timeout: Some(Span(given.timeout.map_or(PROBE_LIMIT, |limit| limit.0.min(PROBE_LIMIT)))),
         // The probe must not stay queued if this process is killed while it waits.
-        max_pending: Some(Span(
-            patience.saturating_add(TIME_TO_END).min(Duration::from_secs(86_400)),
-        )),
+        max_pending: Some(Span(patience.saturating_add(TIME_TO_END).min(LONGEST_PENDING))),
         warning_lead: None,
         hold: None,
         begin: None,
@@ -154,9 +153,8 @@ fn judge_probe(job: &JobRef, folder: &Folder, patience: Duration) -> Result<Find
     let (mut found, stderr) =
         (format!("the probe job failed: {failure}"), job.whole_log(0, Stream::Stderr)?);
     let unquoted: Vec<&str> = stderr.lines().filter(|line| !found.contains(line.trim())).collect();
-    found.extend(
-        unquoted[unquoted.len().saturating_sub(5)..].iter().map(|line| format!("\n{line}")),
-    );
+    let last = &unquoted[unquoted.len().saturating_sub(5)..];
+    found.extend(last.iter().map(|line| format!("\n{line}")));
     let advice = advice_for(failure, &found);
     Ok(problem("probe", found, advice))
 }

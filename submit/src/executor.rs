@@ -12,7 +12,7 @@ use std::{
 use sendoff_backend::{BackendKind, Options, Settings, options_of};
 use sendoff_job::{CommandLine, Output, Work, build};
 use sendoff_runner::{Closure, MapTask, Task};
-use sendoff_store::{Codec, Folder, Label, Result, codec, error};
+use sendoff_store::{Codec, Folder, Label, Result, error};
 use serde::Serialize;
 
 use crate::{
@@ -217,7 +217,7 @@ impl Executor {
     ) -> Result<Array<R>> {
         let mut closure = Closure::from(task);
         let (key, labels) = (closure.key.take(), self.labels::<I, R>());
-        let mut source = input_source(inputs, |item, buffer| encode(&labels.0, &item, buffer));
+        let mut source = input_source(inputs, |item, buffer| labels.0.encode(&item, buffer));
         let work = Work::Map(closure.into_writer(), &mut source);
         self.start(work, key, labels.clone()).map(Array::new)
     }
@@ -248,7 +248,7 @@ impl Executor {
         let mut source = input_source(commands, |command, buffer| {
             let Command { line, key } = command.into();
             refuse_item_key(&key)?;
-            line.validate().and_then(|()| encode(&labels.0, &line, buffer))
+            line.validate().and_then(|()| labels.0.encode(&line, buffer))
         });
         self.start(Work::Commands(&mut source), None, labels.clone()).map(Array::new)
     }
@@ -295,10 +295,6 @@ fn input_source<T>(
 ) -> impl FnMut(&mut Vec<u8>) -> Result<bool> {
     let mut items = items.into_iter();
     move |buffer| items.next().map_or(Ok(false), |item| encode(item, buffer).map(|()| true))
-}
-
-fn encode(label: &Label, value: &impl Serialize, buffer: &mut Vec<u8>) -> Result<()> {
-    codec::encode(label.codec, value, buffer).map_err(|why| label.cannot_encode(&why))
 }
 
 /// A command's JSON needs a codec that describes itself, whichever the options name.

@@ -40,11 +40,10 @@ pub(super) fn meaning(kind: &str) -> Option<End> {
 pub(super) fn end(log: &str) -> Option<End> {
     let events = log.lines().filter_map(|line| serde_json::from_str::<LoggedEvent>(line).ok());
     let fatal = events.filter(|event| event.name == "exception" && event.context.severity == 0);
-    fatal.filter_map(|event| meaning(&event.context.kind)).reduce(|first, later| {
-        match (first, later) {
-            (_, End::Cancelled) | (End::Requeued { .. }, End::Requeued { hold: true }) => later,
-            _ => first,
-        }
+    let ends = fatal.filter_map(|event| meaning(&event.context.kind));
+    ends.reduce(|first, later| match (first, later) {
+        (_, End::Cancelled) | (End::Requeued { .. }, End::Requeued { hold: true }) => later,
+        _ => first,
     })
 }
 

@@ -44,9 +44,8 @@ fn limits(config: &Value, settings: &Settings) -> Finding {
         None if names.is_empty() => "the instance".to_owned(),
         Some(queue) if names.contains(&queue) => format!("the queue {queue}"),
         _ => {
-            let found = queue.map_or("there is no default queue".into(), |queue| {
-                format!("there is no queue {queue}")
-            });
+            let named = queue.map_or("default queue".into(), |queue| format!("queue {queue}"));
+            let found = format!("there is no {named}");
             let advice = match names.is_empty() {
                 true => "unset partition: this instance has no named queues".to_owned(),
                 false => format!("set partition to one of {}", names.join(", ")),
@@ -60,10 +59,9 @@ fn limits(config: &Value, settings: &Settings) -> Finding {
         return finding::ok("limits", format!("{place} has no time limit"));
     };
     let found = format!("jobs in {place} may run for {limit}");
+    let advice = "shorten timeout; a resumable job goes on past it";
     match settings.timeout.is_some_and(|timeout| timeout > limit) {
-        true => {
-            finding::problem("limits", found, "shorten timeout; a resumable job goes on past it")
-        }
+        true => finding::problem("limits", found, advice),
         false => finding::ok("limits", found),
     }
 }

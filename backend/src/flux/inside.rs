@@ -5,7 +5,6 @@ mod properties;
 
 use std::{
     env,
-    net::Ipv4Addr,
     path::Path,
     process,
     sync::{
@@ -180,20 +179,16 @@ fn rank_info(get: &dyn Fn(&str) -> Option<String>) -> Result<RankInfo> {
         get("FLUX_JOB_ID").and_then(|id| FluxId::parse(&id)).ok_or_else(|| wrong("FLUX_JOB_ID"))?;
     let socket = get("FLUX_URI").and_then(|uri| Some(uri.strip_prefix("local://")?.to_owned()));
     let world_size = number("FLUX_JOB_SIZE")?;
+    let cluster = socket.map(|socket| format!("ssh://{}{socket}", host()));
+    let node = get(NODE_VARIABLE).ok_or_else(|| wrong(NODE_VARIABLE));
     Ok(RankInfo {
-        id: SchedulerId {
-            id: id.to_string(),
-            cluster: socket.map(|socket| format!("ssh://{}{socket}", host())),
-        },
-        restarts: 0,
         slot: number(SLOT_VARIABLE)?.into(),
         rank: number("FLUX_TASK_RANK")?,
         local_rank: number("FLUX_TASK_LOCAL_ID")?,
         world_size,
         local_size: world_size / number("FLUX_JOB_NNODES")?.max(1),
         node_rank: number(NODE_RANK_VARIABLE)?,
-        hosts: vec![get(NODE_VARIABLE).ok_or_else(|| wrong(NODE_VARIABLE))?],
-        address: Ipv4Addr::LOCALHOST.to_string(),
+        ..RankInfo::alone(SchedulerId { id: id.to_string(), cluster }, node?)
     })
 }
 

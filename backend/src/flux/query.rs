@@ -113,9 +113,9 @@ impl CachedInstance {
                 return Ok(if just_asked { Report::Gone } else { Report::Unseen });
             };
             let status = row.status();
-            let Phase::Ended(
-                first @ (End::TimedOut | End::Preempted | End::NodeFailure | End::Requeued { .. }),
-            ) = status.phase
+            use End::{NodeFailure, Preempted, Requeued, TimedOut};
+            let Phase::Ended(first @ (TimedOut | Preempted | NodeFailure | Requeued { .. })) =
+                status.phase
             else {
                 return Ok(Report::Known(status));
             };

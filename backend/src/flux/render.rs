@@ -138,11 +138,9 @@ pub(super) fn slot_template(launch: &Launch) -> &'static str {
 /// The environment of `flux`, which the job inherits. Flux takes only UTF-8 and rewrites
 /// `PATH`, so the loader sets those.
 pub(super) fn environment(launch: &Launch) -> Vec<(OsString, OsString)> {
-    let (mut env, binary): (Vec<_>, Vec<_>) = launch
-        .env
-        .iter()
-        .cloned()
-        .partition(|(name, value)| name.to_str().and(value.to_str()).is_some());
+    let is_text =
+        |(name, value): &(OsString, OsString)| name.to_str().and(value.to_str()).is_some();
+    let (mut env, binary): (Vec<_>, Vec<_>) = launch.env.iter().cloned().partition(is_text);
     let mut loader = format!("unset {LOADER_VARIABLE}; ");
     let path = env.iter().find(|(name, _)| name == "PATH").cloned();
     for (name, value) in binary.into_iter().chain(path) {

@@ -46,9 +46,8 @@ impl SubmitTarget {
         flux.args(render::arguments(launch, more)?).env_clear().envs(render::environment(launch));
         self.0.aim(flux.env(PROGRAM_VARIABLE, program));
         // A listing shows the directory, which tells our jobs from all others.
-        flux.current_dir(
-            launch.script.parent().filter(|dir| dir.is_dir()).unwrap_or(Path::new("/")),
-        );
+        let beside = launch.script.parent().filter(|dir| dir.is_dir());
+        flux.current_dir(beside.unwrap_or(Path::new("/")));
         Ok(flux)
     }
 

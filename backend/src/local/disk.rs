@@ -137,11 +137,7 @@ impl Disk {
         if before != Some(&text) {
             PendingFile::holding(&path, READABLE, &text)?.replace()?;
         }
-        for ended in
-            queue.ended.iter().filter(|ended| queue.find(LocalId(ended.id, None)).is_empty())
-        {
-            self.remove_spec(ended.id);
-        }
+        self.remove_unused_specs(queue, queue.ended.iter().map(|ended| ended.id));
         Ok(())
     }
 
@@ -179,8 +175,10 @@ impl Disk {
         PendingFile::json(&self.0.job_spec(spec.entry.id), spec)?.replace()
     }
 
-    pub fn remove_spec(&self, id: u64) {
-        let _ = fs::remove_file(self.0.job_spec(id));
+    /// Removes the specs of those of `ids` that have no slot left in the queue.
+    pub fn remove_unused_specs(&self, queue: &Queue, ids: impl IntoIterator<Item = u64>) {
+        let unused = ids.into_iter().filter(|id| queue.find(LocalId(*id, None)).is_empty());
+        unused.for_each(|id| _ = fs::remove_file(self.0.job_spec(id)));
     }
 
     /// Whether `path` is another name for this folder.

@@ -7,7 +7,7 @@ use nix::{
     sys::signal::Signal,
     time::{ClockId, clock_gettime},
 };
-use sendoff_store::{Error, PendingFile, Process, Result, Stat, files::READABLE};
+use sendoff_store::{Error, PendingFile, Process, Result, Stat, error, files::READABLE};
 
 use super::{
     disk::{Disk, FORMAT},
@@ -127,13 +127,9 @@ fn start_monitor(disk: &Disk, entry: &QueueEntry) -> Result<Process> {
 
 /// Whether this process or the machine is short of something, through no fault of the job's.
 fn is_temporary(error: &Error) -> bool {
-    let cause =
-        std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<std::io::Error>());
-    let errno = cause.and_then(|cause| cause.raw_os_error()).map(Errno::from_raw);
-    matches!(
-        errno,
-        Some(Errno::EAGAIN | Errno::ENOMEM | Errno::EMFILE | Errno::ENFILE | Errno::ETXTBSY)
-    )
+    let errno = error::io_cause(error).and_then(|cause| cause.raw_os_error()).map(Errno::from_raw);
+    let shortages = [Errno::EAGAIN, Errno::ENOMEM, Errno::EMFILE, Errno::ENFILE, Errno::ETXTBSY];
+    errno.is_some_and(|errno| shortages.contains(&errno))
 }
 
 /// Keeps one process waiting for the next `begin`, and none if there is no such time.
@@ -176,9 +172,7 @@ fn rebuild(disk: &Disk, damaged: Option<&[u8]>) -> Result<Queue> {
         queue.entries.sort_by_key(|entry| (entry.id, entry.first));
         queue.entries.dedup_by_key(|entry| (entry.id, entry.first));
     }
-    ids.into_iter()
-        .filter(|id| queue.find(LocalId(*id, None)).is_empty())
-        .for_each(|id| disk.remove_spec(id));
+    disk.remove_unused_specs(&queue, ids);
     Ok(queue)
 }
 

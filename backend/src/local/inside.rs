@@ -16,12 +16,12 @@ use crate::{Allocation, AllocationState, AllocationStatus, RankInfo, Requeue};
 const HURRY: Duration = Duration::from_secs(5);
 
 /// One start of one slot.
-struct RunningJob {
+struct OwnJob {
     disk: Disk,
     token: String,
 }
 
-impl RunningJob {
+impl OwnJob {
     fn here() -> Result<Self> {
         Ok(Self {
             disk: Disk(LocalQueueDir(variables::get(QUEUE)?)),
@@ -42,7 +42,7 @@ impl RunningJob {
 }
 
 struct LocalAllocation {
-    job: RunningJob,
+    job: OwnJob,
     rank_info: RankInfo,
 }
 
@@ -61,7 +61,7 @@ pub fn allocation() -> Result<Box<dyn Allocation>> {
         local_size: ranks,
         ..RankInfo::alone(name.scheduler_id(), host().to_owned())
     };
-    Ok(Box::new(LocalAllocation { job: RunningJob::here()?, rank_info }))
+    Ok(Box::new(LocalAllocation { job: OwnJob::here()?, rank_info }))
 }
 
 impl Allocation for LocalAllocation {
@@ -70,7 +70,7 @@ impl Allocation for LocalAllocation {
     }
 
     fn ask(&self) -> Result<AllocationStatus> {
-        let RunningJob { disk, token } = &self.job;
+        let OwnJob { disk, token } = &self.job;
         let own = |queue: &Queue| queue.running_as(token).map(|at| queue.entries[at].clone());
         let entry = match disk.read()?.map(|text| disk.parse(&text)).transpose()?.flatten() {
             Some(queue) => own(&queue),
@@ -126,11 +126,11 @@ pub(super) fn requeue(entry: &mut QueueEntry, hold: bool) -> bool {
 
 /// Takes the job's CPUs back when it is dropped, at once, even if others are using them.
 #[must_use = "the CPUs are lent only until the guard is dropped"]
-pub struct LentCpus(RunningJob);
+pub struct LentCpus(OwnJob);
 
 /// Inside a local job, lets the queue use the job's CPUs, so that a job it waits for can start.
 pub fn lend_slot() -> Option<LentCpus> {
-    let job = RunningJob::here().ok()?;
+    let job = OwnJob::here().ok()?;
     let lend = |entry: &mut QueueEntry| {
         entry.run.iter_mut().for_each(|run| run.lenders.push(Process::current()))
     };
@@ -138,10 +138,8 @@ pub fn lend_slot() -> Option<LentCpus> {
     if !job.disk.0.is_of_this_host() {
         return None;
     }
-    job.change(PATIENCE, lend)
-        .inspect_err(|error| sendoff_store::warn!("this job keeps its CPUs: {error}"))
-        .ok()??;
-    Some(LentCpus(job))
+    let warn = |error: &_| sendoff_store::warn!("this job keeps its CPUs: {error}");
+    job.change(PATIENCE, lend).inspect_err(warn).ok()?.map(|()| LentCpus(job))
 }
 
 impl Drop for LentCpus {

@@ -82,9 +82,8 @@ struct MonitoredJob<'a> {
 
 impl MonitoredJob<'_> {
     fn position(&self, queue: &Queue) -> Option<usize> {
-        queue
-            .find(self.name)
-            .find(|at| queue.entries[*at].run.as_ref().is_some_and(|run| run.monitor == self.me))
+        let monitor = |at: usize| Some(&queue.entries[at].run.as_ref()?.monitor);
+        queue.find(self.name).find(|at| monitor(*at) == Some(&self.me))
     }
 
     /// Records `stop`, and gives the entry with the signals that came since the last call.
@@ -172,14 +171,10 @@ fn run(
         while let Some((pid, status)) = tree::reap(false) {
             code = code.or((pid == script.id()).then(|| tree::exit_code(status)));
         }
-        let is_over = match kill_at {
-            // The shell may die first, while the others still have their time to save.
-            Some(time) => {
-                time <= now
-                    || (code.is_some() && (!tree::has_children() || tree::descendants().is_empty()))
-            }
-            None => code.is_some(),
-        };
+        // Once it is being stopped, the shell may die first, while the others still have time to save.
+        let are_all_gone = || !tree::has_children() || tree::descendants().is_empty();
+        let is_over =
+            kill_at.map_or(code.is_some(), |at| at <= now || code.is_some() && are_all_gone());
         if is_over {
             tree::kill_all();
             return Ok(End::Exited(code.unwrap_or(128 + Signal::SIGKILL as i32)));

@@ -4,7 +4,9 @@ use std::{path::Path, sync::Mutex, time::Duration};
 
 use nix::sys::signal::Signal;
 use sendoff_options::BackendColumn;
-use sendoff_store::{ErrorKind, LocalQueueDir, Result, error, files, lock, process::host};
+use sendoff_store::{
+    ErrorKind, IoContext, LocalQueueDir, Result, error, files, lock, process::host,
+};
 
 use super::{
     control,
@@ -65,11 +67,8 @@ impl Local {
             transact(&self.disk, PATIENCE, |_| Ok(()))?;
             is_whole = self.read(seen)?;
         }
-        if is_whole {
-            Ok(())
-        } else {
-            Err(error::damaged(&self.disk.0.queue(), "it is not a queue"))
-        }
+        let damaged = || error::damaged(&self.disk.0.queue(), "it is not a queue");
+        is_whole.then_some(()).ok_or_else(damaged)
     }
 }
 
@@ -114,8 +113,7 @@ impl Backend for Local {
     fn submit(&self, launch: &Launch) -> Result<Submitted> {
         self.accept(&launch.settings)?;
         // Whoever starts the job has another working directory.
-        let absolute =
-            |path: &Path| std::path::absolute(path).map_err(|cause| error::io("find", path, cause));
+        let absolute = |path: &Path| std::path::absolute(path).doing("find", path);
         let mut spec = StartSpec {
             entry: request::entry(launch, now())?,
             script: absolute(&launch.script)?,
@@ -142,9 +140,7 @@ impl Backend for Local {
         let tag = tag(&launch.script);
         let id = match seen.queue.entries.iter().find(|entry| entry.tag == tag) {
             Some(entry) => Some(entry.id),
-            None => {
-                self.disk.history()?.iter().rfind(|ended| ended.tag == tag).map(|ended| ended.id)
-            }
+            None => self.disk.history()?.iter().rfind(|it| it.tag == tag).map(|ended| ended.id),
         };
         Ok(id.map(|id| launch.receipt(LocalId(id, None).scheduler_id())))
     }
@@ -196,18 +192,15 @@ impl Backend for Local {
             Control::Update(settings) => self.column().accept(settings)?,
             _ => {}
         }
-        let jobs: Vec<_> = jobs
-            .iter()
-            .filter_map(|job| Some((LocalId::parse(&job.id.id)?, tag(&job.script))))
-            .collect();
+        let named = |job: &Queued| Some((LocalId::parse(&job.id.id)?, tag(&job.script)));
+        let jobs: Vec<_> = jobs.iter().filter_map(named).collect();
         let apply = |queue: &mut Queue| {
             control::apply(queue, &jobs, control, now())
                 .map(|monitors| monitors.iter().for_each(dispatch::wake))
         };
-        if self.disk.path().exists() {
-            transact(&self.disk, PATIENCE, apply)
-        } else {
-            apply(&mut Queue::default())
+        match self.disk.path().exists() {
+            true => transact(&self.disk, PATIENCE, apply),
+            false => apply(&mut Queue::default()),
         }
     }
 }

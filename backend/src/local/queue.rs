@@ -169,11 +169,11 @@ pub struct Queue {
 impl Queue {
     pub fn is_sound(&self) -> bool {
         let is_whole = |entry: &QueueEntry| {
-            let is_running_many = entry.run.is_some() && entry.first != entry.last;
-            entry.first <= entry.last
-                && entry.last < u64::MAX
-                && entry.id <= self.last_id
-                && !is_running_many
+            let &QueueEntry { id, first, last, ref run, .. } = entry;
+            first <= last
+                && last < u64::MAX
+                && id <= self.last_id
+                && (run.is_none() || first == last)
         };
         self.last_id < u64::MAX
             && self.entries.iter().all(is_whole)
@@ -231,9 +231,8 @@ impl Queue {
     /// The entry with the earliest `begin` that is still to come, and that time.
     pub fn next_begin(&self, now: i64) -> Option<(&QueueEntry, i64)> {
         let waiting = self.entries.iter().filter(|entry| entry.run.is_none() && !entry.held);
-        waiting
-            .filter_map(|entry| Some((entry, entry.begin.filter(|begin| *begin > now)?)))
-            .min_by_key(|pair| pair.1)
+        let begins = waiting.filter_map(|entry| Some((entry, entry.begin?)));
+        begins.filter(|(_, begin)| *begin > now).min_by_key(|(_, begin)| *begin)
     }
 
     pub fn start(&mut self, at: usize, run: Box<RunningJob>) {

@@ -134,10 +134,8 @@ fn batches(stretches: BTreeSet<JobRange>) -> Vec<Vec<String>> {
             None => same[0].job.to_string(),
         }
     };
-    joined
-        .chunks(BATCH)
-        .map(|batch| batch.chunk_by(|a, b| a.job == b.job).map(word).collect())
-        .collect()
+    let words = |batch: &[JobRange]| batch.chunk_by(|a, b| a.job == b.job).map(word).collect();
+    joined.chunks(BATCH).map(words).collect()
 }
 
 /// A field of `scontrol update`.
@@ -175,10 +173,8 @@ fn changes(settings: &Settings) -> Result<Vec<Change>> {
         ("MinMemoryCPU", None, job.memory_per_cpu.map(size)),
         ("StartTime", None, job.begin),
     ];
-    Ok(fields
-        .into_iter()
-        .filter_map(|(key, letter, value)| Some(Change { key, value: value?, letter }))
-        .collect())
+    let change = |(key, letter, value)| Option::map(value, |value| Change { key, value, letter });
+    Ok(fields.into_iter().filter_map(change).collect())
 }
 
 /// Slurm keeps the fields before the one that it refuses, so after a refusal they are put back.
@@ -217,9 +213,8 @@ fn update(cluster: Option<&str>, batches: &[Vec<String>], changes: &[Change]) ->
     });
     if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Refused) {
         for (pair, ids) in old {
-            if let Err(error) =
-                ids.chunks(BATCH).try_for_each(|ids| set(ids, slice::from_ref(&pair)))
-            {
+            let put_back = |ids| set(ids, slice::from_ref(&pair));
+            if let Err(error) = ids.chunks(BATCH).try_for_each(put_back) {
                 sendoff_store::warn!("could not put back {pair} after a refused update: {error}");
             }
         }

@@ -71,10 +71,8 @@ impl Allocation for SlurmAllocation {
     fn requeue(&self, how: Requeue, hold: bool) -> Result<bool> {
         let mut scontrol = client::tool("scontrol", None)?;
         scontrol.arg(if hold { "requeuehold" } else { "requeue" });
-        scontrol
-            .args((how == Requeue::IfRunning).then_some("Incomplete"))
-            .arg(&self.rank_info.id.id);
-        let output = persist(&mut scontrol)?;
+        scontrol.args((how == Requeue::IfRunning).then_some("Incomplete"));
+        let output = persist(scontrol.arg(&self.rank_info.id.id))?;
         // If it is pending, another rank or an earlier try was first.
         if output.succeeded() || output.stderr.contains("pending execution") {
             return Ok(true);

@@ -64,9 +64,8 @@ impl SlurmListing {
     /// Rows that make no sense are skipped: another job's path may hold anything.
     pub fn from_squeue(text: &str) -> Self {
         let mut listing = Self::default();
-        for [ids, state, restarts, priority, code, reason, command] in
-            text.lines().filter_map(parse::fields)
-        {
+        let rows = text.lines().filter_map(parse::fields);
+        for [ids, state, restarts, priority, code, reason, command] in rows {
             let status = Status {
                 phase: parse::phase(state, reason, priority, parse::exit_code(code)),
                 state: state.to_owned(),
@@ -131,21 +130,18 @@ impl SlurmListing {
         let found: Vec<_> = match id.index {
             None => {
                 let all = self.elements.range((job, 0)..=(job, u32::MAX));
-                all.map(|(&(_, first), &(last, row))| (Some((first, last)), 1, row))
-                    .chain(
-                        stepped.map(|it| (Some(it.indices.clone().into_inner()), it.step, it.row)),
-                    )
-                    .chain(plain)
-                    .collect()
+                let all = all.map(|(&(_, first), &(last, row))| (Some((first, last)), 1, row));
+                let of_steps =
+                    |it: &Stepped| (Some(it.indices.clone().into_inner()), it.step, it.row);
+                all.chain(stepped.map(of_steps)).chain(plain).collect()
             }
             Some(index) => {
                 let before = self.elements.range((job, 0)..=(job, index)).next_back();
                 let own = before.and_then(|(_, &(last, row))| (index <= last).then_some(row));
                 let own = own.or_else(|| Some(stepped.find(|it| it.has(index))?.row));
                 // An array that was cancelled while it waited is one row, under the bare id.
-                let whole = plain.filter(|&(.., row)| {
-                    self.rows[row].status.phase == Phase::Ended(End::Cancelled)
-                });
+                let cancelled = Phase::Ended(End::Cancelled);
+                let whole = plain.filter(|&(.., row)| self.rows[row].status.phase == cancelled);
                 own.map(|row| (Some((index, index)), 1, row)).or(whole).into_iter().collect()
             }
         };
@@ -169,15 +165,14 @@ impl SlurmListing {
 
     /// For a whole array, the status of its liveliest element.
     pub fn status(&self, id: SlurmId, script: &Path) -> Option<&Status> {
-        self.rows_of(id, script).into_iter().map(|(.., status)| status).min_by_key(|status| {
-            match status.phase {
-                Phase::Active => 0,
-                Phase::Suspended => 1,
-                Phase::Pending => 2,
-                Phase::Held => 3,
-                Phase::Ended(End::Exited(0)) => 5,
-                Phase::Ended(_) => 4,
-            }
+        let statuses = self.rows_of(id, script).into_iter().map(|(.., status)| status);
+        statuses.min_by_key(|status| match status.phase {
+            Phase::Active => 0,
+            Phase::Suspended => 1,
+            Phase::Pending => 2,
+            Phase::Held => 3,
+            Phase::Ended(End::Exited(0)) => 5,
+            Phase::Ended(_) => 4,
         })
     }
 

@@ -99,9 +99,8 @@ pub(super) fn max_array(config: &str) -> Option<u64> {
     let tasks =
         parameters.split(',').find_map(|word| word.strip_prefix("max_array_tasks=")?.parse().ok());
     // An array that is larger than the whole queue would wait for room for ever.
-    let queue = value("MaxJobCount")
-        .and_then(|count| count.parse::<u64>().ok())
-        .map(|count| count.saturating_sub(1).max(1));
+    let count = value("MaxJobCount").and_then(|count| count.parse::<u64>().ok());
+    let queue = count.map(|count| count.saturating_sub(1).max(1));
     [Some(size), tasks, queue].into_iter().flatten().min()
 }
 
@@ -109,12 +108,9 @@ pub(super) fn max_array(config: &str) -> Option<u64> {
 pub(super) fn phase(state: &str, reason: &str, priority: &str, code: i32) -> Phase {
     let reason = reason.to_lowercase().replace(' ', "_");
     let held = ["jobheld", "requeued_held", "held_state", "pre-run_failed", "reservationdeleted"];
+    let is_held = priority == "0" || held.iter().any(|sign| reason.contains(sign));
     Phase::Ended(match state {
-        "PENDING" | "EXPEDITING"
-            if priority == "0" || held.iter().any(|sign| reason.contains(sign)) =>
-        {
-            return Phase::Held;
-        }
+        "PENDING" | "EXPEDITING" if is_held => return Phase::Held,
         "PENDING" | "EXPEDITING" | "REQUEUED" | "REQUEUE_FED" => return Phase::Pending,
         "SPECIAL_EXIT" | "RESV_DEL_HOLD" | "REQUEUE_HOLD" => return Phase::Held,
         "SUSPENDED" | "STOPPED" => return Phase::Suspended,

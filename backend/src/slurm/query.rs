@@ -64,14 +64,11 @@ impl QuerySource for Commands {
         let ids: Vec<String> = jobs.iter().map(u32::to_string).collect();
         sacct.args(["--noheader", "--parsable2", &format!("--delimiter={SEPARATOR}")]);
         sacct.args([format!("--format={SACCT_FIELDS}"), format!("--jobs={}", ids.join(","))]);
-        match command::run(&mut sacct, DEADLINE) {
-            Ok(output) if output.stderr.contains("accounting storage is disabled") => {
-                Accounting::Off
-            }
-            Ok(output) if output.succeeded() => {
-                Accounting::Rows(SlurmListing::from_sacct(&output.stdout))
-            }
-            _ => Accounting::Failed,
+        let Ok(output) = command::run(&mut sacct, DEADLINE) else { return Accounting::Failed };
+        match output.succeeded() {
+            _ if output.stderr.contains("accounting storage is disabled") => Accounting::Off,
+            true => Accounting::Rows(SlurmListing::from_sacct(&output.stdout)),
+            false => Accounting::Failed,
         }
     }
 

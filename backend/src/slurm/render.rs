@@ -111,11 +111,8 @@ fn directives<'a>(launch: &Launch, settings: &'a Settings) -> Result<Vec<(&'a st
         );
         return Err(error::invalid(message));
     }
-    for (option, text) in [
-        ("name", &settings.name),
-        ("comment", &settings.comment),
-        ("constraint", &settings.constraint),
-    ] {
+    let Settings { name, comment, constraint, .. } = settings;
+    for (option, text) in [("name", name), ("comment", comment), ("constraint", constraint)] {
         if text.as_ref().is_some_and(|text| text.len() > MAX_LABEL_BYTES) {
             let why = format!("is longer than Slurm's {MAX_LABEL_BYTES} bytes; shorten it");
             refuse(option, why)?;
@@ -162,6 +159,8 @@ pub(super) fn clusters(launch: &Launch) -> Option<&str> {
 pub(super) fn environment(launch: &Launch) -> Result<Vec<(OsString, OsString)>> {
     const ALWAYS: [&str; 7] =
         ["ARRAY_INX", "ERROR", "EXPORT", "GET_USER_ENV", "NO_REQUEUE", "REQUEUE", "WAIT"];
+    const MEMORY: [&str; 3] = ["MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"];
+    const GPUS: [&str; 3] = ["GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK"];
     let mut dropped = ALWAYS.map(String::from).to_vec();
     let components = launch.settings.each_component();
     let lines = components.iter().map(|own| directives(launch, own)).collect::<Result<Vec<_>>>()?;
@@ -173,12 +172,8 @@ pub(super) fn environment(launch: &Launch) -> Result<Vec<(OsString, OsString)>> 
             "segment" => &["SEGMENT_SIZE"],
             "bb" => &["BURST_BUFFER"],
             "switches" => &["REQ_SWITCH", "WAIT4SWITCH"],
-            "mem" | "mem-per-cpu" | "mem-per-gpu" => {
-                &["MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"]
-            }
-            "gpus" | "gpus-per-node" | "gpus-per-task" => {
-                &["GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK"]
-            }
+            "mem" | "mem-per-cpu" | "mem-per-gpu" => &MEMORY,
+            "gpus" | "gpus-per-node" | "gpus-per-task" => &GPUS,
             _ => &[&own],
         };
         dropped.extend(variables.iter().map(|variable| variable.to_string()));

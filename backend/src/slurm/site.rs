@@ -236,18 +236,16 @@ impl Site {
         let Some(longest) = limits.min() else {
             return ok("partition", format!("{name} is up, and has no time limit"));
         };
-        match settings.timeout {
-            Some(asked) if asked > longest => problem(
+        let Some(asked) = settings.timeout.filter(|asked| *asked > longest) else {
+            return ok(
                 "partition",
-                format!("{name} allows you {longest}, so a job that asks for {asked} never starts"),
-                format!(
-                    "set `timeout` to {longest}; a resumable job is requeued at the limit, `max_timeouts` times"
-                ),
-            ),
-            _ => {
-                ok("partition", format!("{name} is up, and allows you {longest} for each attempt"))
-            }
-        }
+                format!("{name} is up, and allows you {longest} for each attempt"),
+            );
+        };
+        let found =
+            format!("{name} allows you {longest}, so a job that asks for {asked} never starts");
+        let why = "a resumable job is requeued at the limit, `max_timeouts` times";
+        problem("partition", found, format!("set `timeout` to {longest}; {why}"))
     }
 
     fn preemption(&self, name: &str, partition: &Record, settings: &Settings) -> Finding {
@@ -278,16 +276,11 @@ impl Site {
             "a job in {name} can be preempted (mode {mode}), with {grace} s of grace and {kill_wait} s more \
              before SIGKILL; sendoff queues it again"
         );
-        match grace.saturating_add(kill_wait) {
-            time @ ..TIME_TO_SAVE => warning(
-                "preemption",
-                found,
-                format!(
-                    "if saving takes more than {time} s, shorten `checkpoint_interval`, or ask for a longer GraceTime"
-                ),
-            ),
-            _ => ok("preemption", found),
-        }
+        let time @ ..TIME_TO_SAVE = grace.saturating_add(kill_wait) else {
+            return ok("preemption", found);
+        };
+        let cure = "shorten `checkpoint_interval`, or ask for a longer GraceTime";
+        warning("preemption", found, format!("if saving takes more than {time} s, {cure}"))
     }
 }
 

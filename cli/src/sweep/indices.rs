@@ -72,7 +72,7 @@ mod tests {
         ] {
             let indices: Indices = text.parse().unwrap();
             assert_eq!(indices.iter().collect::<Vec<_>>(), numbers);
-            assert_eq!((indices.len(), indices.max_running), (numbers.len(), most));
+            assert_eq!((indices.len, indices.max_running), (numbers.len(), most));
         }
     }
 
@@ -90,7 +90,7 @@ mod tests {
         sendoff_testing::fuzz(&["0-99", "9, 1-2%2", "0-10:4,1"], 24 * MAX_ITEMS as u64, |text| {
             let Ok(indices) = text.parse::<Indices>() else { return };
             let distinct: std::collections::HashSet<u64> = indices.iter().take(1000).collect();
-            assert_eq!(distinct.len(), indices.len().min(1000));
+            assert_eq!(distinct.len(), indices.len.min(1000));
         });
     }
 }

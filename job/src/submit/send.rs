@@ -111,9 +111,8 @@ impl StoredJob {
                 ),
                 WhenFull::Wait => {}
             }
-            sleep(
-                *pause.insert((pause.unwrap_or_default() * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)),
-            );
+            let doubled = pause.unwrap_or_default() * 2;
+            sleep(*pause.insert(doubled.clamp(SHORTEST_PAUSE, LONGEST_PAUSE)));
             // A wait for room counts against `max_pending`.
             if batch.options.max_pending.is_some_and(|limit| began.elapsed() >= limit.0) {
                 self.stop_units(batch.units_at(first..len), StopMarker::PendingTooLong)?;

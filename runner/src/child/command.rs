@@ -39,9 +39,8 @@ impl CommandControl {
     /// Tells a resumable command to save and exit.
     pub fn stop(&self, settings: &Settings) {
         if settings.is_resumable() {
-            let chosen =
-                settings.stop_signal.and_then(|signal| Signal::try_from(signal.number()).ok());
-            self.signal(chosen.unwrap_or(Signal::SIGTERM));
+            let chosen = settings.stop_signal.map(|signal| Signal::try_from(signal.number()));
+            self.signal(chosen.and_then(Result::ok).unwrap_or(Signal::SIGTERM));
         }
     }
 
@@ -151,9 +150,7 @@ fn supervise(
         control.stop(&context.shared.setup.settings);
     }
     // Orphans become this process's children, and are reaped along the way.
-    let status = std::iter::from_fn(|| tree::reap(true))
-        .find(|(ended, _)| *ended == pid)
-        .map(|(_, status)| status);
+    let ended = std::iter::from_fn(|| tree::reap(true)).find(|(ended, _)| *ended == pid);
     *lock(&control.unsignalled) = None;
     if context.interrupted() && context.shared.setup.settings.is_resumable() {
         // A wrapper shell dies of the signal while the program under it is still saving.
@@ -163,7 +160,7 @@ fn supervise(
         });
     }
     tree::kill_all();
-    status.ok_or_else(|| std::io::Error::other("its exit status was lost"))
+    ended.map(|(_, status)| status).ok_or_else(|| std::io::Error::other("its exit status was lost"))
 }
 
 fn describe(line: &CommandLine, context: &Context, result_file: &Path) -> Result<Command> {
@@ -173,10 +170,8 @@ fn describe(line: &CommandLine, context: &Context, result_file: &Path) -> Result
     let launcher = settings.launcher.iter().flatten().map(OsString::from);
     // A bare program name is looked up in PATH, not in the directory.
     let is_path = |at: usize, word: &OsString| at > 0 || word.as_encoded_bytes().contains(&b'/');
-    let argv = line
-        .argv()
-        .enumerate()
-        .map(|(at, word)| if is_path(at, &word) { frozen(word, context) } else { word });
+    let freeze = |(at, word)| if is_path(at, &word) { frozen(word, context) } else { word };
+    let argv = line.argv().enumerate().map(freeze);
     // The scheduler's SIGTERM goes to every process, and would kill one that waits for another signal.
     let is_shielded = settings.is_resumable()
         && settings.stop_signal.is_some_and(|signal| signal.number() != Signal::SIGTERM as i32);

@@ -27,10 +27,8 @@ pub(super) fn shorten(mut text: String) -> String {
 }
 
 fn message_of(payload: &(dyn Any + Send)) -> String {
-    let text = payload
-        .downcast_ref::<&str>()
-        .copied()
-        .or(payload.downcast_ref::<String>().map(String::as_str));
+    let owned = payload.downcast_ref::<String>().map(String::as_str);
+    let text = payload.downcast_ref::<&str>().copied().or(owned);
     shorten(text.unwrap_or("a value that is not text").to_owned())
 }
 
@@ -45,11 +43,8 @@ pub(crate) fn catch<T>(call: impl FnOnce() -> T) -> Result<T, Failure> {
         let earlier = panic::take_hook();
         panic::set_hook(Box::new(move |info| {
             // An inline task shares this hook with its submitter, whose panics should stay cheap.
-            let backtrace = if WATCHER.get().is_some() {
-                Backtrace::force_capture()
-            } else {
-                Backtrace::capture()
-            };
+            let backtrace =
+                WATCHER.get().map_or_else(Backtrace::capture, |_| Backtrace::force_capture());
             let failure = Failure::Panic {
                 message: message_of(info.payload()),
                 location: info.location().map(ToString::to_string),
@@ -66,9 +61,9 @@ pub(crate) fn catch<T>(call: impl FnOnce() -> T) -> Result<T, Failure> {
     panic::catch_unwind(AssertUnwindSafe(call)).map_err(|payload| {
         // A panic from another thread, or past a hook of the task's own, has only its message.
         let message = message_of(&*payload);
-        let hooked = LAST.take().filter(
-            |last| matches!(last, Failure::Panic { message: seen, .. } if *seen == message),
-        );
+        let is_it =
+            |last: &_| matches!(last, Failure::Panic { message: seen, .. } if *seen == message);
+        let hooked = LAST.take().filter(is_it);
         hooked.unwrap_or(Failure::Panic { message, location: None, backtrace: None })
     })
 }

@@ -107,9 +107,8 @@ impl Slot<'_> {
         };
 
         let (mut marked, mut cancelled, mut looked) = (lengths(), BTreeSet::new(), None::<Instant>);
-        for (place, position) in
-            self.run.range(range).enumerate().filter(|(place, _)| view.item(*place).is_none())
-        {
+        let positions = self.run.range(range).enumerate();
+        for (place, position) in positions.filter(|(place, _)| view.item(*place).is_none()) {
             let item = self.run.items.get(position).unwrap_or(position);
             let mut failed = view.failed_attempts(place).to_vec();
             let (_, earlier) = self.reader.earlier_runs(self.run.number, item)?;

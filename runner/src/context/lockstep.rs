@@ -66,15 +66,9 @@ pub(super) struct Lockstep {
 
 impl Lockstep {
     pub fn new(unit: Unit, attempt: &Attempt, rank: u32) -> Self {
-        let (checkpoints, world_size) = (unit.checkpoints(attempt.generation), attempt.world_size);
-        Self {
-            checkpoints,
-            attempt: attempt.number,
-            rank,
-            world_size,
-            rounds: Default::default(),
-            decided: Condvar::new(),
-        }
+        let &Attempt { number, generation, world_size, .. } = attempt;
+        let (checkpoints, (rounds, decided)) = (unit.checkpoints(generation), Default::default());
+        Self { checkpoints, attempt: number, rank, world_size, rounds, decided }
     }
 
     /// Counts a call of `checkpoint`, and says what it must do.
@@ -119,9 +113,7 @@ impl Lockstep {
         drop(rounds);
         let decision = self.decide(vote).unwrap_or_else(|error| {
             // The others may save without this rank, and then no later save would match theirs.
-            log(format_args!(
-                "the ranks could not agree on a checkpoint, so this one stops: {error}"
-            ));
+            log(format!("the ranks could not agree on a checkpoint, so this one stops: {error}"));
             Decision { call: None, stop: true }
         });
 

@@ -100,9 +100,8 @@ impl Shared {
     }
 
     pub(super) fn time_left(&self) -> Option<Duration> {
-        let waited =
-            self.deadline_known
-                .wait_timeout_while(lock(&self.deadline), LIMIT_PATIENCE, |at| at.is_none());
+        let (at, is_unknown) = (lock(&self.deadline), |at: &mut Option<_>| at.is_none());
+        let waited = self.deadline_known.wait_timeout_while(at, LIMIT_PATIENCE, is_unknown);
         let deadline = (*waited.unwrap_or_else(PoisonError::into_inner).0.get_or_insert(None))?;
         Some(deadline.saturating_duration_since(Instant::now()))
     }

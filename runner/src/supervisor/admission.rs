@@ -2,6 +2,7 @@
 
 use std::{
     net::TcpListener,
+    path::Path,
     time::{Duration, Instant},
 };
 
@@ -125,9 +126,8 @@ impl Candidate<'_> {
         if let Some(last) = view.attempt()? {
             let ending = view.ending(last.number)?;
             let ending = ending.unwrap_or(Ending::Interrupted(Cause::NodeFailure));
-            if let NextStep::Finish(failure @ Some(_)) =
-                self.job.next_step(view, last.number, &ending)?
-            {
+            let next = self.job.next_step(view, last.number, &ending)?;
+            if let NextStep::Finish(failure @ Some(_)) = next {
                 return finish(failure);
             }
         }
@@ -147,11 +147,9 @@ impl Candidate<'_> {
                 return leave("is queued again behind a job that has not ended", false);
             }
         }
-        if let Some(cwd) = settings.cwd.filter(|cwd| !cwd.is_dir()) {
-            let message = format!(
-                "its directory {} is not on this node; set `cwd` to one that is",
-                cwd.display()
-            );
+        if let Some(cwd) = settings.cwd.as_deref().filter(|cwd| !cwd.is_dir()).map(Path::display) {
+            let message =
+                format!("its directory {cwd} is not on this node; set `cwd` to one that is");
             return finish(Some(Failure::Launch { message }));
         }
 

@@ -50,14 +50,13 @@ impl<'a> Claims<'a> {
                 continue;
             }
             let next = HeldRange { range, number: number + 1 };
+            let own = (self.claim.worker, self.claim.attempt);
             match Claim::summary(&self.dir.claim_path(range, number))? {
                 (_, Some(tally)) if tally.total() == self.run.range(range).count() as u64 => {
                     self.finished.insert(range);
                 }
                 (_, Some(_)) => self.left.push((next, None)),
-                (holder, None)
-                    if (holder.worker, holder.attempt)
-                        == (self.claim.worker, self.claim.attempt) => {}
+                (holder, None) if (holder.worker, holder.attempt) == own => {}
                 (holder, None) => {
                     let view = self.job.read_unit(holder.worker)?;
                     if !view.is_over(holder.attempt)? {

@@ -72,9 +72,8 @@ impl Clock {
                 (Some(ours), Some(theirs)) if theirs + NOISE < ours => Some(theirs),
                 (ours, theirs) => ours.or(theirs),
             };
-            let is_noise = deadline
-                .zip(self.deadline)
-                .is_some_and(|(new, old)| new.max(old) - new.min(old) < NOISE);
+            let change = deadline.zip(self.deadline).map(|(new, old)| new.max(old) - new.min(old));
+            let is_noise = change.is_some_and(|change| change < NOISE);
             self.limit = exact.or(status.limit);
             self.deadline = if is_noise { self.deadline } else { deadline };
         }

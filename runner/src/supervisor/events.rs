@@ -4,9 +4,7 @@
 use std::time::{Duration, Instant};
 
 use sendoff_backend::{AllocationState, tree};
-use sendoff_store::{
-    Cause, Ending, Entry, ErrorKind, Failure, Outcome, RequeueRequest, Result, StopMarker,
-};
+use sendoff_store::{Cause, Ending, Entry, ErrorKind, Failure, Outcome, RequeueRequest, Result};
 
 use super::{
     clock::TimeStage,
@@ -144,12 +142,10 @@ impl Supervisor<'_> {
                 self.log(format!("attempt {attempt} was interrupted by a cancel or a preemption"));
             }
         } else if self.done.recorded_cause.replace(cause) != Some(cause) {
-            if self.policy.state() == AllocationState::Ending(Cause::Cancelled) && self.is_leader()
-            {
+            let is_cancelled = self.policy.state() == AllocationState::Ending(Cause::Cancelled);
+            if is_cancelled && self.is_leader() {
                 // If the supervisor is killed before the outcome, this still keeps the job down.
-                log_if_failed(
-                    self.unit.mark_stopped(self.setup.attempt.run, StopMarker::Cancelled),
-                );
+                log_if_failed(self.mark_cancelled());
             }
             self.record(Entry::Interrupt { cause });
             self.log(format!("attempt {attempt} was interrupted: {cause}"));

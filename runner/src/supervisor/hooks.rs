@@ -44,15 +44,13 @@ fn parse(text: &str) -> Result<Vec<(String, String)>, usize> {
         name.starts_with(|c: char| !c.is_ascii_digit())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
     };
-    let lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
-    lines
-        .map(|(number, line)| match line.split_once('=') {
-            Some((name, value)) if is_name(name) && !value.contains('\0') => {
-                Ok((name.to_owned(), value.to_owned()))
-            }
-            _ => Err(number),
-        })
-        .collect()
+    let pair = |(number, line): (usize, &str)| match line.split_once('=') {
+        Some((name, value)) if is_name(name) && !value.contains('\0') => {
+            Ok((name.into(), value.into()))
+        }
+        _ => Err(number),
+    };
+    (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()).map(pair).collect()
 }
 
 impl Supervisor<'_> {
@@ -238,12 +236,10 @@ impl Supervisor<'_> {
                 break Err(ending);
             }
             let status = self.hooks.process.and_then(|(_, status)| status);
-            match status.map(|status| (status.code(), status.signal())) {
+            match status.map(|status| (status.code(), status.signal().unwrap_or(0))) {
                 Some((Some(0), _)) => break Ok(()),
                 Some((Some(code), _)) => break fault(format!("exited with code {code}")),
-                Some((None, signal)) => {
-                    break fault(format!("was killed by signal {}", signal.unwrap_or(0)));
-                }
+                Some((None, signal)) => break fault(format!("was killed by signal {signal}")),
                 None if began.elapsed() >= limit => {
                     let limit = sendoff_backend::Span(limit);
                     break fault(format!("did not end within the hook_timeout of {limit}"));

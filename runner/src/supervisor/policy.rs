@@ -48,14 +48,8 @@ pub(super) struct Policy {
 
 impl Policy {
     pub fn new(is_resumable: bool, is_worker: bool) -> Self {
-        Self {
-            is_resumable,
-            is_worker,
-            cause: None,
-            state: AllocationState::Running,
-            is_unexplained: false,
-            must_end: None,
-        }
+        let state = AllocationState::Running;
+        Self { is_resumable, is_worker, cause: None, state, is_unexplained: false, must_end: None }
     }
 
     pub fn cause(&self) -> Option<Cause> {

@@ -39,9 +39,7 @@ impl Supervisor<'_> {
             let hold = self.look().and_then(|view| self.job.is_to_be_held(&view)).unwrap_or(false);
             self.queue_again(hold)?;
             match self.policy.cause() {
-                Some(Cause::Cancelled) => {
-                    self.unit.mark_stopped(self.setup.attempt.run, StopMarker::Cancelled)?
-                }
+                Some(Cause::Cancelled) => self.mark_cancelled()?,
                 cause => {
                     // Whoever requeued it from outside may have held it too.
                     let held =
@@ -51,6 +49,10 @@ impl Supervisor<'_> {
             }
         }
         Ok(self.policy.cause() != Some(Cause::Cancelled))
+    }
+
+    pub fn mark_cancelled(&self) -> Result<()> {
+        self.unit.mark_stopped(self.setup.attempt.run, StopMarker::Cancelled)
     }
 
     fn current_state(&mut self) -> Option<AllocationState> {

@@ -78,10 +78,10 @@ impl Worker<'_, '_> {
                         self.supervisor.step(TICK);
                     }
                 }
-                if let Some(ending) =
-                    self.supervisor.processes[at].ending().filter(|_| !self.slots[at].has_left)
-                    && let Some(fatal) =
-                        self.on_exit(at, forced.clone().map_or(ending, Ending::Failed))?
+                let ending = self.supervisor.processes[at].ending();
+                let Some(ending) = ending.filter(|_| !self.slots[at].has_left) else { continue };
+                if let Some(fatal) =
+                    self.on_exit(at, forced.clone().map_or(ending, Ending::Failed))?
                 {
                     return Ok(fatal);
                 }
@@ -173,12 +173,8 @@ impl Worker<'_, '_> {
     fn on_exit(&mut self, at: usize, ending: Ending) -> Result<Option<Ending>> {
         self.supervisor.processes[at].kill();
         self.kill_orphans();
-        if matches!(
-            ending,
-            Ending::Completed
-                | Ending::Interrupted(_)
-                | Ending::Failed(Failure::Signal { signal: 15 })
-        ) {
+        let was_terminated = ending == Ending::Failed(Failure::Signal { signal: 15 });
+        if was_terminated || !matches!(ending, Ending::Failed(_)) {
             // The scheduler's signal may have reached the slot before it reaches the supervisor.
             let is_explained = |worker: &Self| {
                 worker.supervisor.policy.cause().is_some() || worker.slots[at].cancelled.is_some()
@@ -226,10 +222,8 @@ impl Worker<'_, '_> {
         let living = self.supervisor.processes.iter().filter(|process| process.status.is_none());
         let living: Vec<u32> = living.map(|process| process.pid).collect();
         for pid in tree::descendants() {
-            let mut ancestors =
-                std::iter::successors(Some(pid), |pid| Stat::of(*pid).map(|stat| stat.parent))
-                    .take(256);
-            if !ancestors.any(|ancestor| living.contains(&ancestor)) {
+            let ancestors = std::iter::successors(Some(pid), |pid| Some(Stat::of(*pid)?.parent));
+            if !ancestors.take(256).any(|ancestor| living.contains(&ancestor)) {
                 tree::send(pid, Signal::SIGKILL);
             }
         }
@@ -238,12 +232,10 @@ impl Worker<'_, '_> {
     fn stop_cancelled_items(&mut self) -> Result<()> {
         let cancelled = self.claims.dir.cancelled()?;
         for (slot, process) in self.slots.iter_mut().zip(&mut self.supervisor.processes) {
-            if let Some(since) = slot.cancelled {
-                if since.elapsed() >= ITEM_GRACE {
-                    process.kill();
-                }
-            } else if let Some(held) =
-                slot.held.filter(|_| slot.is_working && !cancelled.is_empty())
+            let is_running = slot.is_working && slot.cancelled.is_none();
+            if slot.cancelled.is_some_and(|since| since.elapsed() >= ITEM_GRACE) {
+                process.kill();
+            } else if let Some(held) = slot.held.filter(|_| is_running && !cancelled.is_empty())
                 && self.claims.current_item(held)?.is_some_and(|item| cancelled.contains(&item))
             {
                 slot.cancelled = Some(Instant::now());

@@ -111,7 +111,7 @@ impl Tally {
     }
 }
 
-pub(super) struct Record<'a> {
+pub(super) struct ClaimRecord<'a> {
     pub tag: u8,
     pub place: u32,
     pub payload: &'a [u8],
@@ -119,7 +119,7 @@ pub(super) struct Record<'a> {
     pub next: u64,
 }
 
-impl<'a> Record<'a> {
+impl<'a> ClaimRecord<'a> {
     pub fn read(reader: &'a mut RecordReader, offset: u64) -> Result<Option<Self>> {
         Ok(reader.read(offset)?.and_then(|(bytes, next)| {
             let (&[tag, place @ ..], payload) = bytes.split_first_chunk::<HEAD_BYTES>()?;
@@ -149,12 +149,12 @@ impl Claim {
     /// The holder, and the tally if it has let go, without reading the records between.
     pub fn summary(path: &Path) -> Result<(Claim, Option<Tally>)> {
         let mut reader = RecordReader::open(path)?;
-        let claim = Record::read(&mut reader, RecordReader::FIRST)?
+        let claim = ClaimRecord::read(&mut reader, RecordReader::FIRST)?
             .filter(|first| first.tag == tag::CLAIM)
             .and_then(|first| serde_json::from_slice(first.payload).ok())
             .ok_or_else(|| error::damaged(path, "it does not name its worker"))?;
         let end = reader.length.saturating_sub(SEAL_BYTES);
-        let tally = Record::read(&mut reader, end)?
+        let tally = ClaimRecord::read(&mut reader, end)?
             .filter(|last| last.tag == tag::SEAL)
             .and_then(|seal| numbers(seal.payload))
             .map(|[completed, failed, cancelled]| Tally { completed, failed, cancelled });

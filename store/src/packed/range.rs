@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ops::Range, path::PathBuf};
 
 use super::{
     Claim, ClaimWriter, FailedAttempt, FinalState, PackedRun, PackedRunDir, Tally,
-    claim::{Record, numbers, tag},
+    claim::{ClaimRecord, numbers, tag},
 };
 use crate::{Failure, Result, Stream, error, records::RecordReader};
 
@@ -52,11 +52,8 @@ impl RangeView {
         for number in 1..=latest {
             if self.files.len() < number as usize {
                 let path = self.dir.claim_path(self.range, number);
-                self.files.push(ClaimFile {
-                    path,
-                    sound: RecordReader::FIRST,
-                    ..Default::default()
-                });
+                let sound = RecordReader::FIRST;
+                self.files.push(ClaimFile { path, sound, ..Default::default() });
             }
             if !self.files[number as usize - 1].is_sealed {
                 self.read_on(number)?;
@@ -68,9 +65,8 @@ impl RangeView {
     fn read_on(&mut self, number: u32) -> Result<()> {
         let file = &mut self.files[number as usize - 1];
         let mut reader = RecordReader::open(&file.path)?;
-        while let Some(Record { tag, place, payload, next }) =
-            Record::read(&mut reader, file.sound)?
-        {
+        while let Some(record) = ClaimRecord::read(&mut reader, file.sound)? {
+            let ClaimRecord { tag, place, payload, next } = record;
             let (offset, at) = (file.sound, place as usize);
             match (tag, self.items.get_mut(at)) {
                 (tag::VALUE | tag::FAILURE, Some(item @ None)) => {
@@ -86,10 +82,8 @@ impl RangeView {
                 }
                 (tag::CLAIM, _) => file.claim = serde_json::from_slice(payload).ok(),
                 (tag::FAILED_ATTEMPT, _) => {
-                    self.failed_attempts
-                        .entry(at)
-                        .or_default()
-                        .extend(serde_json::from_slice(payload));
+                    let earlier = self.failed_attempts.entry(at).or_default();
+                    earlier.extend(serde_json::from_slice(payload));
                 }
                 (tag::MARK, _) => file.marks.extend(numbers(payload).map(|lengths| (at, lengths))),
                 (tag::SEAL, _) => file.is_sealed = true,
@@ -128,10 +122,8 @@ impl RangeView {
 
     /// How often an item was started. A cancelled item's record does not say that it had begun.
     pub fn attempts(&self, place: usize) -> u32 {
-        let has_last = self.item(place).map_or_else(
-            || self.is_current(place),
-            |item| item.final_state != FinalState::Cancelled,
-        );
+        let has_run = self.item(place).map(|item| item.final_state != FinalState::Cancelled);
+        let has_last = has_run.unwrap_or_else(|| self.is_current(place));
         self.failed_attempts(place).len() as u32 + u32::from(has_last)
     }
 
@@ -165,8 +157,9 @@ impl RangeView {
         let (_, reader) = self.reader.insert((item.claim, reader));
         let damaged = || error::damaged(path, format!("at byte {}", item.offset));
         // Whoever finds a claim damaged cuts it there, and goes on with other records in that place.
-        let record = Record::read(reader, item.offset)?.filter(|record| record.place == item.place);
-        let Record { tag, payload, .. } = record.ok_or_else(damaged)?;
+        let record =
+            ClaimRecord::read(reader, item.offset)?.filter(|record| record.place == item.place);
+        let ClaimRecord { tag, payload, .. } = record.ok_or_else(damaged)?;
         match (tag, item.final_state) {
             (tag::VALUE, FinalState::Completed) => Ok(Ok(payload)),
             (tag::FAILURE, FinalState::Failed | FinalState::Cancelled) => {

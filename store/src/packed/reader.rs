@@ -113,11 +113,8 @@ impl PackedReader {
 
     fn range(&mut self, run: &PackedRun, range: usize) -> Result<&mut RangeView> {
         let key = (run.number, range);
-        let is_usable = self
-            .ranges
-            .get(&key)
-            .is_some_and(|(view, is_current)| *is_current || view.is_finished());
-        if !is_usable {
+        let cached = self.ranges.get(&key);
+        if !cached.is_some_and(|(view, is_current)| *is_current || view.is_finished()) {
             let (latest_claims, dir) = (self.latest_claims(run, range)?, self.dir(run));
             let known = self.ranges.remove(&key);
             if self.ranges.len() >= CACHED_RANGES {
@@ -177,9 +174,8 @@ impl PackedReader {
             Some(found) => Ok(Some(self.range(&run, range)?.outcome(found)?.map(<[u8]>::to_vec))),
             // The seal may be newer than the view, so only a view read after it can show damage.
             None if self.finished_range(&run, range)?.is_some() => {
-                self.ranges
-                    .entry((run.number, range))
-                    .and_modify(|(_, is_current)| *is_current = false);
+                let cached = self.ranges.entry((run.number, range));
+                cached.and_modify(|(_, is_current)| *is_current = false);
                 let path = self.dir(&run).claim_path(range, 1);
                 match self.range(&run, range)?.item(place) {
                     Some(_) => self.outcome(item),

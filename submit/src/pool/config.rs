@@ -115,9 +115,8 @@ impl PoolConfig {
 
     pub(super) fn resolve(self, executor: &Executor) -> Result<HubConfig> {
         // A worker cannot run in the thread that waits for it.
-        let backend = Some(executor.kind()?)
-            .filter(|kind| *kind != BackendKind::Inline)
-            .unwrap_or(BackendKind::Local);
+        let kind = executor.kind()?;
+        let backend = if kind == BackendKind::Inline { BackendKind::Local } else { kind };
         let (listen, advertise) = self.addresses(backend);
         if advertise.as_ref().is_some_and(|host| host.trim().is_empty()) {
             return Err(error::invalid(

@@ -11,7 +11,7 @@ use sendoff_pool::{
     Blob, Hub, HubClient, HubRequest, MAX_VALUE_BYTES, ResolvedProfile, smallest_covering,
 };
 use sendoff_runner::Closure;
-use sendoff_store::{Label, codec, error};
+use sendoff_store::{Label, error};
 use serde::Serialize;
 
 use crate::{Codec, ErrorKind, Executor, MapTask, Result, Task, ssh::relay::Relay};
@@ -106,8 +106,7 @@ impl Pool {
         client.send(HubRequest::Define(map, self.encode(task.into())?));
         let sent = inputs.into_iter().try_for_each(|input| {
             let mut bytes = Vec::new();
-            codec::encode(label.codec, &input, &mut bytes)
-                .map_err(|why| label.cannot_encode(&why))?;
+            label.encode(&input, &mut bytes)?;
             calls.0.push(self.send(Some(map), within_limit("an input", bytes)?, needs.clone())?);
             Ok(())
         });

@@ -69,16 +69,14 @@ fn script(program: &Program, folder: &Path, length: u64) -> Result<String> {
     };
     let words: Vec<String> =
         program.argv(&[AGENT_ROLE])[1..].iter().map(|word| quote(word)).collect::<Result<_>>()?;
-    let variables: Vec<String> = program
-        .env
-        .iter()
-        .map(|(name, value)| Ok(format!("{name}={} ", quote(value)?)))
-        .collect::<Result<_>>()?;
+    let variables =
+        program.env.iter().map(|(name, value)| Ok(format!("{name}={} ", quote(value)?)));
+    let variables: String = variables.collect::<Result<_>>()?;
     // The program's path is that in a folder at the root, and only the agent knows the real one.
     let snapshots: PathBuf = program.path.parent().into_iter().flatten().skip(1).collect();
     let dir = quote(&Path::new(".").join(folder).join(snapshots).to_string_lossy())?;
     let name = program.path.file_name().unwrap_or_default().to_string_lossy();
-    let (architecture, variables, words) = (architecture(), variables.concat(), words.join(" "));
+    let (architecture, words) = (architecture(), words.join(" "));
     Ok(format!(
         r#"{{
 PATH=$PATH:$SENDOFF_PATH; unset SENDOFF_PATH; umask go-w

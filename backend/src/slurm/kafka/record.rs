@@ -57,12 +57,10 @@ impl KafkaRecord {
         // Each component of a heterogeneous job has records, and the first speaks for all.
         let held = held.filter(|_| leader.is_none_or(|leader| leader == fields.jobid));
         let hold = held.and_then(|held| {
+            let reason = fields.state_reason.filter(|reason| held && reason != "None");
             Some(HoldNews {
                 held,
-                reason: fields
-                    .state_reason
-                    .filter(|reason| held && reason != "None")
-                    .map(|reason| reason.chars().take(REASON_CHARS).collect()),
+                reason: reason.map(|reason| reason.chars().take(REASON_CHARS).collect()),
                 time: time(fields.time.as_ref())?,
                 submitted: time(fields.submitted.as_ref())?,
                 restarts: fields.restart_cnt?,
