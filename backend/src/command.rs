@@ -23,7 +23,7 @@ use nix::{
     },
     unistd::{AccessFlags, Pid, access},
 };
-use sendoff_store::{ErrorKind, IoContext, Result, error};
+use sendoff_store::{ErrorKind, IoContext, Result, err, error};
 
 /// How a command ended, and what it printed.
 #[derive(Debug)]
@@ -65,11 +65,11 @@ pub(crate) fn find(name: &str) -> Option<PathBuf> {
 /// A command for one of `scheduler`'s programs, found on our PATH whatever environment it is given.
 pub(crate) fn program(scheduler: &str, name: &str) -> Result<Command> {
     let path = find(name).ok_or_else(|| {
-        let message = format!(
+        err!(
+            Unreachable,
             "{scheduler} is not installed here: {name} is not on PATH; \
              use a login node, load {scheduler}'s module, or choose the local executor"
-        );
-        error::new(ErrorKind::Unreachable, message)
+        )
     })?;
     let mut command = Command::new(path);
     command.stdin(Stdio::null());

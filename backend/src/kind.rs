@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, LazyLock, Mutex},
 };
 
-use sendoff_store::{Folder, Result, error, lock};
+use sendoff_store::{Folder, Result, err, lock};
 use serde::{Deserialize, Serialize};
 
 use crate::{Allocation, Backend, flux, inline::Inline, local, slurm};
@@ -79,7 +79,7 @@ impl BackendKind {
             Self::Slurm => slurm::allocation(log_dir),
             Self::Flux => flux::allocation(),
             Self::Local => local::allocation(),
-            Self::Inline => Err(error::invalid("an inline job has no supervisor")),
+            Self::Inline => Err(err!("an inline job has no supervisor")),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use sendoff_options::BackendColumn;
-use sendoff_store::{ErrorKind, Result, error};
+use sendoff_store::{Result, err};
 
 use crate::{Control, Queued, Report, Settings};
 
@@ -63,7 +63,7 @@ pub(crate) fn refuse_unsuited(
         }
         _ => return Ok(()),
     };
-    Err(error::new(ErrorKind::Refused, format!("{scheduler}'s job {} {why}", job.id)))
+    Err(err!(Refused, "{scheduler}'s job {} {why}", job.id))
 }
 
 /// Refuses an update of an option that the scheduler cannot change in a queued job.
@@ -71,9 +71,9 @@ pub(crate) fn refuse_fixed(column: BackendColumn, changes: &Settings) -> Result<
     let scheduler = column.title();
     match column.not_updatable(changes).join(", ") {
         fixed if fixed.is_empty() => Ok(()),
-        fixed if fixed == "hold" => Err(error::invalid("hold is no update; use hold or release")),
-        fixed => Err(error::invalid(format!(
+        fixed if fixed == "hold" => Err(err!("hold is no update; use hold or release")),
+        fixed => Err(err!(
             "{fixed} cannot change in a queued {scheduler} job; cancel it and submit it again"
-        ))),
+        )),
     }
 }

@@ -1,14 +1,12 @@
 //! The option `begin`, for the back ends whose schedulers cannot read it themselves.
 
 use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
-use sendoff_store::{Result, error};
+use sendoff_store::{Result, err};
 
 /// The time that `text` names, or its refusal in the name of `backend`.
 pub(crate) fn resolve(backend: &str, text: &str, now: i64) -> Result<i64> {
     parse(text, now, TimeZone::system).ok_or_else(|| {
-        error::invalid(format!(
-            "{backend} jobs do not understand begin = {text:?}; write now+90, now+2hours or 2030-01-31T18:00"
-        ))
+        err!("{backend} jobs do not understand begin = {text:?}; write now+90, now+2hours or 2030-01-31T18:00")
     })
 }
 

@@ -10,7 +10,7 @@ use std::{
 
 use elf::{ElfStream, abi::PT_NOTE, endian::AnyEndian, note::Note};
 use sendoff_backend::Program;
-use sendoff_store::{Folder, IoContext, Result, error};
+use sendoff_store::{Folder, IoContext, Result, err};
 
 /// Unlike the program's path, this stays right after cargo has replaced the file.
 const OWN_BYTES: &str = "/proc/self/exe";
@@ -39,9 +39,7 @@ pub fn note_way_in() {
 pub fn way_in() -> Result<Vec<String>> {
     let args = OWN_WAY_IN.with(|own| own.get().or(FIRST_WAY_IN.get()).cloned());
     args.ok_or_else(|| {
-        error::invalid(
-            "sendoff::init() was not called; make it the first line of main, of the test or of the doctest",
-        )
+        err!("sendoff::init() was not called; make it the first line of main, of the test or of the doctest")
     })
 }
 

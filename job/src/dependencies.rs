@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use sendoff_backend::{Control, SchedulerId, Settings};
-use sendoff_store::{ErrorKind, Failure, Folder, JobId, Result, Unit, error};
+use sendoff_store::{Failure, Folder, JobId, Result, Unit, bail, err};
 
 use crate::{JobSpec, StoredJob};
 
@@ -32,13 +32,13 @@ pub(crate) fn check_references(folder: &Folder, spec: &JobSpec, options: &Settin
     for (id, _) in parent_ids(options) {
         let parent = StoredJob::open(folder, id)?;
         if id.whole() == spec.id {
-            return Err(error::invalid(format!("job {id} cannot run after itself")));
+            bail!("job {id} cannot run after itself");
         }
         let (theirs, ours) = (parent.spec.backend, spec.backend);
         if theirs != ours && !parent.have_finished(parent.items(id.index()))? {
-            return Err(error::invalid(format!(
+            bail!(
                 "a {ours} job cannot be queued behind {id}, a {theirs} job; wait for that one first"
-            )));
+            );
         }
     }
     let Some(id) = options.resume_from else { return Ok(()) };
@@ -48,9 +48,7 @@ pub(crate) fn check_references(folder: &Folder, spec: &JobSpec, options: &Settin
     {
         let (unit, generation) = source.latest_checkpoints(id.index().unwrap_or(0))?;
         if unit.checkpoints(generation).newest()?.is_none() && !unit.work_dir(generation).exists() {
-            return Err(error::invalid(format!(
-                "job {id} ended without a checkpoint, so there is none to resume from"
-            )));
+            bail!("job {id} ended without a checkpoint, so there is none to resume from");
         }
     }
     Ok(())
@@ -67,8 +65,7 @@ impl StoredJob {
         if self.paths.task().exists() || self.paths.inputs().exists() {
             return Ok(());
         }
-        let message = format!("job {} has just been removed by gc; submit it again", self.spec.id);
-        Err(error::new(ErrorKind::NotFound, message))
+        Err(err!(NotFound, "job {} has just been removed by gc; submit it again", self.spec.id))
     }
 
     /// An item's folder, and the generation of the checkpoints that it uses now.

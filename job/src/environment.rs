@@ -10,7 +10,7 @@ use std::{
 
 use sendoff_backend::{Settings, without_parent_job};
 use sendoff_store::{
-    IoContext, PendingFile, Result, error,
+    IoContext, PendingFile, Result, bail, err,
     files::{self, RUNNABLE, SECRET},
 };
 
@@ -58,9 +58,7 @@ pub(crate) fn anchor_paths(settings: &mut Settings) -> Result<()> {
     for path in settings.cwd.iter_mut().chain(settings.snapshot.iter_mut().flatten()) {
         *path = std::path::absolute(&*path).doing("find", path)?.components().collect();
         if path.to_str().is_none() {
-            return Err(error::invalid(format!(
-                "the path {path:?} is not UTF-8; rename it, or choose another"
-            )));
+            bail!("the path {path:?} is not UTF-8; rename it, or choose another");
         }
     }
     Ok(())
@@ -71,16 +69,11 @@ pub(crate) fn freeze(paths: &[PathBuf], frozen: &Path, jobs: &Path) -> Result<()
     let jobs = fs::canonicalize(jobs).doing("read", jobs)?;
     for path in paths {
         let name = path.file_name().ok_or_else(|| {
-            error::invalid(format!(
-                "snapshot: {} has no name of its own; give it without `..`",
-                path.display()
-            ))
+            err!("snapshot: {} has no name of its own; give it without `..`", path.display())
         })?;
         let copy = frozen.join(name);
         if copy.exists() {
-            return Err(error::invalid(format!(
-                "snapshot: two paths are named {name:?}; give their parent folder"
-            )));
+            bail!("snapshot: two paths are named {name:?}; give their parent folder");
         }
         copy_tree(path, &copy, &mut vec![jobs.clone()])?;
     }

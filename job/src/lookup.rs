@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use sendoff_store::{Attempt, ErrorKind, Folder, JobDir, JobId, Result, error};
+use sendoff_store::{Attempt, ErrorKind, Folder, JobDir, JobId, Result, err};
 
 use crate::StoredJob;
 
@@ -93,10 +93,10 @@ pub fn find(folder: &Folder, text: &str) -> Result<(StoredJob, Option<u64>)> {
         return Ok((StoredJob::open(folder, job.spec.id.item(index))?, Some(index)));
     }
     let root = folder.root().display();
-    let message = format!(
+    Err(err!(
+        NotFound,
         "no job in {root} has the id, key, name or scheduler id {text:?}; is it the right folder?"
-    );
-    Err(error::new(ErrorKind::NotFound, message))
+    ))
 }
 
 fn find_without_suffix(folder: &Folder, text: &str) -> Result<Option<(StoredJob, Option<u64>)>> {
@@ -117,10 +117,11 @@ fn find_without_suffix(folder: &Folder, text: &str) -> Result<Option<(StoredJob,
         }
     }
     match by_prefix.as_slice() {
-        [one, another] => Err(error::invalid(format!(
+        [one, another] => Err(err!(
             "several ids start with {text:?}, such as {} and {}; give more of it",
-            one.spec.id, another.spec.id
-        ))),
+            one.spec.id,
+            another.spec.id
+        )),
         _ => Ok(None),
     }
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use jiff::Timestamp;
 use sendoff_backend::{BackendKind, Program, Settings};
-use sendoff_store::{ErrorKind, JobId, Label, Process, Result, error, files, format};
+use sendoff_store::{JobId, Label, Process, Result, bail, err, files, format};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
@@ -76,11 +76,11 @@ impl JobSpec {
         let known = self.known_options.as_deref().unwrap_or(FIRST_RELEASE_OPTIONS);
         let is_unknown = |name: &&str| !known.split(' ').any(|known| known == *name);
         if let Some(name) = settings.names().into_iter().find(is_unknown) {
-            return Err(error::invalid(format!(
+            bail!(
                 "job {} runs the older build of sendoff that submitted it, which has no option \
                  `{name}`; leave it out, or submit a new job with resume_from",
                 self.id
-            )));
+            );
         }
         settings.components.iter().flatten().try_for_each(|part| self.check_options_are_known(part))
     }
@@ -98,9 +98,7 @@ pub(crate) fn read_with_options<T: DeserializeOwned>(path: &Path) -> Result<Opti
         let mut names = all.flat_map(|options| options.keys());
         let name = names.find(|name| !Settings::NAMES.contains(&&name[..])).ok_or(unreadable)?;
         let path = path.display();
-        let message =
-            format!("{path} has the option {name:?}, which this sendoff lacks; upgrade sendoff");
-        Err(error::new(ErrorKind::Data, message))
+        Err(err!(Data, "{path} has the option {name:?}, which this sendoff lacks; upgrade sendoff"))
     })
 }
 

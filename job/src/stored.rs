@@ -11,8 +11,7 @@ use std::{
 use jiff::Timestamp;
 use sendoff_backend::{Backend, Settings};
 use sendoff_store::{
-    Error, ErrorKind, Failure, Folder, Hold, JobDir, JobId, Outcome, Result, Unit, error, files,
-    format,
+    Error, Failure, Folder, Hold, JobDir, JobId, Outcome, Result, Unit, bail, error, files, format,
     job_dir::{self, FIRST_BATCH},
     lock,
 };
@@ -90,8 +89,7 @@ impl StoredJob {
         }
         if let Some(index) = id.index().filter(|index| *index >= spec.len) {
             let JobSpec { id, len, .. } = spec;
-            let message = format!("job {id} has no item {index}; it has {len}, counted from 0");
-            return Err(error::new(ErrorKind::NotFound, message));
+            bail!(NotFound, "job {id} has no item {index}; it has {len}, counted from 0");
         }
         Ok(Self::new(folder, spec))
     }

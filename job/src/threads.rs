@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use sendoff_store::{ErrorKind, Result, error, warn};
+use sendoff_store::{Result, err, warn};
 
 /// Starts a thread. At a limit on threads, it waits for room.
 pub fn spawn(name: &str, main: impl FnOnce() + Clone + Send + 'static) -> Thread {
@@ -24,6 +24,6 @@ pub fn contain<T>(work: impl FnOnce() -> T) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).map_err(|payload| {
         // Dropping the payload could panic again.
         std::mem::forget(payload);
-        error::new(ErrorKind::Io, "a thread of sendoff panicked; standard error has its message")
+        err!(Io, "a thread of sendoff panicked; standard error has its message")
     })
 }

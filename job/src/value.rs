@@ -2,7 +2,7 @@
 
 use std::{fmt, io::Read};
 
-use sendoff_store::{Codec, ErrorKind, JobId, Label, Result, error};
+use sendoff_store::{Codec, JobId, Label, Result, bail, err};
 use serde::{
     Deserialize, Deserializer,
     de::{DeserializeOwned, MapAccess, SeqAccess, Visitor},
@@ -29,14 +29,13 @@ pub fn decode<R: DeserializeOwned>(
     }
     if label.codec != Codec::MessagePack {
         let stored = &label.type_name;
-        let message = format!(
+        bail!(
+            Data,
             "{what} is in bincode, which cannot be shown as JSON; read it in Rust, as a {stored}"
         );
-        return Err(error::new(ErrorKind::Data, message));
     }
     let Lenient(value) = label.decode(from, what)?;
-    R::deserialize(value)
-        .map_err(|why| error::new(ErrorKind::Data, format!("{what} is not JSON: {why}")))
+    R::deserialize(value).map_err(|why| err!(Data, "{what} is not JSON: {why}"))
 }
 
 /// JSON in which bytes are numbers, keys of any type are text, and a float that is not finite is null.

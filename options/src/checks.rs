@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use sendoff_store::{Result, error};
+use sendoff_store::{Result, err};
 
 pub use crate::license::validate as licenses;
 use crate::{Memory, Signal, row::TextMap};
@@ -24,7 +24,7 @@ const MAX_ENTRY_BYTES: usize = 128 << 10;
 
 /// The error that refuses `option`. `why` continues the sentence "the option NAME".
 pub fn refuse(option: &str, why: impl Display) -> Result<()> {
-    Err(error::invalid(format!("the option {option} {why}")))
+    Err(err!("the option {option} {why}"))
 }
 
 fn refuse_if(is_wrong: bool, option: &str, why: impl Display) -> Result<()> {

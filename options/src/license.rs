@@ -3,7 +3,7 @@
 
 use std::{fmt, str::FromStr};
 
-use sendoff_store::{Error, Result, error};
+use sendoff_store::{Error, Result, err};
 use serde::{Deserialize, Serialize};
 
 /// A request for a licence or a hierarchical resource, or for one of several.
@@ -84,20 +84,20 @@ impl License {
 }
 
 fn malformed(text: &str, why: &str) -> Error {
-    error::invalid(format!(
+    err!(
         "the licence {text:?} {why}; write one as NAME, NAME:COUNT or NAME:COUNT[ARGUMENTS], \
          with | between alternatives"
-    ))
+    )
 }
 
 /// Refuses a list that a scheduler would misread.
 pub fn validate(option: &str, licenses: &[License]) -> Result<()> {
     licenses.iter().try_for_each(License::validate)?;
     match licenses.iter().find(|license| license.choices.len() > 1) {
-        Some(either) if licenses.len() > 1 => Err(error::invalid(format!(
+        Some(either) if licenses.len() > 1 => Err(err!(
             "the option {option} has the alternatives {either} beside another licence, which no \
              scheduler can express; ask for all of several, or for one of several"
-        ))),
+        )),
         _ => Ok(()),
     }
 }

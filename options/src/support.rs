@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Mutex};
 
-use sendoff_store::{Result, error, lock};
+use sendoff_store::{Result, err, lock};
 
 use crate::{BackendColumn, NO_REQUEUE, OPTIONS, Settings, Support, table::TITLES};
 
@@ -29,9 +29,7 @@ impl BackendColumn {
                 _ => ("options", "them"),
             };
             let (title, names) = (self.title(), names.join(", "));
-            Err(error::invalid(format!(
-                "{title} cannot honour the {options} {names}; unset {them}, or {remedy}"
-            )))
+            Err(err!("{title} cannot honour the {options} {names}; unset {them}, or {remedy}"))
         };
         refuse(Support::Forbid, "choose another executor")?;
         if settings.ignore_unsupported != Some(true) {

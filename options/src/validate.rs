@@ -2,7 +2,7 @@
 //!
 //! `sendoff_backend::validate` runs them all, and adds those that do.
 
-use sendoff_store::{Result, error};
+use sendoff_store::{Result, err};
 
 use crate::{GPU_COUNTS, MEMORY_AMOUNTS, OPTIONS, OptionScope, Settings, refuse};
 
@@ -32,17 +32,17 @@ impl Settings {
             return check(self);
         }
         self.each_component().iter().enumerate().try_for_each(|(at, component)| {
-            check(component).map_err(|why| error::invalid(format!("in component {at}, {why}")))
+            check(component).map_err(|why| err!("in component {at}, {why}"))
         })
     }
 
     /// Refuses an update of what components may differ in, since a scheduler would change them all.
     pub fn validate_update(&self, changes: &Settings) -> Result<()> {
         match changes.names().into_iter().find(|name| is_per_component(name)) {
-            Some(name) if self.is_heterogeneous() => Err(error::invalid(format!(
+            Some(name) if self.is_heterogeneous() => Err(err!(
                 "{name} cannot change in a queued job that has components; cancel it, and restart \
                  it with new ones"
-            ))),
+            )),
             _ => Ok(()),
         }
     }

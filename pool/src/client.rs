@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use sendoff_store::{Error, ErrorKind, Failure, Result, error, lock};
+use sendoff_store::{Error, ErrorKind, Failure, Result, bail, err, error, lock};
 
 use crate::{Blob, HubEvent, HubRequest, PoolEvent, PoolEventKind, PoolStatus};
 
@@ -157,7 +157,7 @@ fn unfinished_error(call: u64, closing: &Result<(), String>) -> Error {
 }
 
 fn closed() -> Error {
-    error::invalid("the pool is closed; make a new one")
+    err!("the pool is closed; make a new one")
 }
 
 pub struct HubClient {
@@ -198,7 +198,7 @@ impl HubClient {
 
     pub fn status(&self) -> Result<PoolStatus> {
         if IS_EVENT_THREAD.get() {
-            return Err(error::invalid("a pool's status cannot be read from a waker or a logger"));
+            bail!("a pool's status cannot be read from a waker or a logger");
         }
         let (sender, answer) = mpsc::channel();
         match &mut *lock(&self.sink.open) {

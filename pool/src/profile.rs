@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use sendoff_backend::{BackendKind, Memory, Options, Settings};
-use sendoff_store::{Result, error};
+use sendoff_store::{Result, bail, err, error};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -63,7 +63,7 @@ impl ProfileSpec {
 
     pub fn resolve(self, base: &Options, backend: BackendKind) -> Result<ResolvedProfile> {
         let name = &self.name;
-        let refuse = |why: &str| error::invalid(format!("the pool's profile {name:?}: {why}"));
+        let refuse = |why: &str| err!("the pool's profile {name:?}: {why}");
         self.check().map_err(refuse)?;
         let options = base.clone().merge(Options::new().name(format!("pool-{name}")));
         let mut options = options.merge(self.options.clone());
@@ -109,7 +109,7 @@ impl ProfileSpec {
 /// then the shortest time limit, then the first.
 pub fn smallest_covering(profiles: &[ResolvedProfile], needs: &Needs) -> Result<usize> {
     if needs.share.cpus == 0 {
-        return Err(error::invalid("a call needs at least one CPU; leave `cpus` unset for 1"));
+        bail!("a call needs at least one CPU; leave `cpus` unset for 1");
     }
     let covering = profiles.iter().enumerate();
     let covering =

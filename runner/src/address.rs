@@ -19,7 +19,7 @@ use std::{
 };
 
 use sendoff_job::build;
-use sendoff_store::{Codec, ErrorKind, Label, Result, codec, error, sealed};
+use sendoff_store::{Codec, Label, Result, bail, codec, sealed};
 use serde::Serialize;
 
 use crate::Context;
@@ -85,9 +85,11 @@ pub fn load(label: &Label, from: &mut dyn Read) -> Result<Body> {
     let read =
         from.read_exact(&mut identity).and_then(|()| from.read_exact(offsets.as_flattened_mut()));
     if read.is_err() || identity != build::identity()? {
-        let message = "the task is from another build than the program that was started for it; \
-                       submit it again, with resume_from to keep its checkpoint";
-        return Err(error::new(ErrorKind::Data, message));
+        bail!(
+            Data,
+            "the task is from another build than the program that was started for it; \
+                       submit it again, with resume_from to keep its checkpoint"
+        );
     }
     let address = |offset| anchor().wrapping_add(u64::from_le_bytes(offset) as usize);
     let [entry, rebuild] = offsets.map(address).map(std::ptr::with_exposed_provenance::<()>);

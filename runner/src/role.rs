@@ -4,7 +4,7 @@ use std::io::Write;
 
 use sendoff_backend::{LOCAL_ROLE, ROLE_MARKER, local};
 use sendoff_job::build;
-use sendoff_store::{Result, error, notice::log_error};
+use sendoff_store::{Result, err, notice::log_error};
 
 use crate::{child, supervisor, wire::TASK_ROLE};
 
@@ -38,6 +38,6 @@ fn play(words: &[String]) -> Result<i32> {
         Some((sendoff_job::SUPERVISOR_ROLE, args)) => supervisor::main(args),
         Some((TASK_ROLE, _)) => child::main(),
         Some((LOCAL_ROLE, args)) => local::main(args),
-        _ => Err(error::invalid(format!("{words:?} is no role of this build"))),
+        _ => Err(err!("{words:?} is no role of this build")),
     }
 }

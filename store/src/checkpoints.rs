@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{Result, error, failpoint, files};
+use crate::{Result, err, failpoint, files};
 
 /// A save: the attempt, and how many saves the rank had made in it.
 pub type Number = (u32, u64);
@@ -92,10 +92,10 @@ impl Checkpoints {
         let saves = self.list()?;
         match newest_whole(&saves) {
             None => Ok(None),
-            Some((_, saved_by)) if saved_by != world_size => Err(error::invalid(format!(
+            Some((_, saved_by)) if saved_by != world_size => Err(err!(
                 "the checkpoint in {} is of {saved_by} ranks, and this job has {world_size}; give it as many",
                 self.dir.display()
-            ))),
+            )),
             Some((whole, _)) => Ok(own(&saves, whole, rank).map(|save| self.dir.join(save.name()))),
         }
     }

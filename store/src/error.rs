@@ -111,6 +111,19 @@ pub fn new(kind: ErrorKind, message: impl Into<String>) -> Error {
     Error(Arc::new(Inner { kind, message: message.into(), failure: None, source: None }))
 }
 
+/// An error with a message as for `format!`. Its kind is `Invalid`, unless another comes first.
+#[macro_export]
+macro_rules! err {
+    ($kind:ident, $($message:tt)+) => { $crate::error::new($crate::ErrorKind::$kind, format!($($message)+)) };
+    ($($message:tt)+) => { $crate::error::invalid(format!($($message)+)) };
+}
+
+/// Returns such an error.
+#[macro_export]
+macro_rules! bail {
+    ($($error:tt)+) => { return Err($crate::err!($($error)+)) };
+}
+
 /// A wrong option, argument or call.
 pub fn invalid(message: impl Into<String>) -> Error {
     new(ErrorKind::Invalid, message)

@@ -15,7 +15,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Error, ErrorKind, IoContext, JobId, PendingFile, Result, error, failpoint,
+    Error, IoContext, JobId, PendingFile, Result, bail, err, failpoint,
     files::{self, RUNNABLE},
     id,
     job_dir::DESCRIPTION,
@@ -41,9 +41,7 @@ impl Folder {
         let root: PathBuf =
             std::path::absolute(path).doing("find the folder", path)?.components().collect();
         if root.to_str().is_none_or(|text| text.contains(char::is_control)) {
-            return Err(error::invalid(format!(
-                "the folder {root:?} has a control character or is not UTF-8; choose another"
-            )));
+            bail!("the folder {root:?} has a control character or is not UTF-8; choose another");
         }
         Ok(Self { root })
     }
@@ -65,8 +63,7 @@ impl Folder {
 
     pub fn no_such_job(&self, id: JobId) -> Error {
         let (id, root) = (id.whole(), self.root.display());
-        let message = format!("there is no job {id} in {root}; is it the right folder?");
-        error::new(ErrorKind::NotFound, message)
+        err!(NotFound, "there is no job {id} in {root}; is it the right folder?")
     }
 
     /// Takes a new id by making its folder.

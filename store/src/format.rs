@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::{ErrorKind, Result, error};
+use crate::{Result, err, error};
 
 pub const VERSION: u32 = 1;
 const MAGIC: &[u8; 8] = b"SENDOFF\0";
@@ -24,12 +24,10 @@ pub fn check(version: u32, path: &Path) -> Result<()> {
     match version {
         0 => Err(error::damaged(path, "its format is 0")),
         1..=VERSION => Ok(()),
-        _ => Err(error::new(
-            ErrorKind::Data,
-            format!(
-                "{} has format {version}, and this sendoff reads up to format {VERSION}; upgrade sendoff",
-                path.display()
-            ),
+        _ => Err(err!(
+            Data,
+            "{} has format {version}, and this sendoff reads up to format {VERSION}; upgrade sendoff",
+            path.display()
         )),
     }
 }

@@ -12,8 +12,7 @@ use std::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    Codec, ErrorKind, IoContext, PendingFile, Result, codec, error, failpoint, files::READABLE,
-    format,
+    Codec, IoContext, PendingFile, Result, codec, err, error, failpoint, files::READABLE, format,
 };
 
 /// The preamble, the label's length, the body's length and checksum, and the header's checksum.
@@ -35,7 +34,7 @@ impl Label {
     }
 
     pub fn cannot_encode(&self, why: &str) -> crate::Error {
-        error::new(ErrorKind::Data, format!("cannot encode a {}: {why}", self.type_name))
+        err!(Data, "cannot encode a {}: {why}", self.type_name)
     }
 
     /// Appends a value that has this label to `buffer`.
@@ -51,9 +50,7 @@ impl Label {
     ) -> Result<T> {
         codec::decode(self.codec, from).map_err(|why| {
             let (stored, asked) = (&self.type_name, std::any::type_name::<T>());
-            let message =
-                format!("{what} holds a {stored}, which does not decode as {asked}: {why}");
-            error::new(ErrorKind::Data, message)
+            err!(Data, "{what} holds a {stored}, which does not decode as {asked}: {why}")
         })
     }
 }

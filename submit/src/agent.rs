@@ -11,7 +11,7 @@ use std::{
 };
 
 use sendoff_job::threads::contain;
-use sendoff_store::{ErrorKind, Folder, IoContext, Result, error, lock, requests};
+use sendoff_store::{Folder, IoContext, Result, err, lock, requests};
 
 #[cfg(feature = "pool")]
 use crate::ssh::relay;
@@ -107,6 +107,8 @@ fn answer(request: &[u8]) -> Result<Vec<u8>> {
 }
 
 fn cut_short() -> Result<Vec<u8>> {
-    let message = "the agent on the login node was killed in the middle of this request; see the job's state, and repeat it if need be";
-    Err(error::new(ErrorKind::Unreachable, message))
+    Err(err!(
+        Unreachable,
+        "the agent on the login node was killed in the middle of this request; see the job's state, and repeat it if need be"
+    ))
 }

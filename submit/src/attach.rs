@@ -3,7 +3,7 @@
 use std::fmt;
 
 use sendoff_job::lookup;
-use sendoff_store::{JobId, Result, error};
+use sendoff_store::{JobId, Result, bail};
 
 use crate::{
     Array, Executor, Handle, Job,
@@ -57,10 +57,7 @@ impl Executor {
         let id: JobId = id.to_string().parse()?;
         // If this were allowed, a cancel that was meant for the item would reach all the others.
         if id.index().is_some() {
-            return Err(error::invalid(format!(
-                "{id} is an item; use attach, or name the whole array, {}",
-                id.whole()
-            )));
+            bail!("{id} is an item; use attach, or name the whole array, {}", id.whole());
         }
         self.target().open(id).map(Array::new)
     }
@@ -87,7 +84,7 @@ impl Executor {
     /// ```
     pub fn find(&self, text: &str) -> Result<Handle> {
         if text.is_empty() {
-            return Err(error::invalid("the job's id is empty; give its id, key or name"));
+            bail!("the job's id is empty; give its id, key or name");
         }
         self.target().find(text).map(|(job, item)| Handle::new(job, item))
     }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use nix::unistd::{Gid, Group, Uid, User};
-use sendoff_store::{IoContext, error};
+use sendoff_store::{IoContext, bail, err};
 use serde::de::DeserializeOwned;
 use toml::{
     Spanned,
@@ -97,7 +97,7 @@ impl Config {
             return Ok(None);
         }
         if !fs::metadata(path).doing("read", path)?.is_file() {
-            return Err(error::invalid(format!("{} is not a file; remove it", path.display())));
+            bail!("{} is not a file; remove it", path.display());
         }
         let file = File::open(path).doing("read", path)?;
         if is_refused(&file.metadata().doing("read", path)?) {
@@ -136,7 +136,7 @@ pub(crate) struct ConfigFile {
 
 impl ConfigFile {
     fn parse(path: &Path, bytes: Vec<u8>) -> Result<Self> {
-        let refuse = |why: &str| error::invalid(format!("{} {why}", path.display()));
+        let refuse = |why: &str| err!("{} {why}", path.display());
         if bytes.len() as u64 > MAX_BYTES {
             return Err(refuse("is larger than 1 MiB; is it the right file?"));
         }
@@ -164,7 +164,7 @@ impl ConfigFile {
 
     fn fault(&self, offset: usize, message: impl Display) -> Error {
         let line = 1 + self.text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
-        error::invalid(format!("{}, line {line}: {message}", self.path.display()))
+        err!("{}, line {line}: {message}", self.path.display())
     }
 }
 

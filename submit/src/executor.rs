@@ -12,7 +12,7 @@ use std::{
 use sendoff_backend::{BackendKind, Options, Settings, options_of};
 use sendoff_job::{CommandLine, Output, Work, build};
 use sendoff_runner::{Closure, MapTask, Task};
-use sendoff_store::{Codec, Folder, Label, Result, error};
+use sendoff_store::{Codec, Folder, Label, Result, err};
 use serde::Serialize;
 
 use crate::{
@@ -284,7 +284,7 @@ impl fmt::Debug for Executor {
 pub(crate) fn parse_backend(name: &str, source: &str) -> Result<BackendKind> {
     BackendKind::ALL.into_iter().find(|kind| kind.name() == name).ok_or_else(|| {
         let names = BackendKind::ALL.map(BackendKind::name).join(", ");
-        error::invalid(format!("{source} is {name:?}; use one of auto, {names}"))
+        err!("{source} is {name:?}; use one of auto, {names}")
     })
 }
 
@@ -305,8 +305,8 @@ fn command_labels() -> Labels {
 fn refuse_item_key(key: &Option<String>) -> Result<()> {
     match key {
         None => Ok(()),
-        Some(key) => Err(error::invalid(format!(
+        Some(key) => Err(err!(
             "an item of an array has the key {key:?}, and only a whole array can have one; use Executor::with_key"
-        ))),
+        )),
     }
 }

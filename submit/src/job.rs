@@ -8,7 +8,7 @@ use std::{
 };
 
 use sendoff_job::{Event, Info, Paths, State};
-use sendoff_store::{JobId, Result, Stream, error};
+use sendoff_store::{JobId, Result, Stream, bail, err};
 use serde::de::DeserializeOwned;
 
 use crate::{
@@ -47,9 +47,9 @@ impl<R> Job<R> {
     pub(crate) fn whole(job: JobRef) -> Result<Self> {
         let id = job.id(None);
         match job.is_array() {
-            true => Err(error::invalid(format!(
-                "job {id} is an array; use attach_array, or name an item, as in {id}_0"
-            ))),
+            true => {
+                Err(err!("job {id} is an array; use attach_array, or name an item, as in {id}_0"))
+            }
             false => Ok(Self::new(job, 0)),
         }
     }
@@ -104,10 +104,7 @@ impl<R: DeserializeOwned> Job<R> {
         let first = self.result()?;
         let rest = (1..self.job.ranks(self.index)?).map(|rank| {
             if !self.state()?.is_finished() {
-                return Err(error::invalid(format!(
-                    "job {} was restarted while it was read",
-                    self.id()
-                )));
+                bail!("job {} was restarted while it was read", self.id());
             }
             ResultWait::one(&self.job, self.index, rank)
         });
@@ -123,8 +120,7 @@ impl<R: DeserializeOwned> Future for JobFuture<R> {
     type Output = Result<R>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<R>> {
-        let again =
-            || Err(error::invalid("the job's future was polled after it had given its result"));
+        let again = || Err(err!("the job's future was polled after it had given its result"));
         self.0.poll_next(context).map(|next| next.map_or_else(again, |(_, result)| result))
     }
 }

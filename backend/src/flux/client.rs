@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use sendoff_store::{Error, ErrorKind, Result, error, process::host};
+use sendoff_store::{Error, ErrorKind, Result, err, error, process::host};
 
 use super::id::FluxId;
 use crate::{
@@ -141,7 +141,7 @@ pub(super) fn program() -> Result<Command> {
 }
 
 pub(super) fn refusal(action: &str, words: &str) -> Error {
-    error::new(ErrorKind::Refused, format!("Flux refused to {action}: {words}"))
+    err!(Refused, "Flux refused to {action}: {words}")
 }
 
 fn is_unconnected(words: &str) -> bool {

@@ -15,7 +15,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use sendoff_store::{Cause, ErrorKind, IoContext, Result, error, process::host};
+use sendoff_store::{Cause, IoContext, Result, bail, err, process::host};
 use signal_hook::consts::{SIGALRM, SIGTERM};
 
 use super::{
@@ -46,9 +46,7 @@ pub fn allocation() -> Result<Box<dyn Allocation>> {
         && end_of(&predecessor).is_ok_and(|end| end == Some(End::Cancelled))
     {
         flux(&["job", "raise", "--type=cancel", &rank_info.id.id])?;
-        return Err(error::invalid(format!(
-            "Flux job {predecessor}, which this one follows, was cancelled"
-        )));
+        bail!("Flux job {predecessor}, which this one follows, was cancelled");
     }
     let was_signalled = Arc::new(AtomicBool::new(false));
     for signal in [SIGTERM, SIGALRM] {
@@ -75,7 +73,7 @@ fn await_log(job: &str) -> Result<()> {
 }
 
 fn unreadable(what: &str) -> sendoff_store::Error {
-    error::new(ErrorKind::Unreachable, format!("cannot read the job's {what} in Flux's answer"))
+    err!(Unreachable, "cannot read the job's {what} in Flux's answer")
 }
 
 /// How Flux is ending a job, if it is. `listed` is the first fatal exception that a listing has, and
@@ -168,11 +166,8 @@ fn hosts_in(resources: &str) -> Option<Vec<String>> {
 
 /// The rank's place, as if the job had one node.
 fn rank_info(get: &dyn Fn(&str) -> Option<String>) -> Result<RankInfo> {
-    let wrong = |name: &str| {
-        error::invalid(format!(
-            "{name} is missing or malformed; let sendoff submit the job's script"
-        ))
-    };
+    let wrong =
+        |name: &str| err!("{name} is missing or malformed; let sendoff submit the job's script");
     let number =
         |name: &str| get(name).and_then(|text| text.parse::<u32>().ok()).ok_or_else(|| wrong(name));
     let id =

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, path::Path, time::Duration};
 
-use sendoff_store::{ErrorKind, Result, error};
+use sendoff_store::{Result, err};
 use serde::Deserialize;
 
 use super::{eventlog, id::FluxId};
@@ -40,9 +40,9 @@ pub(super) struct FluxRow {
 pub(super) fn parse(text: &str) -> Result<FluxListing> {
     let rows =
         text.lines().filter(|line| line.starts_with('{')).map(serde_json::from_str::<FluxRow>);
-    rows.map(|row| row.map(|row| (row.id, row))).collect::<Result<_, _>>().map_err(|why| {
-        error::new(ErrorKind::Unreachable, format!("cannot read Flux's list of jobs: {why}"))
-    })
+    rows.map(|row| row.map(|row| (row.id, row)))
+        .collect::<Result<_, _>>()
+        .map_err(|why| err!(Unreachable, "cannot read Flux's list of jobs: {why}"))
 }
 
 impl FluxRow {

@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, os::unix::ffi::OsStrExt, path::Path};
 
-use sendoff_store::{Result, error, job_dir::scheduler_log};
+use sendoff_store::{Result, bail, err, job_dir::scheduler_log};
 
 use super::{id::FluxId, request};
 use crate::{Launch, script};
@@ -18,7 +18,7 @@ const LOADER_VARIABLE: &str = "SENDOFF_FLUX_LOADER";
 pub(super) fn script(launch: &Launch) -> Result<String> {
     let quoted = |path: &Path| match path.to_str() {
         Some(text) => Ok(script::quote(text)),
-        None => Err(error::invalid(format!("{path:?} is not UTF-8; choose another folder"))),
+        None => Err(err!("{path:?} is not UTF-8; choose another folder")),
     };
     quoted(&launch.script)?;
     let mut text =
@@ -92,7 +92,7 @@ fn options(launch: &Launch) -> Result<Vec<String>> {
     }
     match (launch.slots, lanes(launch)) {
         (Some(0), _) => {
-            return Err(error::invalid("there is nothing to queue; submit at least one item"));
+            bail!("there is nothing to queue; submit at least one item");
         }
         // Flux refuses the range 0-0.
         (Some(1), None) => options.push("--cc=0".into()),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use sendoff_options::{BackendColumn, refuse};
-use sendoff_store::{Result, error};
+use sendoff_store::{Result, bail};
 
 use crate::{Settings, Span, start_time, validate};
 
@@ -69,10 +69,10 @@ fn gpus_per_rank(settings: &Settings) -> Result<Option<u32>> {
         _ => ("gpus_per_task", settings.gpus_per_task.unwrap_or(0), 1),
     };
     if count % ranks != 0 {
-        return Err(error::invalid(format!(
+        bail!(
             "the option {option} is {count}, and Flux gives each of the {ranks} ranks the same \
              number; ask for a multiple of {ranks}"
-        )));
+        );
     }
     Ok((count > 0).then_some(count / ranks))
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, env, fs, path::Path, process::Command, time::Du
 use jiff::Timestamp;
 use nix::unistd::geteuid;
 use sendoff_options::BackendColumn;
-use sendoff_store::{ErrorKind, IoContext, Result, error};
+use sendoff_store::{IoContext, Result, bail, err};
 use serde_json::Value;
 
 use super::{
@@ -105,9 +105,11 @@ pub(super) fn submit(launch: &Launch) -> Result<Submitted> {
     }
     output.stderr += complaint;
     if output.succeeded() {
-        let message =
-            format!("flux gave no job id, so the job may or may not be queued: {}", output.words());
-        return Err(error::new(ErrorKind::Unreachable, message));
+        bail!(
+            Unreachable,
+            "flux gave no job id, so the job may or may not be queued: {}",
+            output.words()
+        );
     }
     // These are flux-accounting's words.
     if output.stderr.contains("max active jobs") {
@@ -156,7 +158,7 @@ fn verdict(answer: &str) -> Result<Value> {
     match reply["errnum"].as_i64() {
         Some(0) => Ok(reply["data"].take()),
         Some(_) => Err(client::refusal("take the job", reply["errstr"].as_str().unwrap_or(answer))),
-        None => Err(error::new(ErrorKind::Unreachable, "cannot read Flux's verdict on the job")),
+        None => Err(err!(Unreachable, "cannot read Flux's verdict on the job")),
     }
 }
 

@@ -11,7 +11,7 @@ use std::{
 };
 
 use sendoff_store::{
-    ErrorKind, IoContext, LocalQueueDir, PendingFile, Result, error,
+    IoContext, LocalQueueDir, PendingFile, Result, bail, err, error,
     files::{self, READABLE},
     job_dir::scheduler_log,
 };
@@ -73,9 +73,7 @@ impl Disk {
         let (path, shown) = (self.path(), self.path().display());
         let dir = File::open(path).doing("open", path)?;
         if !self.is_ours() {
-            let message =
-                format!("the local queue {shown} is another user's; use a folder of your own");
-            return Err(error::new(ErrorKind::Refused, message));
+            bail!(Refused, "the local queue {shown} is another user's; use a folder of your own");
         }
         match dir.try_lock() {
             Ok(()) => return Ok(Lock(dir)),
@@ -95,10 +93,10 @@ impl Disk {
         };
         thread::Builder::new().name("sendoff-lock".into()).spawn(wait).doing("lock", path)?;
         let stuck = |_| {
-            let message = format!(
+            err!(
+                Unreachable,
                 "the local queue {shown} stays locked; resume or end the process that holds it"
-            );
-            error::new(ErrorKind::Unreachable, message)
+            )
         };
         receiver.recv_timeout(patience).map_err(stuck)?.doing("lock", path)
     }
@@ -120,9 +118,7 @@ impl Disk {
         match serde_json::from_slice(text) {
             Ok(Header { format }) if format > FORMAT => {
                 let path = self.0.queue();
-                let message =
-                    format!("{} has the newer format {format}; upgrade sendoff", path.display());
-                Err(error::new(ErrorKind::Data, message))
+                Err(err!(Data, "{} has the newer format {format}; upgrade sendoff", path.display()))
             }
             _ => Ok(None),
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sendoff_store::{Cause, LocalQueueDir, Process, Result, error, process::host};
+use sendoff_store::{Cause, LocalQueueDir, Process, Result, err, process::host};
 
 use super::{
     disk::Disk,
@@ -49,8 +49,8 @@ struct LocalAllocation {
 /// The local job that this process is a rank of.
 pub fn allocation() -> Result<Box<dyn Allocation>> {
     let job: String = variables::get(JOB)?;
-    let name = LocalId::parse(&job)
-        .ok_or_else(|| error::invalid(format!("{JOB} is {job:?}; leave it as it was set")))?;
+    let name =
+        LocalId::parse(&job).ok_or_else(|| err!("{JOB} is {job:?}; leave it as it was set"))?;
     let (rank, ranks) = (variables::get(RANK)?, variables::get(RANKS)?);
     let rank_info = RankInfo {
         restarts: variables::get(RESTARTS)?,

@@ -4,9 +4,7 @@ use std::{path::Path, sync::Mutex, time::Duration};
 
 use nix::sys::signal::Signal;
 use sendoff_options::BackendColumn;
-use sendoff_store::{
-    ErrorKind, IoContext, LocalQueueDir, Result, error, files, lock, process::host,
-};
+use sendoff_store::{IoContext, LocalQueueDir, Result, bail, error, files, lock, process::host};
 
 use super::{
     control,
@@ -80,7 +78,7 @@ impl Backend for Local {
     fn accept_values(&self, settings: &Settings) -> Result<()> {
         if self.disk.path().to_str().is_none() {
             let path = self.disk.path().display();
-            return Err(error::invalid(format!("{path} is not UTF-8; choose another folder")));
+            bail!("{path} is not UTF-8; choose another folder");
         }
         request::accept(settings, now())
     }
@@ -179,15 +177,14 @@ impl Backend for Local {
 
     fn control(&self, jobs: &[Queued], control: &Control) -> Result<()> {
         if let Some((id, host)) = jobs.iter().find_map(|job| Some((&job.id, other_host(job)?))) {
-            let message =
-                format!("local job {id} is in the queue of {host}; control it from that machine");
-            return Err(error::new(ErrorKind::Refused, message));
+            bail!(
+                Refused,
+                "local job {id} is in the queue of {host}; control it from that machine"
+            );
         }
         match control {
             Control::Signal(signal) if Signal::try_from(*signal).is_err() => {
-                return Err(error::invalid(format!(
-                    "a local job cannot be sent signal {signal}; use one of 1 to 31"
-                )));
+                bail!("a local job cannot be sent signal {signal}; use one of 1 to 31");
             }
             Control::Update(settings) => self.column().accept(settings)?,
             _ => {}

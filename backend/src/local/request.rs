@@ -3,7 +3,7 @@
 use std::{ffi::OsString, time::Duration};
 
 use sendoff_options::BackendColumn;
-use sendoff_store::{Result, error, process::host};
+use sendoff_store::{Result, bail, err, process::host};
 
 use super::queue::{LocalId, QueueEntry, tag};
 use crate::{Launch, Settings, start_time};
@@ -16,9 +16,9 @@ const MAX_RANKS: u32 = 1024;
 pub fn accept(settings: &Settings, now: i64) -> Result<()> {
     let ranks = settings.ranks();
     if ranks > MAX_RANKS {
-        return Err(error::invalid(format!(
+        bail!(
             "nodes times tasks_per_node is {ranks}, and a local job runs at most {MAX_RANKS} ranks; ask for fewer"
-        )));
+        );
     }
     apply(&mut QueueEntry::default(), settings, now)
 }
@@ -27,7 +27,7 @@ pub fn accept(settings: &Settings, now: i64) -> Result<()> {
 pub fn entry(launch: &Launch, now: i64) -> Result<QueueEntry> {
     accept(&launch.settings, now)?;
     let last = launch.slots.unwrap_or(1).checked_sub(1);
-    let last = last.ok_or_else(|| error::invalid("an array needs a slot"))?;
+    let last = last.ok_or_else(|| err!("an array needs a slot"))?;
     let parents = launch.after.iter().filter(|parent| parent.cluster.as_deref() == Some(host()));
     let mut entry = QueueEntry {
         tag: tag(&launch.script),
@@ -53,9 +53,7 @@ pub fn entry(launch: &Launch, now: i64) -> Result<QueueEntry> {
 
 pub fn update(entry: &mut QueueEntry, settings: &Settings, now: i64) -> Result<()> {
     if let Some(name) = BackendColumn::Local.not_updatable(settings).first() {
-        return Err(error::invalid(format!(
-            "{name} cannot be changed in a queued job; cancel it and submit it again"
-        )));
+        bail!("{name} cannot be changed in a queued job; cancel it and submit it again");
     }
     entry.held = settings.hold.unwrap_or(entry.held);
     apply(entry, settings, now)
@@ -84,8 +82,8 @@ fn machine_cpus(env: &[(OsString, OsString)]) -> Result<u32> {
     };
     match value.to_str().map(str::parse) {
         Some(Ok(count @ 1..)) => Ok(count),
-        _ => Err(error::invalid(format!(
-            "{CPUS_VARIABLE} is {value:?}; set it to a whole number above 0, or unset it"
-        ))),
+        _ => {
+            Err(err!("{CPUS_VARIABLE} is {value:?}; set it to a whole number above 0, or unset it"))
+        }
     }
 }

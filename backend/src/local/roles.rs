@@ -2,7 +2,7 @@
 
 use std::{env, path::PathBuf, process::Command, time::Duration};
 
-use sendoff_store::{IoContext, LocalQueueDir, Result, error};
+use sendoff_store::{IoContext, LocalQueueDir, Result, err};
 use signal_hook::consts::SIGTERM;
 
 use super::{disk::Disk, job_monitor, queue::LocalId, variables::RANK};
@@ -16,11 +16,7 @@ pub(super) const RANKS_ROLE: &str = "ranks";
 
 /// Plays the role that the words after `LOCAL_ROLE` name, and gives the exit code.
 pub fn main(args: &[String]) -> Result<i32> {
-    let unknown = || {
-        error::invalid(format!(
-            "{args:?} is not a role of the local queue; do not start it by hand"
-        ))
-    };
+    let unknown = || err!("{args:?} is not a role of the local queue; do not start it by hand");
     let detach = |dir: &str| {
         // A working directory would keep its file system from being unmounted.
         let _ = env::set_current_dir("/");

@@ -2,7 +2,7 @@
 
 use std::{env, ffi::OsString, str::FromStr};
 
-use sendoff_store::{Result, error};
+use sendoff_store::{Result, err};
 
 use super::{disk::Disk, queue::QueueEntry, request::CPUS_VARIABLE};
 
@@ -31,9 +31,9 @@ pub fn of_job(disk: &Disk, entry: &QueueEntry) -> [(&'static str, OsString); 8] 
 
 pub fn get<T: FromStr>(name: &str) -> Result<T> {
     env::var(name).ok().and_then(|text| text.parse().ok()).ok_or_else(|| {
-        error::invalid(format!(
+        err!(
             "{name} is missing or was changed; only the local queue can start this script, \
              and setup lines must leave that variable alone"
-        ))
+        )
     })
 }

@@ -2,7 +2,7 @@
 
 use std::{env, process::Command, time::Duration};
 
-use sendoff_store::{Error, ErrorKind, Result, error};
+use sendoff_store::{Error, Result, err};
 
 use super::parse::{self, SEPARATOR};
 use crate::command::{self, CommandOutput};
@@ -54,9 +54,10 @@ pub(super) fn checked(output: CommandOutput, action: &str) -> Result<CommandOutp
 pub(super) fn failure(output: &CommandOutput, action: &str) -> Error {
     let words = output.words();
     if output.code().is_none() || parse::is_silence(&output.stderr) {
-        let message =
-            format!("could not reach Slurm to {action}: {words}; check it with `scontrol ping`");
-        return error::new(ErrorKind::Unreachable, message);
+        return err!(
+            Unreachable,
+            "could not reach Slurm to {action}: {words}; check it with `scontrol ping`"
+        );
     }
-    error::new(ErrorKind::Refused, format!("Slurm refused to {action}: {words}"))
+    err!(Refused, "Slurm refused to {action}: {words}")
 }

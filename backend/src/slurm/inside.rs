@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use sendoff_store::{Cause, ErrorKind, Result, error, job_dir::scheduler_log, process::host};
+use sendoff_store::{Cause, ErrorKind, Result, bail, err, job_dir::scheduler_log, process::host};
 
 use super::{client, hosts, parse, render::CLUSTER_VARIABLE, step_log::StepLog};
 use crate::{
@@ -53,8 +53,7 @@ impl Allocation for SlurmAllocation {
         let may_be_a_cancel = || self.step_log.may_be_a_cancel();
         let read = |row| status_of(row, self.rank_info.restarts, &self.noticed, &may_be_a_cancel);
         let Some(status) = output.stdout.lines().find_map(read) else {
-            let message = format!("squeue does not tell the state of job {id}");
-            return Err(error::new(ErrorKind::Unreachable, message));
+            bail!(Unreachable, "squeue does not tell the state of job {id}");
         };
         if matches!(status.state, AllocationState::Running | AllocationState::Notice) {
             self.step_log.skip_to(logged);
@@ -156,11 +155,8 @@ fn status_of(
 }
 
 fn rank_info(get: &dyn Fn(&str) -> Option<String>, host: &str) -> Result<RankInfo> {
-    let wrong = |name: &str| {
-        error::invalid(format!(
-            "{name} is missing or malformed; submit the job's script with sbatch"
-        ))
-    };
+    let wrong =
+        |name: &str| err!("{name} is missing or malformed; submit the job's script with sbatch");
     let text = |name: &str| get(name).ok_or_else(|| wrong(name));
     let number = |name: &str| text(name)?.parse::<u32>().map_err(|_| wrong(name));
 

@@ -3,7 +3,7 @@
 use std::{ffi::OsString, path::Path};
 
 use sendoff_options::refuse;
-use sendoff_store::{Result, error, job_dir::scheduler_log};
+use sendoff_store::{Result, bail, err, job_dir::scheduler_log};
 
 use super::{
     options::{self, DIRECTIVES, names_gpus},
@@ -94,10 +94,8 @@ fn srun(settings: &Settings, group: Option<usize>) -> String {
 
 fn text<'a>(what: &str, path: &'a Path) -> Result<&'a str> {
     path.to_str().filter(|text| !text.contains(char::is_control)).ok_or_else(|| {
-        error::invalid(format!(
-            "Slurm cannot be given {what} {path:?}, which holds a control character or is not UTF-8; \
-             choose another folder"
-        ))
+        err!("Slurm cannot be given {what} {path:?}, which holds a control character or is not UTF-8; \
+             choose another folder")
     })
 }
 
@@ -106,10 +104,7 @@ fn directives<'a>(launch: &Launch, settings: &'a Settings) -> Result<Vec<(&'a st
     options::check_timeout(settings)?;
     let logs = text("the log folder", &launch.log_dir)?;
     if logs.contains('\\') {
-        let message = format!(
-            "Slurm cannot write logs to {logs}, which holds a backslash; choose another folder"
-        );
-        return Err(error::invalid(message));
+        bail!("Slurm cannot write logs to {logs}, which holds a backslash; choose another folder");
     }
     let Settings { name, comment, constraint, .. } = settings;
     for (option, text) in [("name", name), ("comment", comment), ("constraint", constraint)] {
@@ -122,7 +117,7 @@ fn directives<'a>(launch: &Launch, settings: &'a Settings) -> Result<Vec<(&'a st
     let array = match (launch.slots, settings.max_running) {
         (None, _) => None,
         (Some(0), _) => {
-            return Err(error::invalid("Slurm has no empty arrays; submit at least one item"));
+            bail!("Slurm has no empty arrays; submit at least one item");
         }
         (Some(slots), None) => Some(format!("0-{}", slots - 1)),
         (Some(slots), Some(most)) => Some(format!("0-{}%{most}", slots - 1)),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use sendoff_backend::{Control, HELD_BY_USER};
-use sendoff_store::{ErrorKind, Hold, RequeueRequest, Result, StopMarker, error};
+use sendoff_store::{ErrorKind, Hold, RequeueRequest, Result, StopMarker, err};
 
 use crate::{StoredJob, UnitView, unit::OptionUpdate};
 
@@ -84,10 +84,7 @@ impl StoredJob {
             },
         };
         unreadable?;
-        Err(error::new(
-            ErrorKind::Refused,
-            format!("cannot {verb} job {}: {why_not}", self.id(item)),
-        ))
+        Err(err!(Refused, "cannot {verb} job {}: {why_not}", self.id(item)))
     }
 
     /// Tells the scheduler, and records the control. False if it is an update and the scheduler,

@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc};
 use jiff::Timestamp;
 use sendoff_backend::{BackendKind, Launch, Settings};
 use sendoff_store::{
-    ErrorKind, Folder, JobId, Label, Process, Result, error, files, format, id,
+    Folder, JobId, Label, Process, Result, bail, err, files, format, id,
     job_dir::{self, FIRST_BATCH},
 };
 
@@ -95,9 +95,7 @@ impl NewJob {
         let (folder, when_full) = (self.folder.clone(), self.when_full);
         let id = match (&work, key.as_deref()) {
             (_, Some("")) => {
-                return Err(error::invalid(
-                    "a key is empty; give the job a name of its own, or no key",
-                ));
+                bail!("a key is empty; give the job a name of its own, or no key");
             }
             // An agent died while it queued this upload.
             (Work::Uploaded(id, _), key) if folder.has_job(*id)? => {
@@ -142,11 +140,8 @@ impl NewJob {
 impl StoredJob {
     /// The job that has this key.
     pub fn keyed(folder: &Folder, key: &str) -> Result<Self> {
-        let removed = || {
-            let message =
-                format!("the job with the key {key:?} has just been removed; submit again");
-            error::new(ErrorKind::NotFound, message)
-        };
+        let removed =
+            || err!(NotFound, "the job with the key {key:?} has just been removed; submit again");
         let id = folder.keyed(key)?.ok_or_else(removed)?;
         sendoff_store::info!("the key {key:?} belongs to job {id}; attaching to it");
         Self::open_and_send(folder, id)

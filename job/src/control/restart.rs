@@ -6,7 +6,7 @@ use std::{
 };
 
 use sendoff_backend::Settings;
-use sendoff_store::{ErrorKind, FinalState, Result, Selection, error, job_dir};
+use sendoff_store::{ErrorKind, FinalState, Result, Selection, bail, job_dir};
 
 use crate::{
     Batch, StoredJob,
@@ -84,14 +84,10 @@ impl StoredJob {
     fn check_changes(&self, mut changes: Settings) -> Result<Settings> {
         self.spec.check_options_are_known(&changes)?;
         if let Some(name) = changes.names().into_iter().find(|name| FIXED.contains(name)) {
-            return Err(error::invalid(format!(
-                "a restart cannot change `{name}`; submit a new job, with resume_from"
-            )));
+            bail!("a restart cannot change `{name}`; submit a new job, with resume_from");
         }
         if !self.is_packed() && changes.workers.is_some() {
-            return Err(error::invalid(
-                "a restart cannot pack a job that had no `workers`; map its items again",
-            ));
+            bail!("a restart cannot pack a job that had no `workers`; map its items again");
         }
         environment::anchor_paths(&mut changes)?;
         check_references(&self.folder, &self.spec, &changes).map(|()| changes)

@@ -8,8 +8,8 @@ use std::{
 
 use jiff::Timestamp;
 use sendoff_store::{
-    Claim, ErrorKind, Failure, FinalState, JobDir, Outcome, PackedReader, PackedRun, PackedRunDir,
-    Result, Selection, Stream, Submission, Tally, Unit, error, lock,
+    Claim, Failure, FinalState, JobDir, Outcome, PackedReader, PackedRun, PackedRunDir, Result,
+    Selection, Stream, Submission, Tally, Unit, err, lock,
 };
 
 use super::storage::{
@@ -172,10 +172,10 @@ impl Items for PackedItems {
     }
 
     fn unit_to_control(&self, _item: u64, verb: &str) -> Result<u64> {
-        Err(error::invalid(format!(
+        Err(err!(
             "an item of a packed map has no scheduler job of its own to {verb}; {verb} the array, {}",
             self.files.id
-        )))
+        ))
     }
 
     fn cancel_alone(&self, item: u64) -> Result<Option<u64>> {
@@ -324,9 +324,7 @@ impl Items for PackedItems {
     }
 
     fn restart(&self, restart: Restart, batch: &mut Batch, write: WriteBatch) -> Result<bool> {
-        let raced = || {
-            error::new(ErrorKind::Refused, "another restart of this array came first; try again")
-        };
+        let raced = || err!(Refused, "another restart of this array came first; try again");
         let mut reader = self.reader();
         let last = reader.runs()?.last().cloned().ok_or_else(|| self.files.not_ended(0))?;
         // The items are checked as of that run, so that of two restarts at once only one runs an item.

@@ -5,7 +5,7 @@ use std::{ops::Range, path::PathBuf};
 use jiff::Timestamp;
 use sendoff_store::{
     Error, Failure, FinalState, Folder, JobDir, JobId, LateFiles, Result, Sealed, Selection,
-    Stream, Submission, Tally, Unit,
+    Stream, Submission, Tally, Unit, err,
 };
 
 use crate::{Batch, Counts, Info, JobSpec, State, UnitView};
@@ -69,8 +69,7 @@ impl JobFiles {
 
     pub fn not_ended(&self, item: u64) -> Error {
         let id = if self.is_array { self.id.item(item) } else { self.id };
-        let message = format!("job {id} has not ended; wait for it, or cancel it first");
-        sendoff_store::error::new(sendoff_store::ErrorKind::Refused, message)
+        err!(Refused, "job {id} has not ended; wait for it, or cancel it first")
     }
 }
 

@@ -5,7 +5,7 @@
 use std::path::Path;
 
 use sendoff_backend::Settings;
-use sendoff_store::{InputWriter, JobDir, Label, Result, error, sealed};
+use sendoff_store::{InputWriter, JobDir, Label, Result, err, sealed};
 use serde::{Deserialize, Serialize};
 
 use crate::{CommandLine, Shape, environment};
@@ -37,10 +37,10 @@ pub struct Contents {
 /// Refuses a batch of more scheduler jobs than `max_jobs` allows.
 pub(crate) fn check_job_count(count: u64, options: &Settings) -> Result<()> {
     match options.jobs_allowed() {
-        allowed if count > allowed => Err(error::invalid(format!(
+        allowed if count > allowed => Err(err!(
             "this would queue more than {allowed} scheduler jobs; pack the items into fewer `workers`, \
              or raise `max_jobs`"
-        ))),
+        )),
         _ => Ok(()),
     }
 }

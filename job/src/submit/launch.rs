@@ -3,7 +3,7 @@
 use std::{ops::Range, path::Path};
 
 use sendoff_backend::Launch;
-use sendoff_store::{Result, error, job_dir};
+use sendoff_store::{Result, bail, job_dir};
 
 use crate::{Batch, StoredJob, environment};
 
@@ -20,9 +20,7 @@ impl StoredJob {
 
     pub(crate) fn launch(&self, batch: &Batch, positions: Range<u64>) -> Result<Launch> {
         if self.is_array() && batch.options.is_heterogeneous() {
-            return Err(error::invalid(
-                "an array cannot have components; submit each heterogeneous job by itself",
-            ));
+            bail!("an array cannot have components; submit each heterogeneous job by itself");
         }
         let (script, first) = (self.script_file(batch, &positions), positions.start);
         let (folder, id) = (self.folder.root().to_string_lossy(), self.spec.id.to_string());

@@ -3,7 +3,7 @@
 
 use std::{fmt, str::FromStr};
 
-use sendoff_store::{Error, Result, error};
+use sendoff_store::{Error, Result, err};
 
 use super::number::{is_digits, scale, split_number};
 
@@ -59,8 +59,7 @@ impl FromStr for Memory {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let refuse =
-            |why: &str| error::invalid(format!("{text:?} is not an amount of memory: {why}"));
+        let refuse = |why: &str| err!("{text:?} is not an amount of memory: {why}");
         let (number, name) = split_number(text.trim());
         let name = name.trim_start().to_ascii_uppercase();
         let unit =

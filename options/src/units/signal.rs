@@ -4,7 +4,7 @@
 use std::{fmt, str::FromStr};
 
 use nix::sys::signal::Signal as Raw;
-use sendoff_store::{Error, Result, error};
+use sendoff_store::{Error, Result, err};
 
 /// A Unix signal. It parses from `USR1`, `SIGUSR1` or `10`, and prints as `USR1`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -42,9 +42,7 @@ impl Signal {
 }
 
 fn unknown(text: impl fmt::Debug) -> Error {
-    error::invalid(format!(
-        "{text:?} is not a signal; give a name such as TERM or USR1, or 1 to 31"
-    ))
+    err!("{text:?} is not a signal; give a name such as TERM or USR1, or 1 to 31")
 }
 
 impl TryFrom<i32> for Signal {

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr, time::Duration};
 
-use sendoff_store::{Error, Result, error};
+use sendoff_store::{Error, Result, err};
 
 use super::number::{is_digits, scale, split_number};
 
@@ -54,7 +54,7 @@ impl FromStr for Span {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let refuse = |why: &str| error::invalid(format!("{text:?} is not a time: {why}"));
+        let refuse = |why: &str| err!("{text:?} is not a time: {why}");
         let trimmed = text.trim();
         let nanos = match is_digits(trimmed) || trimmed.contains([':', '-']) {
             true => clock_form(trimmed).ok_or(FORMS),

@@ -10,7 +10,7 @@ use std::{
 };
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
-use sendoff_store::{Result, error};
+use sendoff_store::{Result, err};
 
 use super::state::HubState;
 use crate::wire::{
@@ -78,9 +78,7 @@ impl HubPort {
             })
         };
         open().map_err(|cause| {
-            let message =
-                format!("the pool cannot listen on {address}: {cause}; set another `listen`");
-            error::new(sendoff_store::ErrorKind::Io, message)
+            err!(Io, "the pool cannot listen on {address}: {cause}; set another `listen`")
         })
     }
 

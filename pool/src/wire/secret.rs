@@ -24,7 +24,7 @@ use rustls::{
     sign::CertifiedKey,
     version::TLS13,
 };
-use sendoff_store::{IoContext, PendingFile, Result, error, files::SECRET};
+use sendoff_store::{IoContext, PendingFile, Result, err, error, files::SECRET};
 
 // rustls deprecates ring for having no post-quantum key exchange. Its other provider is a large C build.
 #[allow(deprecated)]
@@ -40,9 +40,8 @@ pub struct Secret {
 impl Secret {
     /// Makes a secret, in a file that only its owner can read.
     pub fn create(path: &Path) -> Result<Self> {
-        let key = Ed25519KeyPair::generate_pkcs8(&SystemRandom::new()).map_err(|_| {
-            error::invalid("the system gives no random bytes for the pool's secret")
-        })?;
+        let key = Ed25519KeyPair::generate_pkcs8(&SystemRandom::new())
+            .map_err(|_| err!("the system gives no random bytes for the pool's secret"))?;
         PendingFile::holding(path, SECRET, key.as_ref())?.replace()?;
         Self::read(path)
     }

@@ -14,7 +14,7 @@ use sendoff_runner::{
     Body, Context, Delivery, FromTask, Reporter, Role, Shared, address, child, context,
     wire::MAX_VALUE_BYTES,
 };
-use sendoff_store::{Cause, Ending, Failure, Label, PoolDir, Result, error, lock};
+use sendoff_store::{Cause, Ending, Failure, Label, PoolDir, Result, err, error, lock};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -160,7 +160,7 @@ impl CallRunner {
         let body = match self.bodies.entry(map) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                let missing = || error::invalid("the map's task did not reach the worker");
+                let missing = || err!("the map's task did not reach the worker");
                 let body = load(self.tasks.get(&map).ok_or_else(missing)?)?;
                 self.tasks.remove(&map);
                 new.insert(body)

@@ -16,7 +16,7 @@ use std::{
 use nix::sys::signal::Signal;
 use sendoff_backend::{Settings, tree};
 use sendoff_job::{CommandLine, environment, variables};
-use sendoff_store::{Cause, Codec, Ending, Failure, IoContext, Result, Stream, error, files, lock};
+use sendoff_store::{Cause, Codec, Ending, Failure, IoContext, Result, Stream, err, files, lock};
 
 use super::outcome::{SIGNAL_LAG, wait_for};
 use crate::{Context, Delivery, FromTask, wire::TaskSetup};
@@ -177,8 +177,7 @@ fn describe(line: &CommandLine, context: &Context, result_file: &Path) -> Result
         && settings.stop_signal.is_some_and(|signal| signal.number() != Signal::SIGTERM as i32);
     let shield = ["bash", "-c", "trap '' TERM; exec -- \"$@\"", "sendoff"].map(OsString::from);
     let mut words = shield.into_iter().filter(|_| is_shielded).chain(launcher).chain(argv);
-    let mut command =
-        Command::new(words.next().ok_or_else(|| error::invalid("the command is empty"))?);
+    let mut command = Command::new(words.next().ok_or_else(|| err!("the command is empty"))?);
     command.args(words).stdin(Stdio::null());
     command.envs(setup.variables(context.attempt));
     command.env(variables::JOB_ID, context.job_id().to_string()).env(variables::DIR, dir);

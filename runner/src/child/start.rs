@@ -10,7 +10,7 @@ use std::{
 
 use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout};
 use sendoff_job::StoredJob;
-use sendoff_store::{Folder, IoContext, Result, Stream, error, files, frames, lock};
+use sendoff_store::{Folder, IoContext, Result, Stream, err, files, frames, lock};
 use serde::{Serialize, de::DeserializeOwned};
 use signal_hook::consts::SIGTERM;
 
@@ -45,9 +45,9 @@ pub fn start() -> Result<(Arc<Shared>, BufReader<UnixStream>, Reporter)> {
         Ok((from, Reporter(Arc::new(socket.into())), setup))
     };
     let (from, reporter, setup) = connect().map_err(|cause| {
-        error::invalid(format!(
+        err!(
             "the task cannot hear its supervisor ({cause}); a launcher must pass on standard input"
-        ))
+        )
     })?;
     let job = Arc::new(StoredJob::open(&Folder::new(&setup.folder)?, setup.job)?);
     let log = job.unit(setup.unit).log(Stream::Stdout, setup.rank.rank);

@@ -14,7 +14,7 @@ use std::{
 };
 
 use sendoff_job::{StoredJob, environment::copy_tree};
-use sendoff_store::{Error, ErrorKind, JobId, PoolDir, Result, Sealed, Unit, error, files};
+use sendoff_store::{Error, JobId, PoolDir, Result, Sealed, Unit, err, files};
 use serde::{Serialize, de::DeserializeOwned};
 
 pub use shared::Shared;
@@ -217,7 +217,7 @@ pub(crate) fn make_work_dir(
 }
 
 fn stopped() -> Error {
-    error::new(ErrorKind::Stopped, "the task stopped, to be started again")
+    err!(Stopped, "the task stopped, to be started again")
 }
 
 impl fmt::Debug for Context {

@@ -9,7 +9,7 @@ use std::{
 use jiff::Timestamp;
 use sendoff_backend::RankInfo;
 use sendoff_job::{NextStep, Parents, StoredJob, UnitView};
-use sendoff_store::{Attempt, Cause, Ending, Failure, Replay, Result, error, notice::log};
+use sendoff_store::{Attempt, Cause, Ending, Failure, Replay, Result, bail, notice::log};
 
 use crate::signals::Signals;
 
@@ -93,9 +93,7 @@ impl Candidate<'_> {
                     }
                 }
                 (None, false) if began.elapsed() > LEADER_PATIENCE => {
-                    return Err(error::invalid(
-                        "rank 0 did not begin; do all nodes share the job's folder?",
-                    ));
+                    bail!("rank 0 did not begin; do all nodes share the job's folder?");
                 }
                 (None, false) => {}
             }

@@ -7,7 +7,7 @@ use std::{
 
 use sendoff_backend::tree;
 use sendoff_job::{NextStep, StoredJob};
-use sendoff_store::{Cause, Ending, Entry, Failure, Folder, Result, error, files};
+use sendoff_store::{Cause, Ending, Entry, Failure, Folder, Result, bail, err, files};
 
 use super::{
     admission::{Admission, Candidate},
@@ -21,7 +21,7 @@ pub(crate) fn main(args: &[String]) -> Result<i32> {
     let (mut signals, started) = (Signals::install()?, Instant::now());
     tree::adopt_orphans();
     let [folder, id, batch, first, script] = args else {
-        return Err(error::invalid(format!("a supervisor cannot be started with {args:?}")));
+        bail!("a supervisor cannot be started with {args:?}");
     };
     let job = &StoredJob::open(&Folder::new(Path::new(folder))?, id.parse()?)?;
     let allocation = job.spec.backend.allocation(&job.paths.log_dir())?;
@@ -31,8 +31,7 @@ pub(crate) fn main(args: &[String]) -> Result<i32> {
     files::protect(&job.scheduler_log(&rank_info.id.id));
     let (units, slot) = (&job.batch(batch)?.units, rank_info.slot);
     let index = first.parse::<u64>().ok().and_then(|first| units.get(first.checked_add(slot)?));
-    let index = index
-        .ok_or_else(|| error::invalid(format!("job {id} has no slot {slot} after {first}")))?;
+    let index = index.ok_or_else(|| err!("job {id} has no slot {slot} after {first}"))?;
     match (Candidate { job, index, batch, script, rank_info }).admit(&signals)? {
         Admission::Run(attempt) => {
             Supervisor::new(job, (index, *attempt), allocation, (signals, started))?.run()

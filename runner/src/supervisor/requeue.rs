@@ -4,9 +4,7 @@ use std::time::Instant;
 
 use sendoff_backend::{AllocationState, Requeue};
 use sendoff_job::NextStep;
-use sendoff_store::{
-    Cause, Ending, Entry, ErrorKind, Result, StopMarker, error, notice::log_error,
-};
+use sendoff_store::{Cause, Ending, Entry, Result, StopMarker, bail, notice::log_error};
 
 use super::{
     conclusion::{RequeueAction, needs_rescue, requeue_action},
@@ -74,8 +72,10 @@ impl Supervisor<'_> {
                 RequeueAction::SubmitSuccessor => return self.submit_successor(hold),
                 RequeueAction::LeaveToWatcher => {
                     self.done.requeue = false;
-                    let message = "the scheduler does not say whether the job is cancelled, so a watcher will decide";
-                    return Err(error::new(ErrorKind::Unreachable, message));
+                    bail!(
+                        Unreachable,
+                        "the scheduler does not say whether the job is cancelled, so a watcher will decide"
+                    );
                 }
             }
         }

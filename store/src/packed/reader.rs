@@ -10,7 +10,7 @@ use std::{
 use super::{
     Claim, FailedAttempt, FinalState, ItemView, PackedRun, PackedRunDir, RangeView, Tally,
 };
-use crate::{ErrorKind, Failure, Outcome, Result, Stream, error};
+use crate::{Failure, Outcome, Result, Stream, bail, error};
 
 /// How many ranges are kept in memory.
 const CACHED_RANGES: usize = 64;
@@ -93,9 +93,11 @@ impl PackedReader {
             Entry::Vacant(unknown) => {
                 let dir = PackedRunDir::of(&self.job_dir, run.number);
                 if !dir.path().exists() {
-                    let message =
-                        format!("{} has been removed; submit the job again", dir.path().display());
-                    return Err(error::new(ErrorKind::NotFound, message));
+                    bail!(
+                        NotFound,
+                        "{} has been removed; submit the job again",
+                        dir.path().display()
+                    );
                 }
                 let (closed, withdrawn) = (dir.closed()?, dir.withdrawn()?);
                 unknown.insert(RunListing { closed, withdrawn, latest_claims: None })

@@ -7,7 +7,7 @@ use std::{
 
 use sendoff_backend::{BackendKind, Memory, Options};
 use sendoff_pool::{HubConfig, ProfileSpec};
-use sendoff_store::{Result, error};
+use sendoff_store::{Result, bail};
 
 use crate::Executor;
 
@@ -119,9 +119,7 @@ impl PoolConfig {
         let backend = if kind == BackendKind::Inline { BackendKind::Local } else { kind };
         let (listen, advertise) = self.addresses(backend);
         if advertise.as_ref().is_some_and(|host| host.trim().is_empty()) {
-            return Err(error::invalid(
-                "the pool's `advertise` is empty; give a host, or unset it",
-            ));
+            bail!("the pool's `advertise` is empty; give a host, or unset it");
         }
         let base = executor.options();
         let profiles = self.profiles.into_iter().map(|profile| profile.0.resolve(&base, backend));

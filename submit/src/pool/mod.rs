@@ -11,10 +11,10 @@ use sendoff_pool::{
     Blob, Hub, HubClient, HubRequest, MAX_VALUE_BYTES, ResolvedProfile, smallest_covering,
 };
 use sendoff_runner::Closure;
-use sendoff_store::{Label, error};
+use sendoff_store::{Label, bail};
 use serde::Serialize;
 
-use crate::{Codec, ErrorKind, Executor, MapTask, Result, Task, ssh::relay::Relay};
+use crate::{Codec, Executor, MapTask, Result, Task, ssh::relay::Relay};
 
 pub use call::{Call, CallFuture, Calls};
 pub use config::{PoolConfig, WorkerProfile};
@@ -116,9 +116,9 @@ impl Pool {
 
     fn encode(&self, closure: Closure) -> Result<Blob> {
         if let Some(key) = &closure.key {
-            return Err(error::invalid(format!(
+            bail!(
                 "the task has the key {key:?}, and a pool keeps nothing to attach to; use an executor"
-            )));
+            );
         }
         let mut bytes = Vec::with_capacity(64);
         closure.append_to(&mut bytes, self.0.codec)?;
@@ -156,8 +156,7 @@ impl Pool {
 fn within_limit(what: &str, bytes: Vec<u8>) -> Result<Blob> {
     if bytes.len() > MAX_VALUE_BYTES {
         let limit = MAX_VALUE_BYTES >> 20;
-        let message = format!("{what} is over the pool's limit of {limit} MiB; pass a file's path");
-        return Err(error::new(ErrorKind::Data, message));
+        bail!(Data, "{what} is over the pool's limit of {limit} MiB; pass a file's path");
     }
     Ok(bytes.into())
 }

@@ -12,7 +12,7 @@ use sendoff_job::build;
 use sendoff_store::{
     Error,
     ErrorKind::{Invalid, Unreachable},
-    Folder, IoContext, Result, error,
+    Folder, IoContext, Result, bail, err, error,
 };
 
 use super::wire::{AGENT_ROLE, GREETING};
@@ -33,9 +33,7 @@ pub(super) fn spawn_ssh(login: &str) -> Result<Child> {
     let chosen = std::env::var(SSH_VARIABLE).ok().filter(|words| !words.trim().is_empty());
     let words = shlex::split(chosen.as_deref().unwrap_or("ssh")).unwrap_or_default();
     let Some((program, arguments)) = words.split_first() else {
-        return Err(error::invalid(format!(
-            "{SSH_VARIABLE} is not a command line; check its quotes"
-        )));
+        bail!("{SSH_VARIABLE} is not a command line; check its quotes");
     };
     let mut ssh = Command::new(program);
     ssh.args(arguments).args(["-T", "-x", "-e", "none"]);
@@ -46,7 +44,7 @@ pub(super) fn spawn_ssh(login: &str) -> Result<Child> {
     ssh.args(["--", login, SHELL]).process_group(0);
     ssh.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     ssh.spawn().map_err(|cause| {
-        error::new(Unreachable, format!("cannot run {program}: {cause}; install an OpenSSH client"))
+        err!(Unreachable, "cannot run {program}: {cause}; install an OpenSSH client")
     })
 }
 
@@ -115,11 +113,11 @@ pub(super) fn start_agent(
             }
             ["sendoff-architecture", theirs] => {
                 let (ours, target) = (std::env::consts::ARCH, theirs.replace("ppc64", "powerpc64"));
-                return Err(error::invalid(format!(
+                bail!(
                     "this program is built for {ours}, and {login} is {theirs}; a job runs the very program that \
                      submits it, so build it with `--target {target}-unknown-linux-musl` and run that on an \
                      {theirs} machine or under qemu-user"
-                )));
+                );
             }
             [GREETING] => return Ok(true),
             _ => Ok(()),

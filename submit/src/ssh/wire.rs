@@ -5,7 +5,7 @@ use std::{
     path::PathBuf,
 };
 
-use sendoff_store::{Codec, Error, ErrorKind, Result, SentError, codec, error, frames};
+use sendoff_store::{Codec, Error, Result, SentError, codec, err, frames};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_bytes::ByteBuf;
 
@@ -52,7 +52,7 @@ pub(crate) const REQUEST_STACK_BYTES: usize = 16 << 20;
 pub(crate) type AgentReply = Result<ByteBuf, SentError>;
 
 pub(crate) fn garbled(why: String) -> Error {
-    error::new(ErrorKind::Data, format!("a message to or from the login node is garbled: {why}"))
+    err!(Data, "a message to or from the login node is garbled: {why}")
 }
 
 pub(crate) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
@@ -79,6 +79,7 @@ pub(crate) fn read_frame(from: impl Read) -> io::Result<(u64, Vec<u8>)> {
 #[cfg(test)]
 mod tests {
     use sendoff_backend::{Options, Settings};
+    use sendoff_store::{ErrorKind, error};
     use sendoff_testing::fuzz_bytes;
 
     use super::*;

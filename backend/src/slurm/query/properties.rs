@@ -1,6 +1,6 @@
 //! Reports on jobs that end and are forgotten, while squeue and sacct fail at will.
 
-use sendoff_store::{ErrorKind, error};
+use sendoff_store::bail;
 use sendoff_testing::{cases, pick};
 
 use super::*;
@@ -47,7 +47,7 @@ impl Site {
 impl QuerySource for Site {
     fn list(&self, (_, cluster): Scope) -> Result<SlurmListing> {
         if self.down.contains(&cluster.unwrap()) {
-            return Err(error::new(ErrorKind::Unreachable, "Socket timed out"));
+            bail!(Unreachable, "Socket timed out");
         }
         let row = |(job, life)| match life {
             Life::Running => format!("{job}|RUNNING|0|1|0|None|/j|\n"),

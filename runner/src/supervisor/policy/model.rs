@@ -9,7 +9,7 @@ use sendoff_backend::{
     Allocation, AllocationState, AllocationStatus, Backend, Control, End, Launch, Phase, Queued,
     RankInfo, Receipt, Report, Requeue, SchedulerId, Settings, Status, Submitted,
 };
-use sendoff_store::{Cause, ErrorKind, Result, error, lock};
+use sendoff_store::{Cause, Result, err, lock};
 use sendoff_testing::{Rng, pick};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -88,7 +88,7 @@ impl Queue {
     fn reach(&mut self, call: &str) -> Result<()> {
         let fails = self.is_down || self.sometimes(5);
         self.story.push(format!("{call}{}", if fails { " gets no answer" } else { "" }));
-        if fails { Err(error::new(ErrorKind::Unreachable, "no answer")) } else { Ok(()) }
+        if fails { Err(err!(Unreachable, "no answer")) } else { Ok(()) }
     }
 }
 
