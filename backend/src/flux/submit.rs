@@ -217,8 +217,8 @@ mod tests {
         };
         assert_eq!(completed["attributes"]["system"]["queue"], "batch");
         assert!(queue.to_string().contains("Invalid queue"), "{queue}");
-        assert_eq!(size.kind(), ErrorKind::Refused);
-        assert_eq!(verdict("").unwrap_err().kind(), ErrorKind::Unreachable);
+        assert_eq!(size.kind(), sendoff_store::ErrorKind::Refused);
+        assert_eq!(verdict("").unwrap_err().kind(), sendoff_store::ErrorKind::Unreachable);
     }
 
     #[test]
