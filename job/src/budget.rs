@@ -3,6 +3,7 @@
 use sendoff_backend::Settings;
 use sendoff_store::{Attempt, Cause, Ending, Entry, Failure, RequeueRequest, Result};
 
+use self::RetrySubject::{Call, Task, Worker};
 use super::{StoredJob, UnitView};
 
 /// A task that takes its node or its worker down must not do so for ever.
@@ -51,9 +52,9 @@ impl RetryBudget {
         subject: RetrySubject,
         settings: &Settings,
     ) -> NextStep {
-        use RetrySubject::{Call, Task, Worker};
+        let most = settings.max_requeues;
         // Preemptions and deaths share `max_requeues`.
-        let requeues = settings.max_requeues.unwrap_or(u32::MAX);
+        let left_by = |others| most.unwrap_or(u32::MAX).saturating_sub(others);
         let (count, allowed, failure) = match (ending, subject) {
             (Ending::Completed, _) => return NextStep::Finish(None),
             (Ending::Failed(failure), Task { .. } | Worker)
@@ -75,26 +76,20 @@ impl RetryBudget {
                     (&mut self.timeouts, settings.timeouts_allowed(), Failure::TimedOut)
                 }
                 (Cause::NodeFailure, Call) => {
+                    let died = MAX_CALL_DEATHS + 1;
                     let message = format!(
-                        "{} workers died while they ran it; it may use more memory than they have",
-                        MAX_CALL_DEATHS + 1
+                        "{died} workers died while they ran it; it may use more memory than they have"
                     );
                     (&mut self.deaths, MAX_CALL_DEATHS, Failure::Lost { message })
                 }
-                (_, Call) => (
-                    &mut self.signals,
-                    settings.max_requeues.unwrap_or(MAX_SIGNALS),
-                    Failure::Preempted,
-                ),
+                (_, Call) => (&mut self.signals, most.unwrap_or(MAX_SIGNALS), Failure::Preempted),
                 (Cause::NodeFailure, _) => {
-                    let allowed = requeues.saturating_sub(self.preemptions).min(MAX_DEATHS);
+                    let allowed = left_by(self.preemptions).min(MAX_DEATHS);
                     (&mut self.deaths, allowed, Failure::NodeFailure)
                 }
-                (Cause::Preempted, _) => (
-                    &mut self.preemptions,
-                    requeues.saturating_sub(self.deaths),
-                    Failure::Preempted,
-                ),
+                (Cause::Preempted, _) => {
+                    (&mut self.preemptions, left_by(self.deaths), Failure::Preempted)
+                }
                 (Cause::Signal, _) => {
                     (&mut self.signals, MAX_SIGNALS, Failure::Signal { signal: 15 })
                 }
@@ -140,25 +135,18 @@ impl StoredJob {
         }
         let (mut settings, mut budget) = (self.settings(view)?, RetryBudget::default());
         let is_resumable = settings.is_resumable() || view.listing.is_resumable();
-        let subject = if self.is_packed() {
-            RetrySubject::Worker
-        } else {
-            RetrySubject::Task { is_resumable }
-        };
+        let subject = if self.is_packed() { Worker } else { Task { is_resumable } };
         // A worker's items have budgets of their own, so only its attempts without progress count.
-        let has_progressed = |attempt| {
-            Result::<_>::Ok(
-                subject == RetrySubject::Worker && view.journal(attempt)?.has(&Entry::Progress),
-            )
+        let has_progressed = |attempt| -> Result<bool> {
+            Ok(subject == Worker && view.journal(attempt)?.has(&Entry::Progress))
         };
         if has_progressed(attempt)? {
             (settings.max_timeouts, settings.max_requeues) = (Some(1), None);
             return Ok(budget.spend(ending, subject, &settings));
         }
         for earlier in (1..attempt).rev() {
-            if view.unit.read::<Attempt>(earlier)?.run != view.submission.run
-                || has_progressed(earlier)?
-            {
+            let Attempt { run, .. } = view.unit.read(earlier)?;
+            if run != view.submission.run || has_progressed(earlier)? {
                 break;
             }
             // An attempt of which nothing was recorded died with its node.

@@ -9,7 +9,7 @@ use std::{
 };
 
 use elf::{ElfStream, abi::PT_NOTE, endian::AnyEndian, note::Note};
-use sendoff_backend::Program;
+use sendoff_backend::{BackendKind, Program};
 use sendoff_store::{Folder, IoContext, Result, err};
 
 /// Unlike the program's path, this stays right after cargo has replaced the file.
@@ -113,7 +113,10 @@ pub fn program(folder: &Folder) -> Result<Program> {
     Ok(Program { path, args: way_in()?, env: env.into_iter().collect() })
 }
 
-/// Writes the snapshot, unless it is there.
-pub fn snapshot(folder: &Folder) -> Result<()> {
+/// Writes the snapshot, unless it is there or the job runs in this process.
+pub fn snapshot(folder: &Folder, backend: BackendKind) -> Result<()> {
+    if backend == BackendKind::Inline {
+        return Ok(());
+    }
     folder.keep_snapshot(&content_hash()?.to_hex()[..32], &open()?).map(drop)
 }

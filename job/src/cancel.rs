@@ -41,18 +41,19 @@ impl StoredJob {
         }
         if let Err(cause) = self.control_jobs(&jobs, &Control::Cancel) {
             let id = self.spec.id;
-            let message = format!(
-                "job {id} is cancelled and will not go on, but is still in the queue: {cause}"
-            );
-            errors.push(error::new(cause.kind(), message));
+            let what = format!("job {id} is cancelled and will not go on");
+            errors.push(error::new(
+                cause.kind(),
+                format!("{what}, but is still in the queue: {cause}"),
+            ));
         }
         // A running supervisor commits the outcome itself, once its task has saved and is gone.
-        let finish = |view: &UnitView| match view.is_underway()? {
-            true => {
-                files::sync_dir(view.unit.dir());
-                Ok(())
+        let finish = |view: &UnitView| {
+            if !view.is_underway()? {
+                return self.commit(view, view.stop_marker().map(Into::into));
             }
-            false => self.commit(view, view.stop_marker().map(Into::into)),
+            files::sync_dir(view.unit.dir());
+            Ok(())
         };
         errors.extend(views.iter().filter_map(|view| finish(view).err()));
         errors.pop().map_or(Ok(unsent), Err)

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use sendoff_backend::{Control, SchedulerId, Settings};
-use sendoff_store::{Failure, Folder, JobId, Result, Unit, bail, err};
+use sendoff_store::{Failure, Folder, JobId, Result, Unit, bail, err, warn};
 
 use crate::{JobSpec, StoredJob};
 
@@ -115,10 +115,7 @@ impl StoredJob {
             }
         }
         if let Err(error) = self.tell_scheduler(&ended, &Control::Cancel) {
-            sendoff_store::warn!(
-                "job {} has failed, but is still in the queue: {error}",
-                self.spec.id
-            );
+            warn!("job {} has failed, but is still in the queue: {error}", self.spec.id);
         }
         Ok(())
     }
@@ -153,9 +150,8 @@ impl StoredJob {
                 let view = parent.read_unit(index)?;
                 if let Some(job) = parent.scheduler_job(&view)?.filter(|_| !view.is_finished()) {
                     // One id stands for a whole array, which keeps the scheduler's list short.
-                    jobs.insert(
-                        job.array.filter(|_| units.end - units.start > 1).unwrap_or(job.queued.id),
-                    );
+                    let array = job.array.filter(|_| units.end - units.start > 1);
+                    jobs.insert(array.unwrap_or(job.queued.id));
                 }
             }
         }

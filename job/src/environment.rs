@@ -10,7 +10,7 @@ use std::{
 
 use sendoff_backend::{Settings, without_parent_job};
 use sendoff_store::{
-    IoContext, PendingFile, Result, bail, err,
+    IoContext, PendingFile, Result, bail,
     files::{self, RUNNABLE, SECRET},
 };
 
@@ -68,9 +68,9 @@ pub(crate) fn anchor_paths(settings: &mut Settings) -> Result<()> {
 pub(crate) fn freeze(paths: &[PathBuf], frozen: &Path, jobs: &Path) -> Result<()> {
     let jobs = fs::canonicalize(jobs).doing("read", jobs)?;
     for path in paths {
-        let name = path.file_name().ok_or_else(|| {
-            err!("snapshot: {} has no name of its own; give it without `..`", path.display())
-        })?;
+        let Some(name) = path.file_name() else {
+            bail!("snapshot: {} has no name of its own; give it without `..`", path.display())
+        };
         let copy = frozen.join(name);
         if copy.exists() {
             bail!("snapshot: two paths are named {name:?}; give their parent folder");
@@ -85,9 +85,8 @@ pub fn copy_tree(from: &Path, to: &Path, skipped: &mut Vec<PathBuf>) -> Result<(
     let found = fs::metadata(from).doing("copy", from)?;
     if found.is_file() {
         let copy = PendingFile::new(to, found.permissions().mode() & RUNNABLE)?;
-        fs::File::open(from)
-            .and_then(|mut file| std::io::copy(&mut file, &mut copy.file()))
-            .doing("copy", from)?;
+        let mut original = fs::File::open(from).doing("copy", from)?;
+        std::io::copy(&mut original, &mut copy.file()).doing("copy", from)?;
         return copy.replace();
     }
     let real = fs::canonicalize(from).doing("copy", from)?;

@@ -9,11 +9,11 @@ use crate::StoredJob;
 /// About this many jobs are opened at a time, to sort them by when they were submitted.
 const PART: usize = 24;
 
+/// A listed job, or why it cannot be read.
+type Opened = Result<StoredJob>;
+
 /// The jobs whose ids start with `prefix`, newest first. They are opened as the iterator advances.
-pub fn newest_first(
-    folder: Folder,
-    prefix: &str,
-) -> impl Iterator<Item = Result<StoredJob>> + use<> {
+pub fn newest_first(folder: Folder, prefix: &str) -> impl Iterator<Item = Opened> + use<> {
     let root = folder.clone();
     let parts = folder.ids(prefix).flat_map(move |ids| match ids {
         Ok(ids) => newest_parts(&root, ids).into_iter().map(Ok).collect(),
@@ -30,7 +30,7 @@ pub fn page(
     folder: &Folder,
     before: Option<JobId>,
     size: usize,
-) -> Result<(Vec<Result<StoredJob>>, Option<JobId>)> {
+) -> Result<(Vec<Opened>, Option<JobId>)> {
     let mut jobs = Vec::new();
     for ids in folder.ids("") {
         let ids = ids?;
@@ -67,7 +67,7 @@ fn newest_parts(folder: &Folder, ids: Vec<JobId>) -> Vec<Vec<JobId>> {
 }
 
 /// Opens the jobs, newest first, and leaves out those that are still being written.
-fn open_all(folder: &Folder, ids: Vec<JobId>) -> Vec<Result<StoredJob>> {
+fn open_all(folder: &Folder, ids: Vec<JobId>) -> Vec<Opened> {
     let mut jobs: Vec<_> = ids.into_iter().map(|id| StoredJob::open(folder, id)).collect();
     jobs.retain(|job| !matches!(job, Err(error) if error.kind() == ErrorKind::NotFound));
     jobs.sort_by_key(|job| Reverse(job.as_ref().ok().map(|job| job.spec.submitted)));
@@ -85,18 +85,15 @@ pub fn find(folder: &Folder, text: &str) -> Result<(StoredJob, Option<u64>)> {
     if let Some(found) = find_without_suffix(folder, text)? {
         return Ok(found);
     }
-    if let Some((whole, Ok(index))) =
-        text.rsplit_once('_').map(|(whole, index)| (whole, index.parse()))
-        && !whole.is_empty()
+    if let Some((whole, index)) = text.rsplit_once('_').filter(|(whole, _)| !whole.is_empty())
+        && let Ok(index) = index.parse()
         && let Some((job, _)) = find_without_suffix(folder, whole)?
     {
         return Ok((StoredJob::open(folder, job.spec.id.item(index))?, Some(index)));
     }
     let root = folder.root().display();
-    Err(err!(
-        NotFound,
-        "no job in {root} has the id, key, name or scheduler id {text:?}; is it the right folder?"
-    ))
+    let names = "id, key, name or scheduler id";
+    Err(err!(NotFound, "no job in {root} has the {names} {text:?}; is it the right folder?"))
 }
 
 fn find_without_suffix(folder: &Folder, text: &str) -> Result<Option<(StoredJob, Option<u64>)>> {
@@ -116,14 +113,9 @@ fn find_without_suffix(folder: &Folder, text: &str) -> Result<Option<(StoredJob,
             return Ok(Some((job, index)));
         }
     }
-    match by_prefix.as_slice() {
-        [one, another] => Err(err!(
-            "several ids start with {text:?}, such as {} and {}; give more of it",
-            one.spec.id,
-            another.spec.id
-        )),
-        _ => Ok(None),
-    }
+    let [one, another] = by_prefix.as_slice() else { return Ok(None) };
+    let (one, another) = (one.spec.id, another.spec.id);
+    Err(err!("several ids start with {text:?}, such as {one} and {another}; give more of it"))
 }
 
 impl StoredJob {

@@ -186,14 +186,17 @@ impl StoredJob {
         // A hold from an earlier wait may have been recorded late, so the last record may not count.
         for number in (1..=view.listing.last::<Hold>()).rev() {
             let hold: Hold = view.unit.read(number)?;
-            if (hold.submission, hold.after_attempt) == (view.submission_number, view.attempts()) {
+            if hold.is_of(view.submission_number, view.attempts()) {
                 return Ok(hold.held);
             }
         }
-        match view.attempt()? {
-            Some(attempt) => {
-                Ok(view.journal(attempt.number)?.requeue().is_some_and(|(_, held)| held))
-            }
+        self.was_queued_held(view, view.attempt()?.map(|attempt| attempt.number))
+    }
+
+    /// Whether the unit went into the queue held: after this attempt, or when it was last submitted.
+    pub(crate) fn was_queued_held(&self, view: &UnitView, after: Option<u32>) -> Result<bool> {
+        match after {
+            Some(attempt) => Ok(view.journal(attempt)?.requeue().is_some_and(|(_, held)| held)),
             None => Ok(self.batch(&view.submission.batch)?.options.is_held()),
         }
     }
@@ -203,12 +206,11 @@ impl StoredJob {
         let last = view.attempt_of_run()?;
         let failure =
             failure.filter(|_| !last.as_ref().is_some_and(|last| view.listing.has_results(last)));
-        let (rank, node) =
-            match last.as_ref().map(|last| view.first_exit(last.number)).transpose()?.flatten() {
-                Some(first_exit) => (first_exit.rank, Some(first_exit.node)),
-                None => (0, last.as_ref().and_then(|last| last.hosts.first().cloned())),
-            };
-        let attempt = last.map(|last| last.number);
+        let attempt = last.as_ref().map(|last| last.number);
+        let (rank, node) = match attempt.map_or(Ok(None), |attempt| view.first_exit(attempt))? {
+            Some(first_exit) => (first_exit.rank, Some(first_exit.node)),
+            None => (0, last.and_then(|last| last.hosts.into_iter().next())),
+        };
         let outcome = Outcome { attempt, failure, rank, node, time: Timestamp::now() };
         view.unit.claim(view.submission.run, &outcome)?;
         if attempt.is_some() {

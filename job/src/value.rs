@@ -28,11 +28,8 @@ pub fn decode<R: DeserializeOwned>(
         return label.decode(from, what);
     }
     if label.codec != Codec::MessagePack {
-        let stored = &label.type_name;
-        bail!(
-            Data,
-            "{what} is in bincode, which cannot be shown as JSON; read it in Rust, as a {stored}"
-        );
+        let cure = format!("read it in Rust, as a {}", label.type_name);
+        bail!(Data, "{what} is in bincode, which cannot be shown as JSON; {cure}");
     }
     let Lenient(value) = label.decode(from, what)?;
     R::deserialize(value).map_err(|why| err!(Data, "{what} is not JSON: {why}"))

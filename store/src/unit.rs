@@ -94,6 +94,13 @@ pub struct Hold {
     pub time: Timestamp,
 }
 
+impl Hold {
+    /// Whether it was recorded in the wait that followed this attempt, under this submission.
+    pub fn is_of(&self, submission: u32, after_attempt: u32) -> bool {
+        (self.submission, self.after_attempt) == (submission, after_attempt)
+    }
+}
+
 /// A user's requeue that the scheduler refused, which the attempt's supervisor carries out.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RequeueRequest {

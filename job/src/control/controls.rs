@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use sendoff_backend::{Control, HELD_BY_USER};
-use sendoff_store::{ErrorKind, Hold, RequeueRequest, Result, StopMarker, err};
+use sendoff_store::{ErrorKind, Hold, RequeueRequest, Result, StopMarker, err, warn};
 
 use crate::{StoredJob, UnitView, unit::OptionUpdate};
 
@@ -28,19 +28,15 @@ impl StoredJob {
     }
 
     fn cancel(&self, item: Option<u64>) -> Result<()> {
+        let (id, marker) = (self.spec.id, StopMarker::Cancelled);
         let unsent = match item.filter(|_| self.is_array()) {
-            Some(item) => {
-                self.stop_units(self.storage.cancel_alone(item)?, StopMarker::Cancelled)?
-            }
-            None => self.stop_units(0..self.storage.unit_count()?, StopMarker::Cancelled)?,
+            Some(item) => self.stop_units(self.storage.cancel_alone(item)?, marker)?,
+            None => self.stop_units(0..self.storage.unit_count()?, marker)?,
         };
         // A job whose receipt was lost is in the queue all the same, and if it is held it stays there.
         for batch in unsent {
             if let Err(error) = self.batch(&batch).and_then(|batch| self.recover_receipt(&batch)) {
-                sendoff_store::warn!(
-                    "job {} is cancelled, and may still be in the queue: {error}",
-                    self.spec.id
-                );
+                warn!("job {id} is cancelled, and may still be in the queue: {error}");
             }
         }
         Ok(())
@@ -129,10 +125,8 @@ impl StoredJob {
                 view.record_hold(&Hold { is_alone, ..hold })
             }
             Control::Update(options) => {
-                let update = OptionUpdate {
-                    submission: view.submission_number,
-                    options: (**options).clone(),
-                };
+                let (submission, options) = (view.submission_number, (**options).clone());
+                let update = OptionUpdate { submission, options };
                 let mut number = view.listing.last::<OptionUpdate>() + 1;
                 while !view.unit.claim(number, &update)? {
                     number += 1;

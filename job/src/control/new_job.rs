@@ -94,9 +94,7 @@ impl NewJob {
     ) -> Result<Arc<StoredJob>> {
         let (folder, when_full) = (self.folder.clone(), self.when_full);
         let id = match (&work, key.as_deref()) {
-            (_, Some("")) => {
-                bail!("a key is empty; give the job a name of its own, or no key");
-            }
+            (_, Some("")) => bail!("a key is empty; give the job a name of its own, or no key"),
             // An agent died while it queued this upload.
             (Work::Uploaded(id, _), key) if folder.has_job(*id)? => {
                 let holder = key.map_or(Ok(*id), |key| folder.claim_key(key, *id))?;
@@ -124,9 +122,7 @@ impl NewJob {
         check_references(&self.folder, &self.spec, options)?;
         let contents = work.write(&dir, self.folder.root(), options, input)?;
         self.spec.command = contents.command;
-        if self.spec.backend != BackendKind::Inline {
-            build::snapshot(&self.folder)?;
-        }
+        build::snapshot(&self.folder, self.spec.backend)?;
         let (job, mut variables) = self.into_job(contents.shape, contents.len);
         if job.spec.options.snapshot.is_some() {
             variables.retain(|(name, _)| name != variables::SNAPSHOT);
@@ -169,9 +165,7 @@ impl StoredJob {
                 return Err(self.folder.no_such_job(named));
             }
         }
-        if self.spec.backend != BackendKind::Inline {
-            build::snapshot(&self.folder)?;
-        }
+        build::snapshot(&self.folder, self.spec.backend)?;
         if let Some(key) = &self.spec.key
             && self.folder.claim_key(key, id)? != id
         {

@@ -9,14 +9,15 @@ use std::{
 };
 
 use nix::unistd::geteuid;
-use sendoff_backend::{BackendKind, Phase, Queued, Report, Status};
+use sendoff_backend::{BackendKind, Phase, Queued};
 use sendoff_store::{
     ErrorKind, Folder, IoContext, JobDir, JobId, KeyRecord, Result,
     files::{self, children, name_of},
     local_queue,
 };
 
-use crate::{StoredJob, dependencies::named_jobs, state::has_left_queue};
+use crate::state::{has_left_queue, status_in};
+use crate::{StoredJob, dependencies::named_jobs};
 
 /// What is half written may be left alone for this long by a process that still means to finish it.
 pub(super) const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
@@ -74,11 +75,8 @@ impl<'a> Survey<'a> {
             for id in ids? {
                 let dir = JobDir::at(&self.folder.job_dir(id));
                 if !dir.is_described()? {
-                    if self.is_due(dir.path())
-                        && self.idle(measure(dir.path()).1) >= ABANDONED_AFTER
-                    {
-                        plan.abandoned.push(id);
-                    }
+                    let is_idle = || self.idle(measure(dir.path()).1) >= ABANDONED_AFTER;
+                    plan.abandoned.extend((self.is_due(dir.path()) && is_idle()).then_some(id));
                     continue;
                 }
                 plan.kept += 1;
@@ -150,9 +148,8 @@ impl<'a> Survey<'a> {
                 sendoff_store::warn!("keeping the {kind} jobs that ended in the last day: {error}");
                 Vec::new()
             });
-            let is_ending = reports
-                .iter()
-                .any(|report| matches!(report, Report::Known(Status { phase: Phase::Active, .. })));
+            let is_ending =
+                reports.iter().filter_map(status_in).any(|it| it.phase == Phase::Active);
             let mut reports = reports.into_iter();
             jobs.retain(|_| !reports.next().is_some_and(|report| has_left_queue(&report)));
             if !is_ending || Instant::now() + pause > self.patience_ends {
@@ -193,15 +190,11 @@ impl<'a> Survey<'a> {
         // A job monitor, an alarm or an agent outlives the job whose snapshot it runs.
         let identity =
             |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
-        let running: HashSet<_> = children(Path::new("/proc"))
-            .filter_map(|process| identity(&process.join("exe")))
-            .collect();
+        let programs = children(Path::new("/proc")).map(|process| process.join("exe"));
+        let running: HashSet<_> = programs.filter_map(|program| identity(&program)).collect();
         let mut unused = self.folder.whole_snapshots()?;
-        unused.retain(|path| {
-            !needed.contains(&name_of(path))
-                && self.is_due(path)
-                && identity(path).is_some_and(|file| !running.contains(&file))
-        });
+        unused.retain(|path| !needed.contains(&name_of(path)) && self.is_due(path));
+        unused.retain(|path| identity(path).is_some_and(|file| !running.contains(&file)));
         Ok(unused)
     }
 }

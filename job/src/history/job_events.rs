@@ -77,10 +77,7 @@ fn take_shared(histories: &mut [VecDeque<UnitEvent>]) -> Option<Event> {
 }
 
 /// Merges by time. A clock that is behind does not reorder one history's events.
-fn merge(
-    histories: Vec<VecDeque<UnitEvent>>,
-    submitted: SystemTime,
-) -> impl Iterator<Item = Event> {
+fn merge(histories: Vec<VecDeque<UnitEvent>>, submitted: SystemTime) -> Vec<Event> {
     let mut dated = Vec::new();
     for history in histories {
         let mut latest = submitted;
@@ -90,5 +87,5 @@ fn merge(
         }
     }
     dated.sort_by_key(|(time, _)| *time);
-    dated.into_iter().map(|(_, event)| event)
+    dated.into_iter().map(|(_, event)| event).collect()
 }

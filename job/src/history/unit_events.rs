@@ -48,11 +48,8 @@ impl<'a> UnitHistory<'a> {
                 let state = waiting(is_held(&submission.batch)?);
                 history.add(Requeue, submission.time, state, "restarted");
             }
-            let holds_after = |attempt: u32| {
-                holds
-                    .iter()
-                    .filter(move |hold| (hold.submission, hold.after_attempt) == (number, attempt))
-            };
+            let holds_after =
+                |attempt| holds.iter().filter(move |hold| hold.is_of(number, attempt));
             holds_after(history.last.attempt).for_each(|hold| history.hold(hold));
 
             let next =
@@ -80,15 +77,15 @@ impl<'a> UnitHistory<'a> {
         Ok(history.events)
     }
 
-    /// Appends an event. An empty `reason` stands for none.
+    /// Appends an event. An empty `why` stands for none.
     fn add(
         &mut self,
         event: EventKind,
         time: Timestamp,
         state: State,
-        reason: &str,
+        why: &str,
     ) -> &mut UnitEvent {
-        let reason = (!reason.is_empty()).then(|| reason.to_owned());
+        let reason = (!why.is_empty()).then(|| why.to_owned());
         self.last = Event { event, time: time.into(), state, reason, ..self.last.clone() };
         self.events.push_back(UnitEvent { event: self.last.clone(), is_alone: false });
         let at = self.events.len() - 1;

@@ -76,13 +76,8 @@ impl PackedItems {
     }
 
     /// Writes the run in which the batch's workers run these items, unless that number is taken.
-    fn open_run(
-        &self,
-        number: u32,
-        items: Selection,
-        fresh: Selection,
-        batch: &Batch,
-    ) -> Result<bool> {
+    fn open_run(&self, number: u32, restart: Restart, batch: &Batch) -> Result<bool> {
+        let Restart { items, fresh, .. } = restart;
         let slots = batch.units.len().saturating_mul(batch.options.slots.unwrap_or(1).into());
         self.run_dir(number).claim(&PackedRun {
             number,
@@ -133,7 +128,8 @@ impl Items for PackedItems {
     }
 
     fn create(&self, batch: &Batch) -> Result<()> {
-        self.open_run(1, (0..self.files.len).into(), Selection::default(), batch).map(drop)
+        let all = Restart { items: (0..self.files.len).into(), ..Restart::default() };
+        self.open_run(1, all, batch).map(drop)
     }
 
     fn unit(&self, index: u64) -> Unit {
@@ -172,10 +168,8 @@ impl Items for PackedItems {
     }
 
     fn unit_to_control(&self, _item: u64, verb: &str) -> Result<u64> {
-        Err(err!(
-            "an item of a packed map has no scheduler job of its own to {verb}; {verb} the array, {}",
-            self.files.id
-        ))
+        let cure = format!("{verb} the array, {}", self.files.id);
+        Err(err!("an item of a packed map has no scheduler job of its own to {verb}; {cure}"))
     }
 
     fn cancel_alone(&self, item: u64) -> Result<Option<u64>> {
@@ -197,9 +191,8 @@ impl Items for PackedItems {
         let (mut reader, mut tally, mut item) =
             (self.patient_reader()?, Tally::default(), items.start);
         while item < items.end {
-            if let Some((of_range, end)) =
-                reader.range_tally(item)?.filter(|(_, end)| *end <= items.end)
-            {
+            let whole_range = reader.range_tally(item)?.filter(|(_, end)| *end <= items.end);
+            if let Some((of_range, end)) = whole_range {
                 tally.merge(of_range);
                 item = end;
             } else {
@@ -334,7 +327,6 @@ impl Items for PackedItems {
         drop(reader);
         batch.units = (last.workers.end..last.workers.end + batch.units.len()).into();
         write(batch)?;
-        let is_first = self.open_run(last.number + 1, restart.items, restart.fresh, batch)?;
-        if is_first { Ok(true) } else { Err(raced()) }
+        if self.open_run(last.number + 1, restart, batch)? { Ok(true) } else { Err(raced()) }
     }
 }

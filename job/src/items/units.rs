@@ -101,9 +101,8 @@ impl Items for UnitItems {
 
     fn first_unfinished(&self, spans: &[Range<u64>]) -> Result<Vec<u64>> {
         // An item that has not begun has no folder, so one listing answers for a thousand.
-        let begun = (spans.len() > FEW_SPANS)
-            .then(|| self.0.dir.items_with_folders(self.0.len))
-            .transpose()?;
+        let list = || self.0.dir.items_with_folders(self.0.len);
+        let begun = (spans.len() > FEW_SPANS).then(list).transpose()?;
         if begun.as_ref().is_some_and(|begun| begun.is_empty()) {
             self.0.check_exists()?;
         }

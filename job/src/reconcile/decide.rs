@@ -87,21 +87,20 @@ pub(super) enum UnitAction {
 }
 
 pub(super) fn decide(facts: UnitFacts) -> UnitAction {
-    use UnitAction::*;
+    use {UnitAction::*, UnitFacts::*};
     match facts {
-        UnitFacts::Unsent { stop: Some(stop), is_underway: false } => Commit(Some(stop.into())),
-        UnitFacts::Unsent { .. } => TakeOver,
-        UnitFacts::Waiting { stop: Some(stop), .. } => Stop(stop),
-        UnitFacts::Waiting { deadline: Some(PendingLimit { waited: None, .. }), .. } => {
+        Unsent { stop: Some(stop), is_underway: false } => Commit(Some(stop.into())),
+        Unsent { .. } => TakeOver,
+        Waiting { stop: Some(stop), .. } => Stop(stop),
+        Waiting { deadline: Some(PendingLimit { waited: None, .. }), .. } => {
             StartClock(FirstSeen::Pending)
         }
-        UnitFacts::Waiting {
-            deadline: Some(PendingLimit { limit, waited: Some(waited) }), ..
-        } if waited >= limit => Stop(StopMarker::PendingTooLong),
-        UnitFacts::Waiting { has_hold_changed: true, .. }
-        | UnitFacts::Alive { has_hold_changed: true } => RecordHold,
-        UnitFacts::Waiting { .. } | UnitFacts::Alive { .. } => Nothing,
-        UnitFacts::Ended(job) => finalize(job),
+        Waiting { deadline: Some(it), .. } if it.waited >= Some(it.limit) => {
+            Stop(StopMarker::PendingTooLong)
+        }
+        Waiting { has_hold_changed: true, .. } | Alive { has_hold_changed: true } => RecordHold,
+        Waiting { .. } | Alive { .. } => Nothing,
+        Ended(job) => finalize(job),
     }
 }
 
@@ -135,9 +134,8 @@ fn finalize(mut job: EndedJob) -> UnitAction {
             }
         }
         (_, None, Some(reason)) if job.end == Some(End::NeverStarted) => {
-            Commit(Some(Failure::Launch {
-                message: format!("the scheduler gave up on starting it: {reason}"),
-            }))
+            let message = format!("the scheduler gave up on starting it: {reason}");
+            Commit(Some(Failure::Launch { message }))
         }
         _ => failure_before_attempt(job).map_or(Resubmit { hold }, |failure| Commit(Some(failure))),
     }

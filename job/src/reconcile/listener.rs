@@ -2,7 +2,8 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use sendoff_backend::Notifications;
+use sendoff_backend::{Notifications, Queued};
+use sendoff_store::warn;
 
 use super::round::TrackedUnit;
 use crate::StoredJob;
@@ -42,19 +43,15 @@ impl NotificationListener {
         // What happened while the source was down may never be told.
         self.needs_query |= is_healthy && !self.was_healthy;
         (self.count, self.was_healthy) = (self.source.count(), is_healthy);
-        for (index, id) in
-            units.iter().filter_map(|unit| Some((unit.index, &unit.queued.as_ref()?.id)))
-        {
+        for unit in units {
+            let (index, Some(Queued { id, .. })) = (unit.index, &unit.queued) else { continue };
             let known = self.known.get(&id.id).copied().unwrap_or(0);
             let Some((latest, holds)) = self.source.news(id, known) else { continue };
             self.known.insert(id.id.clone(), latest);
             has_news = true;
             self.needs_query |= !job.read_unit(index).is_ok_and(|view| view.is_finished());
             if let Err(error) = job.add_holds(index, &id.id, &holds) {
-                sendoff_store::warn!(
-                    "job {}: a hold may be missing from its history: {error}",
-                    job.spec.id
-                );
+                warn!("job {}: a hold may be missing from its history: {error}", job.spec.id);
             }
         }
         has_news

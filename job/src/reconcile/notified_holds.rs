@@ -70,20 +70,11 @@ impl StoredJob {
         if !is_explained || before.is_some() && !has_started && view.is_finished() {
             return Ok(None);
         }
-        let (after_attempt, held) = match before {
-            Some(attempt) => {
-                let requeue = view.journal(attempt.number)?.requeue();
-                (attempt.number, requeue.is_some_and(|(_, held)| held))
-            }
-            None => (
-                view.submission.after_attempt,
-                self.batch(&view.submission.batch)?.options.is_held(),
-            ),
-        };
+        let before = before.map(|attempt| attempt.number);
+        let after_attempt = before.unwrap_or(view.submission.after_attempt);
+        let held = self.was_queued_held(view, before)?;
         let mut recorded: Vec<Hold> = view.all()?;
-        recorded.retain(|hold| {
-            (hold.submission, hold.after_attempt) == (view.submission_number, after_attempt)
-        });
+        recorded.retain(|hold| hold.is_of(view.submission_number, after_attempt));
         if recorded.iter().any(|hold| hold.restarts > Some(restarts)) {
             return Ok(None);
         }

@@ -5,6 +5,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    iter::repeat,
     sync::{Arc, Mutex, OnceLock, Weak},
     thread::{self, Thread},
     time::{Duration, Instant},
@@ -190,9 +191,8 @@ impl Poller {
                 failed => tracked.publish_errors(&job, failed),
             }
         }
-        let units = ready
-            .iter_mut()
-            .flat_map(|(job, tracked)| tracked.units.iter_mut().map(|unit| (&**job, unit)));
+        let units =
+            ready.iter_mut().flat_map(|(job, tracked)| repeat(&**job).zip(&mut tracked.units));
         let answered = reconcile(units.collect(), fresh);
         // The local back end keeps its queue in the folder, so on a full disk no job can end.
         let disk_full = answered.clone().err().filter(error::is_full);

@@ -7,7 +7,7 @@ use std::{
 };
 
 use sendoff_backend::{Phase, Report, Status};
-use sendoff_store::{Error, JobId, Result, lock};
+use sendoff_store::{Error, JobId, Result, lock, warn};
 
 use super::{listener::NotificationListener, round::TrackedUnit};
 use crate::{
@@ -140,17 +140,13 @@ impl TrackedJob {
         match held {
             Some(status) if !self.has_explained_hold && lock(&job.polling).waiters > 0 => {
                 let (id, reason) = (job.spec.id, status.reason.as_ref().unwrap_or(&status.state));
-                sendoff_store::warn!(
-                    "job {id} is held ({reason}), and will not start until it is released"
-                );
+                warn!("job {id} is held ({reason}), and will not start until it is released");
                 self.has_explained_hold = true;
             }
             Some(_) => {}
             // A scheduler that did not answer has not released it.
-            None => {
-                self.has_explained_hold &=
-                    self.units.iter().any(|unit| unit.report == Report::Unseen)
-            }
+            None if self.units.iter().any(|unit| unit.report == Report::Unseen) => {}
+            None => self.has_explained_hold = false,
         }
     }
 

@@ -44,10 +44,8 @@ impl StoredJob {
         if outcomes.is_empty() {
             return items.take(1).filter_map(|item| self.item_error(item)).map(Err).collect();
         }
-        let explained = items
-            .zip(outcomes)
-            .map(|(item, outcome)| outcome?.map_err(|failure| self.explain(item, failure)));
-        explained.collect()
+        let outcomes = items.zip(outcomes);
+        outcomes.map(|(item, outcome)| outcome?.map_err(|why| self.explain(item, why))).collect()
     }
 
     /// The error for a failed item: the job, the node, the cause, the log and the log's last lines.
@@ -57,9 +55,8 @@ impl StoredJob {
         message.extend(self.spec.options.name.iter().map(|name| format!(" ({name})")));
         message += if failure == Failure::Cancelled { " has no result" } else { " failed" };
         message.extend(node.iter().map(|node| format!(" on {node}")));
-        message.extend(
-            (self.spec.options.ranks() > 1 && node.is_some()).then(|| format!(" in rank {rank}")),
-        );
+        let has_ranks = self.spec.options.ranks() > 1;
+        message.extend((has_ranks && node.is_some()).then(|| format!(" in rank {rank}")));
         message += &format!(": {failure}");
         let stream = self.spec.options.error_stream();
         if let Some((log, part)) =

@@ -67,9 +67,8 @@ impl StoredJob {
                 self.storage.counts(&unit_states).map(|counts| (counts.state(), Some(counts)))?
             }
         };
-        let typical = seen
-            .iter()
-            .find(|seen| seen.status().is_some() && seen.state().is_ok_and(|own| own == state));
+        let is_typical = |seen: &&Observation| seen.state().is_ok_and(|own| own == state);
+        let typical = seen.iter().filter(|seen| seen.status().is_some()).find(is_typical);
         let status =
             typical.or(seen.first()).filter(|_| !state.is_finished()).and_then(Observation::status);
         let options = match seen.iter().max_by_key(|seen| seen.view.submission.time) {

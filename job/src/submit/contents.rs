@@ -5,7 +5,7 @@
 use std::path::Path;
 
 use sendoff_backend::Settings;
-use sendoff_store::{InputWriter, JobDir, Label, Result, err, sealed};
+use sendoff_store::{InputWriter, JobDir, Label, Result, bail, sealed};
 use serde::{Deserialize, Serialize};
 
 use crate::{CommandLine, Shape, environment};
@@ -36,13 +36,12 @@ pub struct Contents {
 
 /// Refuses a batch of more scheduler jobs than `max_jobs` allows.
 pub(crate) fn check_job_count(count: u64, options: &Settings) -> Result<()> {
-    match options.jobs_allowed() {
-        allowed if count > allowed => Err(err!(
-            "this would queue more than {allowed} scheduler jobs; pack the items into fewer `workers`, \
-             or raise `max_jobs`"
-        )),
-        _ => Ok(()),
+    let allowed = options.jobs_allowed();
+    if count > allowed {
+        let cure = "pack the items into fewer `workers`, or raise `max_jobs`";
+        bail!("this would queue more than {allowed} scheduler jobs; {cure}");
     }
+    Ok(())
 }
 
 impl Work<'_> {

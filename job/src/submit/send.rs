@@ -12,7 +12,7 @@ use sendoff_backend::{Launch, Receipt, SchedulerId, Submitted};
 use sendoff_store::{
     Error, ErrorKind, Failure, PendingFile, Result, StopMarker, Submission, error,
     files::{self, READABLE},
-    lock,
+    lock, warn,
 };
 
 use crate::{Batch, Parents, StoredJob, UnitView, batch::Part, stored::BatchSender};
@@ -62,7 +62,8 @@ impl StoredJob {
     /// Queues what is left of the batch. After an error, earlier parts may be in the queue.
     pub(crate) fn send(&self, batch: &Batch, when_full: WhenFull) -> Result<Sent> {
         let most = if batch.is_array { self.backend.max_slots()?.max(1) } else { 1 };
-        let (mut size, mut pause, began) = (most, None::<Duration>, Instant::now());
+        let (mut size, mut pause, began, id) =
+            (most, None::<Duration>, Instant::now(), self.spec.id);
         loop {
             let ((first, previous), len) = (self.accepted(batch)?, batch.units.len());
             if self.are_all_finished(batch, first..len)? {
@@ -89,7 +90,7 @@ impl StoredJob {
                         return Ok(Sent::Unrecorded(error));
                     }
                     if let Err(error) = self.send_missed_controls(batch, part, &launch.settings) {
-                        sendoff_store::warn!("job {}: {error}", self.spec.id);
+                        warn!("job {id}: {error}");
                     }
                     size = most.min(size.max(count.saturating_mul(2)));
                     pause = pause.map(|pause| pause / 4);
@@ -105,11 +106,10 @@ impl StoredJob {
                 _ if size < count => continue,
                 WhenFull::Leave => return Ok(Sent::Done),
                 WhenFull::Refuse => return Err(error::new(ErrorKind::Refused, refusal)),
-                WhenFull::Wait if pause.is_none() => sendoff_store::warn!(
-                    "job {}: the queue is full, so submission waits: {refusal}",
-                    self.spec.id
-                ),
-                WhenFull::Wait => {}
+                WhenFull::Wait if pause.is_some() => {}
+                WhenFull::Wait => {
+                    warn!("job {id}: the queue is full, so submission waits: {refusal}")
+                }
             }
             let doubled = pause.unwrap_or_default() * 2;
             sleep(*pause.insert(doubled.clamp(SHORTEST_PAUSE, LONGEST_PAUSE)));
