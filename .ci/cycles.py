@@ -13,7 +13,7 @@ from pathlib import Path
 Name = tuple[str, ...]
 
 CRATES = ["store", "options", "backend", "job", "runner", "pool", "submit", "cli"]
-USE = re.compile(r"(?m)^\s*(pub(?:\(\w+\))? )?use ([^;]+);")
+USE = re.compile(r"(?m)^\s*(pub(?:\(\w+\))? )?use ([\w\s:{},*$#]+);")
 
 
 def expand(tree: str) -> Iterator[Name]:

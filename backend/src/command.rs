@@ -4,10 +4,8 @@ use std::{
     env,
     fs::File,
     io::{self, Read, Seek, Write},
-    os::{
-        fd::{AsFd, OwnedFd},
-        unix::process::CommandExt,
-    },
+    os::fd::{AsFd, OwnedFd},
+    os::unix::process::CommandExt,
     path::{self, Path, PathBuf},
     process::{Child, Command, ExitStatus, Stdio},
     thread,
@@ -23,7 +21,7 @@ use nix::{
     },
     unistd::{AccessFlags, Pid, access},
 };
-use sendoff_store::{ErrorKind, IoContext, Result, err, error};
+use sendoff_store::{Error, ErrorKind, IoContext, Result, err, error};
 
 /// How a command ended, and what it printed.
 #[derive(Debug)]
@@ -35,6 +33,11 @@ pub(crate) struct CommandOutput {
 }
 
 impl CommandOutput {
+    /// The error for a submission that succeeded and named no job.
+    pub fn lacks_job_id(&self, program: &str) -> Error {
+        let words = self.words();
+        err!(Unreachable, "{program} gave no job id, so the job may or may not be queued: {words}")
+    }
     pub fn succeeded(&self) -> bool {
         self.code() == Some(0)
     }

@@ -1,6 +1,7 @@
 //! Which variables reach a job: none of a job that submitted it, and all that its options set.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 
 use crate::slurm;
 
@@ -17,10 +18,19 @@ const PLACEMENT: &[&str] = &[
     "ZE_AFFINITY_MASK",
 ];
 
+pub type Variables = Vec<(OsString, OsString)>;
+
+/// The variables in a job's environment file, where each is `NAME=VALUE` and a zero byte.
+pub fn parse_variables(bytes: &[u8]) -> Variables {
+    let split = |entry: &[u8]| {
+        let (name, value) = entry.split_at(entry.iter().position(|byte| *byte == b'=')?);
+        Some((OsStr::from_bytes(name).to_owned(), OsStr::from_bytes(&value[1..]).to_owned()))
+    };
+    bytes.split(|byte| *byte == 0).filter_map(split).collect()
+}
+
 /// `env` without what a surrounding Slurm, Flux or local job put there.
-pub fn without_parent_job(
-    env: impl IntoIterator<Item = (OsString, OsString)>,
-) -> Vec<(OsString, OsString)> {
+pub fn without_parent_job(env: impl IntoIterator<Item = (OsString, OsString)>) -> Variables {
     let mut env: Vec<_> = env.into_iter().collect();
     let get = |wanted: &str| {
         let found = env.iter().find(|(name, value)| name == wanted && !value.is_empty());

@@ -23,7 +23,7 @@ mod start_time;
 pub mod tree;
 mod wakeup;
 
-pub use environment::without_parent_job;
+pub use environment::{Variables, parse_variables, without_parent_job};
 pub use finding::{Finding, Severity};
 pub use id::SchedulerId;
 pub use inside::{Allocation, AllocationState, AllocationStatus, RankInfo, Requeue};

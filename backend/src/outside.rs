@@ -1,12 +1,12 @@
 //! A scheduler as seen from outside a job: submit, query, control.
 
-use std::{ffi::OsString, path::PathBuf, time::Duration};
+use std::{ffi::OsString, path::PathBuf, sync::Arc, time::Duration};
 
 use sendoff_options::BackendColumn;
 use sendoff_store::{JobId, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::{Program, SchedulerId, Settings};
+use crate::{Notifications, Program, SchedulerId, Settings};
 
 /// Drives one scheduler. Every call has a deadline.
 pub trait Backend: Send + Sync {
@@ -77,12 +77,7 @@ pub trait Backend: Send + Sync {
 
     /// The notifications about `owner`'s jobs, if these settings name a source of them.
     /// `wake` is called when some have come, and when the source fails or recovers.
-    fn subscribe(
-        &self,
-        _settings: &Settings,
-        _owner: u32,
-        _wake: fn(),
-    ) -> Option<std::sync::Arc<dyn crate::Notifications>> {
+    fn subscribe(&self, _: &Settings, _owner: u32, _wake: fn()) -> Option<Arc<dyn Notifications>> {
         None
     }
 

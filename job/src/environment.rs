@@ -2,21 +2,19 @@
 
 use std::{
     collections::BTreeMap,
-    ffi::{OsStr, OsString},
+    ffi::OsString,
     fs,
     os::unix::{ffi::OsStrExt, fs::PermissionsExt},
     path::{Path, PathBuf},
 };
 
-use sendoff_backend::{Settings, without_parent_job};
+use sendoff_backend::{Settings, Variables, parse_variables, without_parent_job};
 use sendoff_store::{
     IoContext, PendingFile, Result, bail,
     files::{self, RUNNABLE, SECRET},
 };
 
 use crate::variables;
-
-pub(crate) type Variables = Vec<(OsString, OsString)>;
 
 /// This process's environment, less what a surrounding job put there.
 pub(crate) fn inherited() -> Variables {
@@ -45,12 +43,7 @@ pub(crate) fn write(path: &Path, variables: &Variables) -> Result<()> {
 /// A job that is only being rendered has no such file, and needs no environment.
 pub fn read(path: &Path) -> Result<Variables> {
     let bytes = files::if_present(fs::read(path), path)?;
-    let split = |entry: &[u8]| {
-        let (name, value) = entry.split_at(entry.iter().position(|byte| *byte == b'=')?);
-        Some((OsStr::from_bytes(name).to_owned(), OsStr::from_bytes(&value[1..]).to_owned()))
-    };
-    Ok(bytes
-        .map_or_else(inherited, |bytes| bytes.split(|byte| *byte == 0).filter_map(split).collect()))
+    Ok(bytes.map_or_else(inherited, |bytes| parse_variables(&bytes)))
 }
 
 /// Makes the settings' paths mean the same in any process.

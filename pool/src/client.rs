@@ -3,11 +3,8 @@
 use std::{
     cell::Cell,
     collections::{HashMap, VecDeque},
-    sync::{
-        Arc, Condvar, Mutex, OnceLock, PoisonError,
-        atomic::{AtomicU64, Ordering::Relaxed},
-        mpsc,
-    },
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, mpsc},
     task::Waker,
     time::Duration,
 };

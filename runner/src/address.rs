@@ -68,9 +68,8 @@ impl Code {
         let mut bytes = build::identity().map_err(|why| why.to_string())?.to_vec();
         for address in [self.entry, self.rebuild] {
             if !build::owns(address).map_err(|why| why.to_string())? {
-                return Err(
-                    "the closure is in a shared library; link its crate into the program".into()
-                );
+                let why = "the closure is in a shared library; link its crate into the program";
+                return Err(why.into());
             }
             bytes.extend((address.wrapping_sub(anchor()) as u64).to_le_bytes());
         }

@@ -2,13 +2,9 @@
 
 use std::{
     io::{ErrorKind::WouldBlock, Read},
-    os::{
-        fd::{AsFd, OwnedFd},
-        unix::{
-            net::UnixStream,
-            process::{CommandExt, ExitStatusExt},
-        },
-    },
+    os::fd::{AsFd, OwnedFd},
+    os::unix::net::UnixStream,
+    os::unix::process::{CommandExt, ExitStatusExt},
     path::Path,
     process::{Command, ExitStatus, Stdio},
     time::{Duration, Instant},

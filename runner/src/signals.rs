@@ -1,12 +1,7 @@
 //! The signals that stop a job, and those that are meant for its task.
 
-use std::{
-    path::Path,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
-};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::{path::Path, sync::Arc};
 
 use sendoff_backend::{Allocation, Wakeup, tree};
 use sendoff_store::{IoContext, Result};
@@ -49,8 +44,8 @@ impl Signals {
         for &signal in allocation.more_stop_signals() {
             self.stops.push((signal, self.wakeup.on(signal)?));
         }
-        for signal in USER_SIGNALS.into_iter().filter(|_| allocation.signals_only_the_supervisor())
-        {
+        let is_passing_on = allocation.signals_only_the_supervisor();
+        for signal in USER_SIGNALS.into_iter().filter(|_| is_passing_on) {
             self.to_pass_on.push((signal, self.wakeup.on(signal)?));
         }
         Ok(())

@@ -118,11 +118,7 @@ where
 }
 
 /// What `task!` calls for a closure with an input. The marker lets `I` be inferred before the body.
-pub fn map_task<I, C, F, R>(
-    _input: PhantomData<I>,
-    captures: C,
-    rebuild: fn(C) -> F,
-) -> MapTask<I, R>
+pub fn map_task<I, C, F, R>(_: PhantomData<I>, captures: C, rebuild: fn(C) -> F) -> MapTask<I, R>
 where
     I: DeserializeOwned,
     C: Serialize + DeserializeOwned + Send + 'static,

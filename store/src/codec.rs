@@ -39,9 +39,9 @@ pub fn encode<T: Serialize + ?Sized>(
 /// Decodes one value, which must be all there is.
 pub fn decode<T: DeserializeOwned>(codec: Codec, mut from: impl Read) -> Result<T, String> {
     let value = match codec {
-        Codec::MessagePack => decode::message_pack(&mut from).map_err(|why| why.to_string())?,
+        Codec::MessagePack => decode::message_pack(&mut from)?,
         #[cfg(feature = "bincode")]
-        Codec::Bincode => decode::bincode(&mut from).map_err(|why| why.to_string())?,
+        Codec::Bincode => decode::bincode(&mut from)?,
         #[cfg(not(feature = "bincode"))]
         Codec::Bincode => return Err(NO_BINCODE.into()),
     };

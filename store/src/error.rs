@@ -137,11 +137,8 @@ pub fn failed(failure: Failure, message: String) -> Error {
 
 /// A file whose content is not what was written.
 pub fn damaged(path: &Path, detail: impl fmt::Display) -> Error {
-    let message = format!(
-        "{} is damaged ({detail}); restore it from a backup, or submit the job again",
-        path.display()
-    );
-    new(ErrorKind::Data, message)
+    let path = path.display();
+    err!(Data, "{path} is damaged ({detail}); restore it from a backup, or submit the job again")
 }
 
 /// A file that other files show to have been written, and that is not there.

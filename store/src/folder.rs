@@ -3,10 +3,8 @@
 use std::{
     collections::BTreeMap,
     fs::{self, DirBuilder, File},
-    io::{
-        ErrorKind::{AlreadyExists, NotFound},
-        Seek,
-    },
+    io::ErrorKind::{AlreadyExists, NotFound},
+    io::Seek,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     time::SystemTime,

@@ -367,9 +367,8 @@ impl Listing {
     }
 
     pub fn stop_marker(&self, run: u32) -> Option<StopMarker> {
-        [StopMarker::PendingTooLong, StopMarker::Cancelled]
-            .into_iter()
-            .find(|marker| self.0.contains(&marker.name(run)))
+        let by_precedence = [StopMarker::PendingTooLong, StopMarker::Cancelled];
+        by_precedence.into_iter().find(|marker| self.0.contains(&marker.name(run)))
     }
 
     /// Whether the item was cancelled by itself, and not with its array.

@@ -107,8 +107,9 @@ fn answer(request: &[u8]) -> Result<Vec<u8>> {
 }
 
 fn cut_short() -> Result<Vec<u8>> {
+    let cure = "see the job's state, and repeat it if need be";
     Err(err!(
         Unreachable,
-        "the agent on the login node was killed in the middle of this request; see the job's state, and repeat it if need be"
+        "the agent on the login node was killed in the middle of this request; {cure}"
     ))
 }

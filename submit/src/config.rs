@@ -146,10 +146,9 @@ impl ConfigFile {
         for entry in file.root()?.entries()? {
             if !TOP_LEVEL.contains(&entry.key.as_str()) {
                 let nearest = nearest(&entry.key, TOP_LEVEL.iter().copied()).unwrap_or_default();
-                return Err(entry.fault(format_args!(
-                    "unknown key {:?}; the nearest is `{nearest}`, and options go under [profile.NAME]",
-                    entry.key
-                )));
+                let cure =
+                    format!("the nearest is `{nearest}`, and options go under [profile.NAME]");
+                return Err(entry.fault(format_args!("unknown key {:?}; {cure}", entry.key)));
             }
         }
         Ok(file)
@@ -215,10 +214,8 @@ impl<'a> TomlEntry<'a> {
     /// What a path in this entry means: it starts at the file's folder, or with `~` at home.
     pub fn anchor(&self, path: &Path) -> Result<PathBuf> {
         if path.as_os_str().is_empty() || path.to_string_lossy().contains('$') {
-            return Err(self.fault(format_args!(
-                "{} is {path:?}; write the path out, since variables are not expanded",
-                self.key
-            )));
+            let cure = "write the path out, since variables are not expanded";
+            return Err(self.fault(format_args!("{} is {path:?}; {cure}", self.key)));
         }
         let Ok(rest) = path.strip_prefix("~") else {
             return Ok(self.file.path.with_file_name("").join(path));

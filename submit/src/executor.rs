@@ -3,10 +3,8 @@
 use std::{
     fmt,
     path::Path,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
+    sync::Arc,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
 };
 
 use sendoff_backend::{BackendKind, Options, Settings, options_of};

@@ -7,10 +7,8 @@ use std::{
     env,
     path::Path,
     process,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
+    sync::Arc,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
     time::Duration,
 };
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, env, fs, path::Path, process::Command, time::Du
 use jiff::Timestamp;
 use nix::unistd::geteuid;
 use sendoff_options::BackendColumn;
-use sendoff_store::{IoContext, Result, bail, err};
+use sendoff_store::{IoContext, Result, err};
 use serde_json::Value;
 
 use super::{
@@ -105,11 +105,7 @@ pub(super) fn submit(launch: &Launch) -> Result<Submitted> {
     }
     output.stderr += complaint;
     if output.succeeded() {
-        bail!(
-            Unreachable,
-            "flux gave no job id, so the job may or may not be queued: {}",
-            output.words()
-        );
+        return Err(output.lacks_job_id("flux"));
     }
     // These are flux-accounting's words.
     if output.stderr.contains("max active jobs") {

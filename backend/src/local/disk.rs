@@ -92,12 +92,8 @@ impl Disk {
             drop(sender.send(locked.map(|()| Lock(dir))));
         };
         thread::Builder::new().name("sendoff-lock".into()).spawn(wait).doing("lock", path)?;
-        let stuck = |_| {
-            err!(
-                Unreachable,
-                "the local queue {shown} stays locked; resume or end the process that holds it"
-            )
-        };
+        let cure = "resume or end the process that holds it";
+        let stuck = |_| err!(Unreachable, "the local queue {shown} stays locked; {cure}");
         receiver.recv_timeout(patience).map_err(stuck)?.doing("lock", path)
     }
 

@@ -160,10 +160,8 @@ fn rebuild(disk: &Disk, damaged: Option<&[u8]>) -> Result<Queue> {
     if let Some(text) = damaged {
         let copy = disk.0.damaged_queue();
         PendingFile::holding(&copy, READABLE, text)?.replace()?;
-        sendoff_store::warn!(
-            "the local queue was damaged, and is kept as {}; restart the jobs that were pending",
-            copy.display()
-        );
+        let (copy, cure) = (copy.display(), "restart the jobs that were pending");
+        sendoff_store::warn!("the local queue was damaged, and is kept as {copy}; {cure}");
     }
     if !ids.is_empty() {
         queue.entries =

@@ -177,10 +177,8 @@ impl Backend for Local {
 
     fn control(&self, jobs: &[Queued], control: &Control) -> Result<()> {
         if let Some((id, host)) = jobs.iter().find_map(|job| Some((&job.id, other_host(job)?))) {
-            bail!(
-                Refused,
-                "local job {id} is in the queue of {host}; control it from that machine"
-            );
+            let cure = "control it from that machine";
+            bail!(Refused, "local job {id} is in the queue of {host}; {cure}");
         }
         match control {
             Control::Signal(signal) if Signal::try_from(*signal).is_err() => {

@@ -2,12 +2,10 @@
 
 use std::{
     collections::BTreeMap,
-    ffi::{CString, OsStr, OsString},
+    ffi::{CString, OsString},
     fs::{self, File},
-    os::{
-        fd::{AsRawFd, RawFd},
-        unix::ffi::OsStrExt,
-    },
+    os::fd::{AsRawFd, RawFd},
+    os::unix::ffi::OsStrExt,
     path::Path,
     thread,
     time::Duration,
@@ -27,11 +25,7 @@ use super::{disk::StartSpec, variables};
 /// The job's environment, without what says that its submitter was in a local job.
 pub fn environment(spec: &StartSpec) -> Result<BTreeMap<OsString, OsString>> {
     let text = fs::read(&spec.env_file).doing("read", &spec.env_file)?;
-    let pairs = text.split(|byte| *byte == 0).filter_map(|entry| {
-        let at = entry.iter().position(|byte| *byte == b'=')?;
-        let [name, value] = [&entry[..at], &entry[at + 1..]].map(OsStr::from_bytes);
-        Some((name.to_owned(), value.to_owned()))
-    });
+    let pairs = crate::parse_variables(&text).into_iter();
     Ok(pairs.filter(|(name, _)| !variables::ALL.iter().any(|ours| name == ours)).collect())
 }
 
@@ -41,10 +35,8 @@ pub fn detached(spec: &StartSpec, role: &[&str], stderr: Option<File>) -> Result
     // The program may need the job's environment to load its libraries, and to get as far as `init`.
     let mut env = environment(spec)?;
     env.extend(spec.program.env.iter().map(|(name, value)| (name.into(), value.into())));
-    let env = env
-        .iter()
-        .map(|(name, value)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()));
-    let env = env.collect::<Result<Vec<_>, _>>().doing("start", path)?;
+    let env = env.iter().map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat());
+    let env = env.map(CString::new).collect::<Result<Vec<_>, _>>().doing("start", path)?;
     let argv = spec.program.argv(role).into_iter().map(CString::new);
     let argv = argv.collect::<Result<Vec<_>, _>>().doing("start", path)?;
 

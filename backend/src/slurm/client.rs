@@ -54,10 +54,8 @@ pub(super) fn checked(output: CommandOutput, action: &str) -> Result<CommandOutp
 pub(super) fn failure(output: &CommandOutput, action: &str) -> Error {
     let words = output.words();
     if output.code().is_none() || parse::is_silence(&output.stderr) {
-        return err!(
-            Unreachable,
-            "could not reach Slurm to {action}: {words}; check it with `scontrol ping`"
-        );
+        let cure = "check it with `scontrol ping`";
+        return err!(Unreachable, "could not reach Slurm to {action}: {words}; {cure}");
     }
     err!(Refused, "Slurm refused to {action}: {words}")
 }

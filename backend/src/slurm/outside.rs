@@ -9,7 +9,7 @@ use std::{
 
 use nix::unistd::geteuid;
 use sendoff_options::BackendColumn;
-use sendoff_store::{ErrorKind, Result, err, error, lock};
+use sendoff_store::{ErrorKind, Result, error, lock};
 
 use super::{
     client::{self, DEADLINE},
@@ -119,11 +119,7 @@ impl Backend for Slurm {
                 output.stderr.lines().for_each(|line| sendoff_store::info!("{line}"));
                 Ok(Submitted::Accepted(launch.receipt(id)))
             }
-            None if output.succeeded() => Err(err!(
-                Unreachable,
-                "sbatch gave no job id, so the job may or may not be queued: {}",
-                output.words()
-            )),
+            None if output.succeeded() => Err(output.lacks_job_id("sbatch")),
             None if parse::is_queue_full(&output.stderr) && !parse::is_silence(&output.stderr) => {
                 Ok(Submitted::QueueFull(output.words()))
             }

@@ -237,10 +237,8 @@ impl Site {
             return ok("partition", format!("{name} is up, and has no time limit"));
         };
         let Some(asked) = settings.timeout.filter(|asked| *asked > longest) else {
-            return ok(
-                "partition",
-                format!("{name} is up, and allows you {longest} for each attempt"),
-            );
+            let found = format!("{name} is up, and allows you {longest} for each attempt");
+            return ok("partition", found);
         };
         let found =
             format!("{name} allows you {longest}, so a job that asks for {asked} never starts");

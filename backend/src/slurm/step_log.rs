@@ -7,10 +7,8 @@
 use std::{
     fs,
     path::PathBuf,
-    sync::{
-        OnceLock,
-        atomic::{AtomicU64, Ordering::SeqCst},
-    },
+    sync::OnceLock,
+    sync::atomic::{AtomicU64, Ordering::SeqCst},
     thread::sleep,
     time::{Duration, Instant},
 };

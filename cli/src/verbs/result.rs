@@ -44,15 +44,13 @@ impl ResultArgs {
         let is_over = ended.map(|(_, state)| state).transpose()?.is_some();
         let info = job.info()?;
         let is_command = info.command.is_some();
+        let still = format!("job {} is still {}", info.id, info.state);
         match &job {
             Handle::Array(array) => self.print_items(array, is_command, is_over),
             Handle::Job(job) if is_over => {
                 output::json(&own_value(self.of_rank(job)??, is_command)).map(|()| Exit::SUCCESS)
             }
-            _ => Err(CliError::new(
-                Exit::TIMEOUT,
-                format!("the timeout has passed, and job {} is still {}", info.id, info.state),
-            )),
+            _ => Err(CliError::new(Exit::TIMEOUT, format!("the timeout has passed, and {still}"))),
         }
     }
 

@@ -98,10 +98,9 @@ fn resources(info: &Info) -> Vec<[String; 3]> {
         _ => "",
     };
     let time = info.run_time.map(|time| show::span(time) + scope);
-    let busy =
-        info.cpu_time.zip(info.run_time).filter(|(_, run)| !run.is_zero()).map(|(cpu, run)| {
-            format!("{:.1} on average", cpu.div_duration_f64(run) / f64::from(info.ranks.max(1)))
-        });
+    let times = info.cpu_time.zip(info.run_time).filter(|(_, run)| !run.is_zero());
+    let busy = times.map(|(cpu, run)| cpu.div_duration_f64(run) / f64::from(info.ranks.max(1)));
+    let busy = busy.map(|cpus| format!("{cpus:.1} on average"));
     let share = |peak: u64| {
         let limit: Memory = options.get("memory")?.as_str()?.parse().ok()?;
         Some(format!(" ({}%)", peak.saturating_mul(100).checked_div(limit.as_bytes())?))

@@ -97,9 +97,8 @@ impl SubmitArgs {
             words.iter().map(|word| word.to_string_lossy().into()).collect()
         });
         if session.json {
-            return output::json(
-                &json!({ "script": script, "commands": Vec::from_iter(commands) }),
-            );
+            let commands = Vec::from_iter(commands);
+            return output::json(&json!({ "script": script, "commands": commands }));
         }
         output::line(output::printable(script.trim_end()))?;
         for (index, words) in commands.take(SAMPLES).enumerate() {

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc};
 
 use jiff::Timestamp;
-use sendoff_backend::{BackendKind, Launch, Settings};
+use sendoff_backend::{BackendKind, Launch, Settings, Variables};
 use sendoff_store::{
     Folder, JobId, Label, Process, Result, bail, err, files, format, id,
     job_dir::{self, FIRST_BATCH},
@@ -64,7 +64,7 @@ impl NewJob {
     }
 
     /// Fixes what the job is, and takes its environment out of its settings.
-    fn into_job(mut self, shape: Shape, len: u64) -> (StoredJob, environment::Variables) {
+    fn into_job(mut self, shape: Shape, len: u64) -> (StoredJob, Variables) {
         (self.spec.shape, self.spec.len, self.spec.submitted) = (shape, len, Timestamp::now());
         if !shape.is_array() {
             // One executor serves maps and single jobs alike, so its workers are for maps only.

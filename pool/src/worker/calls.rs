@@ -139,12 +139,11 @@ impl CallRunner {
             Ending::Completed if value.len() <= MAX_VALUE_BYTES => {
                 return CallOutcome::Value(value.into());
             }
-            Ending::Completed => Failure::Task {
-                chain: vec![format!(
-                    "its result is over the pool's limit of {} MiB; return a file's path instead",
-                    MAX_VALUE_BYTES >> 20
-                )],
-            },
+            Ending::Completed => {
+                let why =
+                    format!("its result is over the pool's limit of {} MiB", MAX_VALUE_BYTES >> 20);
+                Failure::Task { chain: vec![why + "; return a file's path instead"] }
+            }
             _ if context.interrupted() => return CallOutcome::Interrupted(Cause::Signal),
             Ending::Interrupted(cause) => return CallOutcome::Interrupted(cause),
             Ending::Failed(failure) => failure,

@@ -4,10 +4,8 @@ use std::{
     collections::BTreeSet,
     fs::{self, File},
     io::{self, Seek, Write},
-    sync::{
-        Arc, Mutex,
-        mpsc::{self, Receiver, RecvTimeoutError::Timeout},
-    },
+    sync::mpsc::{self, Receiver, RecvTimeoutError::Timeout},
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 

@@ -1,10 +1,8 @@
 //! The state of a task's process, which its threads, its items and its signal handlers share.
 
 use std::{
-    sync::{
-        Arc, Condvar, Mutex, OnceLock, PoisonError, Weak,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak},
     thread::{self, Thread},
     time::{Duration, Instant},
 };

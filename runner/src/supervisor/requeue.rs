@@ -72,10 +72,8 @@ impl Supervisor<'_> {
                 RequeueAction::SubmitSuccessor => return self.submit_successor(hold),
                 RequeueAction::LeaveToWatcher => {
                     self.done.requeue = false;
-                    bail!(
-                        Unreachable,
-                        "the scheduler does not say whether the job is cancelled, so a watcher will decide"
-                    );
+                    let why = "the scheduler does not say whether the job is cancelled";
+                    bail!(Unreachable, "{why}, so a watcher will decide");
                 }
             }
         }

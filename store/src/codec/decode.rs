@@ -28,21 +28,18 @@ const LONG_STRING: u8 = 0xdb;
 const TRUSTED_BYTES: u64 = 64 << 10;
 
 /// Decodes one value, and reads no further.
-pub(super) fn message_pack<T: DeserializeOwned>(
-    from: impl Read,
-) -> Result<T, rmp_serde::decode::Error> {
+pub(super) fn message_pack<T: DeserializeOwned>(from: impl Read) -> Result<T, String> {
     let source = Input(RefCell::new((None, from)), Codec::MessagePack);
-    T::deserialize(Bounded(&mut rmp_serde::Deserializer::new(&source), &source, 0))
+    let mut decoder = rmp_serde::Deserializer::new(&source);
+    T::deserialize(Bounded(&mut decoder, &source, 0)).map_err(|why| why.to_string())
 }
 
 #[cfg(feature = "bincode")]
-pub(super) fn bincode<T: DeserializeOwned>(
-    from: impl Read,
-) -> Result<T, bincode::error::DecodeError> {
+pub(super) fn bincode<T: DeserializeOwned>(from: impl Read) -> Result<T, String> {
     let source = Input(RefCell::new((None, from)), Codec::Bincode);
     let mut decoder =
         bincode::serde::OwnedSerdeDecoder::from_reader(&source, bincode::config::standard());
-    T::deserialize(Bounded(decoder.as_deserializer(), &source, 0))
+    T::deserialize(Bounded(decoder.as_deserializer(), &source, 0)).map_err(|why| why.to_string())
 }
 
 #[cfg(feature = "bincode")]

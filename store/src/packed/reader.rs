@@ -93,11 +93,8 @@ impl PackedReader {
             Entry::Vacant(unknown) => {
                 let dir = PackedRunDir::of(&self.job_dir, run.number);
                 if !dir.path().exists() {
-                    bail!(
-                        NotFound,
-                        "{} has been removed; submit the job again",
-                        dir.path().display()
-                    );
+                    let dir = dir.path().display();
+                    bail!(NotFound, "{dir} has been removed; submit the job again");
                 }
                 let (closed, withdrawn) = (dir.closed()?, dir.withdrawn()?);
                 unknown.insert(RunListing { closed, withdrawn, latest_claims: None })

@@ -5,11 +5,8 @@ use std::{
     io::{self, BufRead, BufReader, Read, Write},
     path::Path,
     process::{Child, ChildStdin},
-    sync::{
-        Arc, Condvar, Mutex, PoisonError,
-        atomic::{AtomicU64, Ordering::SeqCst},
-        mpsc,
-    },
+    sync::atomic::{AtomicU64, Ordering::SeqCst},
+    sync::{Arc, Condvar, Mutex, PoisonError, mpsc},
     thread::{self, sleep},
     time::{Duration, Instant},
 };

@@ -4,10 +4,8 @@ use std::{
     ffi::OsStr,
     fs::{self, File, OpenOptions},
     io::Read,
-    os::unix::{
-        ffi::OsStrExt,
-        fs::{FileExt, OpenOptionsExt, PermissionsExt},
-    },
+    os::unix::ffi::OsStrExt,
+    os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 

@@ -2,10 +2,8 @@
 
 use std::{
     collections::{HashMap, VecDeque},
-    sync::{
-        Mutex, OnceLock,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    sync::{Mutex, OnceLock},
 };
 
 use sendoff_store::lock;
