@@ -170,7 +170,14 @@ impl Case {
         ids.dedup();
         let began = Instant::now();
         until("both commands agree", || {
-            let (released, today) = (json!(self.released.view(&ids)), json!(self.today.view(&ids)));
+            let (mut released, today) = (self.released.view(&ids), self.today.view(&ids));
+            // Release 0.1.0 wrongly counts a restarted packed item's runs and attempts from 1 again.
+            for (old, new) in released.iter_mut().zip(&today).take(ids.len()) {
+                if matches!(self.shape, Shape::Packed) && new["run"] != 1 {
+                    (old["run"], old["attempts"]) = (new["run"].clone(), new["attempts"].clone());
+                }
+            }
+            let (released, today) = (json!(released), json!(today));
             let agree = is_within(&released, &today);
             assert!(
                 agree || began.elapsed() < PATIENCE / 2,

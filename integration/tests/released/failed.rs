@@ -30,4 +30,9 @@ fn it_is_shown_and_restarted(case: &Case) {
     let words: Vec<_> = results.iter().map(|result| &result["word"]).collect();
     assert_eq!(words, case.per_item(["new", "old"]));
     assert_eq!(case.starts(), case.per_item([2, 1]));
+    for field in ["run", "attempts"] {
+        let counts =
+            case.items(&id).into_iter().map(|item| case.today.status(&item)[field].clone());
+        assert_eq!(Vec::from_iter(counts), case.per_item([2, 1]), "{field}");
+    }
 }
