@@ -1,6 +1,6 @@
 //! A job of higher priority takes the node.
 
-use std::time::SystemTime;
+use std::{fs, os::unix::fs::PermissionsExt, time::SystemTime};
 
 use anyhow::Result;
 use sendoff::{Cause, Failure, Job, Options, State, Task, task};
@@ -201,6 +201,21 @@ mod admin {
 
         fn resumes_when_preemption_cancels() {
             resumes(|node| node.filling("scavenge"))
+        }
+
+        fn starts_again_when_the_notice_comes_before_the_supervisor_is_up() {
+            let (bed, node) = (Bed::new("slurm"), Nodes::take(1));
+            // The prolog stands in for a program that is slow to load, the first time.
+            let (prolog, began) = (bed.path("prolog"), bed.path("began"));
+            fs::write(&prolog, format!("#!/bin/sh\nmkdir {began:?} || exit 0\nexec sleep 600\n"))?;
+            fs::set_permissions(&prolog, fs::Permissions::from_mode(0o755))?;
+            let slow = [format!("--task-prolog={}", prolog.display())];
+            let low = bed.with(node.filling("scavenge").srun_args(slow)).command(["true"])?;
+            until("its step has begun", || began.exists());
+
+            assert_eq!(bed.with(node.high()).command(["true"])?.wait()?, State::Completed);
+            assert_eq!((low.result()?.code, low.info()?.attempts), (0, 1));
+            Ok(())
         }
 
         fn resumes_when_preemption_cancels_at_once() {

@@ -49,7 +49,9 @@ pub(super) struct EndedJob {
     pub log_path: PathBuf,
     /// The end of the scheduler's log; `None` if there is no such file.
     pub log: Option<String>,
-    /// True if the scheduler failed to start the ranks, and has not done so too often in a row.
+    /// True if the log says that the scheduler failed to start the ranks.
+    pub is_launch_failure: bool,
+    /// False if too many submissions in a row have ended without an attempt.
     pub may_launch_again: bool,
 }
 
@@ -118,7 +120,7 @@ fn finalize(mut job: EndedJob) -> UnitAction {
             Some(_) => {}
         }
     }
-    if job.may_launch_again && matches!(job.end, Some(End::Exited(_))) {
+    if job.is_launch_failure && job.may_launch_again && matches!(job.end, Some(End::Exited(_))) {
         job.end = Some(End::NodeFailure);
     }
     // After a requeue, these ends are those of a later start that never began an attempt.
@@ -179,6 +181,8 @@ fn failure_before_attempt(job: EndedJob) -> Option<Failure> {
     let launch = |message: String| Failure::Launch { message };
     Some(match (job.end, job.log) {
         (Some(End::Preempted | End::NodeFailure | End::Requeued { .. }), _) => return None,
+        // A preemption's SIGTERM may come before the supervisor can catch it, and then looks like this.
+        (Some(End::Exited(143)), _) if job.may_launch_again => return None,
         (Some(End::Cancelled), _) => Failure::Cancelled,
         (Some(End::TimedOut), _) => Failure::TimedOut,
         (Some(End::OutOfMemory), _) => Failure::OutOfMemory,
@@ -264,6 +268,7 @@ mod tests {
                         attempt,
                         stop,
                         may_launch_again,
+                        is_launch_failure: may_launch_again,
                         ..Default::default()
                     });
                 }
@@ -282,6 +287,26 @@ mod tests {
                 job.stop.is_some() || matches!(job.end, None | Some(End::Cancelled));
             assert!(!may_be_cancelled || matches!(action, UnitAction::Commit(_)), "{job:?}");
             assert_ne!(action, UnitAction::Nothing, "{job:?}");
+        }
+    }
+
+    #[test]
+    fn a_sigterm_before_the_attempt_costs_the_run_nothing_but_not_for_ever() {
+        let requeued = LastAttempt { was_requeued: true, ..Default::default() };
+        for attempt in [None, Some(requeued)] {
+            let after = |may_launch_again| {
+                let (end, attempt, log) =
+                    (Some(End::Exited(143)), attempt.clone(), Some(String::new()));
+                decide(UnitFacts::Ended(EndedJob {
+                    end,
+                    attempt,
+                    log,
+                    may_launch_again,
+                    ..Default::default()
+                }))
+            };
+            assert_eq!(after(true), UnitAction::Resubmit { hold: false });
+            assert!(matches!(after(false), UnitAction::Commit(Some(Failure::Launch { .. }))));
         }
     }
 

@@ -8,7 +8,7 @@ use sendoff_store::{FirstSeen, Hold, Result, Submission, process::host, tail};
 use super::decide::{EndedJob, LastAttempt, PendingLimit, UnitFacts};
 use crate::{StoredJob, UnitView, state::status_in};
 
-/// How often in a row a job is submitted again because its scheduler failed to start it.
+/// How often in a row a job is submitted again because it could not begin an attempt.
 const MAX_RELAUNCHES: u32 = 5;
 
 impl StoredJob {
@@ -102,7 +102,8 @@ impl StoredJob {
             ended_for: view.unit.since_first_seen(FirstSeen::Ended, view.submission_number)?,
             log_path,
             log,
-            may_launch_again: is_launch_failure && has_relaunches_left(view)?,
+            is_launch_failure,
+            may_launch_again: has_relaunches_left(view)?,
         })
     }
 }
