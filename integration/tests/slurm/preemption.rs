@@ -1,6 +1,10 @@
 //! A job of higher priority takes the node.
 
-use std::{fs, os::unix::fs::PermissionsExt, time::SystemTime};
+use std::{
+    fs,
+    os::unix::fs::{OpenOptionsExt, PermissionsExt},
+    time::SystemTime,
+};
 
 use anyhow::Result;
 use sendoff::{Cause, Failure, Job, Options, State, Task, task};
@@ -205,13 +209,19 @@ mod admin {
 
         fn starts_again_when_the_notice_comes_before_the_supervisor_is_up() {
             let (bed, node) = (Bed::new("slurm"), Nodes::take(1));
-            // The prolog stands in for a program that is slow to load, the first time.
-            let (prolog, began) = (bed.path("prolog"), bed.path("began"));
-            fs::write(&prolog, format!("#!/bin/sh\nmkdir {began:?} || exit 0\nexec sleep 600\n"))?;
+            // The first time, the program's loader waits on a pipe, as it might on a slow file system.
+            let (prolog, pipe) = (bed.path("prolog"), bed.path("pipe"));
+            let once = format!("mkfifo {pipe:?} 2>/dev/null && echo export LD_PRELOAD={pipe:?}");
+            fs::write(&prolog, format!("#!/bin/sh\n{once}\nexit 0\n"))?;
             fs::set_permissions(&prolog, fs::Permissions::from_mode(0o755))?;
             let slow = [format!("--task-prolog={}", prolog.display())];
             let low = bed.with(node.filling("scavenge").srun_args(slow)).command(["true"])?;
-            until("its step has begun", || began.exists());
+            let (mut options, mut writer) = (fs::File::options(), None);
+            options.write(true).custom_flags(nix::libc::O_NONBLOCK);
+            until("the loader reads the pipe", || {
+                writer = options.open(&pipe).ok();
+                writer.is_some()
+            });
 
             assert_eq!(bed.with(node.high()).command(["true"])?.wait()?, State::Completed);
             assert_eq!((low.result()?.code, low.info()?.attempts), (0, 1));
