@@ -107,7 +107,10 @@ impl Folder {
     /// Pids get reused, so a process is the cluster's only while it has one of its files open.
     pub fn owns(&self, pid: Pid) -> bool {
         let own = ["log", "run", "spool", "state", "db"].map(|name| self.join(name));
-        process::open_files(pid).any(|path| own.iter().any(|dir| path.starts_with(dir)))
+        // The files of a newer Slurm show with the path of the root that it runs in before them.
+        let own = own.each_ref().map(|dir| dir.strip_prefix("/").unwrap_or(dir));
+        let is_own = |parent: &Path| own.iter().any(|dir| parent.ends_with(dir));
+        process::open_files(pid).any(|path| path.ancestors().any(is_own))
     }
 
     pub fn see_logs(&self, problem: &str) -> String {
