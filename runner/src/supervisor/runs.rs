@@ -111,18 +111,7 @@ impl Run {
         let ([batch, script], restarts) =
             (queue.entries[id].role.clone(), queue.entries[id].restarts);
         drop(queue);
-        let rank_info = RankInfo {
-            id: model::name(id),
-            restarts,
-            slot: 0,
-            rank: 0,
-            local_rank: 0,
-            world_size: 1,
-            local_size: 1,
-            node_rank: 0,
-            hosts: vec!["n1".into()],
-            address: "127.0.0.1".into(),
-        };
+        let rank_info = RankInfo { restarts, ..RankInfo::alone(model::name(id), "n1".into()) };
         let signals = Signals::install().unwrap();
         let candidate = Candidate {
             job: &self.job,
