@@ -254,7 +254,7 @@ mod tests {
         let mut jobs = Vec::new();
         for end in ends.chain([None]) {
             for recorded in recorded.iter().cloned().map(Some).chain([None]) {
-                for bits in 0..32 {
+                for bits in 0..64 {
                     let [has_attempt, has_results, was_requeued, is_stopped, may_launch_again] =
                         [1, 2, 4, 8, 16].map(|bit| bits & bit != 0);
                     let attempt = has_attempt.then(|| LastAttempt {
@@ -268,7 +268,7 @@ mod tests {
                         attempt,
                         stop,
                         may_launch_again,
-                        is_launch_failure: may_launch_again,
+                        is_launch_failure: bits & 32 != 0,
                         ..Default::default()
                     });
                 }
