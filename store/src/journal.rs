@@ -34,6 +34,10 @@ pub enum Entry {
     Stranded,
     /// A worker has got on with its items, so this attempt was not in vain.
     Progress,
+    /// How long the rank's log of errors was when the attempt began. A first attempt has no such entry.
+    LogStart {
+        offset: u64,
+    },
     /// An entry from a later version.
     #[serde(other)]
     Unknown,

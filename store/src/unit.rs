@@ -333,6 +333,11 @@ impl Unit {
         self.dir.join("progress")
     }
 
+    /// The text of what went wrong in a command without failing it, such as a stop without a save.
+    pub fn warning(&self) -> PathBuf {
+        self.dir.join("warning")
+    }
+
     /// Replaces the progress file without a sync, since losing it costs nothing.
     pub fn write_progress(&self, done: u64, total: u64) -> Result<()> {
         let (path, new) = (self.progress(), self.dir.join("progress.new"));

@@ -55,6 +55,10 @@ pub(crate) fn main(args: &[String]) -> Result<i32> {
 
 impl Supervisor<'_> {
     fn run(mut self) -> Result<i32> {
+        if self.setup.attempt.number > 1 {
+            let log = self.unit.log(self.setup.settings.error_stream(), self.setup.rank.rank);
+            self.record(Entry::LogStart { offset: files::length(&log).unwrap_or(0) });
+        }
         // A cancel that did not see the attempt begin is seen here, before the task starts.
         self.step(Duration::ZERO);
         let (stopped, mut may_be_secondary) = (self.policy.cause().map(Ending::Interrupted), false);
