@@ -43,6 +43,11 @@ pub trait Allocation: Send + Sync {
         false
     }
 
+    /// Whether the job, which is being requeued, had been cancelled before that.
+    fn was_cancelled_first(&self) -> bool {
+        false
+    }
+
     /// What the scheduler stops a job with, beside SIGTERM.
     fn more_stop_signals(&self) -> &'static [i32] {
         &[]
@@ -51,6 +56,43 @@ pub trait Allocation: Send + Sync {
     /// Whether the scheduler leaves it to the supervisor to pass a user's signal on to the task.
     fn signals_only_the_supervisor(&self) -> bool {
         false
+    }
+
+    /// Whether the supervisor is the job's batch process, and the task starts the job's steps.
+    ///
+    /// The scheduler's notices then go to those steps, and pass the supervisor by.
+    fn is_batch_step(&self) -> bool {
+        false
+    }
+
+    /// Sends a signal to the steps that the task has started.
+    fn signal_steps(&self, _signal: i32) -> Result<()> {
+        Ok(())
+    }
+
+    /// False only if the task has certainly started no step.
+    fn may_have_had_steps(&self) -> bool {
+        false
+    }
+
+    /// Whether a task's errors show that the scheduler has sent SIGTERM to one of its steps.
+    fn tells_of_a_stopped_step(&self, _errors: &str) -> bool {
+        false
+    }
+
+    /// The time that the scheduler leaves between SIGTERM and SIGKILL.
+    fn kill_wait(&self) -> Duration {
+        Duration::from_secs(5)
+    }
+
+    /// The CPUs that the scheduler has given this rank, if it says.
+    fn cpus(&self) -> Option<u32> {
+        None
+    }
+
+    /// Variables that the task needs in order to call the scheduler.
+    fn task_variables(&self) -> Vec<(String, String)> {
+        Vec::new()
     }
 
     /// Whether the scheduler leaves it to the supervisor to hold the job to its memory.

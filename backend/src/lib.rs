@@ -37,6 +37,6 @@ pub use outside::{
 };
 pub use program::{LOCAL_ROLE, Program, ROLE_MARKER};
 pub use script::bash;
-pub use sendoff_options::{License, Memory, Options, Settings, Signal, Span, options_of};
+pub use sendoff_options::{License, Memory, Numbers, Options, Settings, Signal, Span, options_of};
 pub use slurm::{HELD_BY_USER, Slurm, validate, validate_values};
 pub use wakeup::Wakeup;

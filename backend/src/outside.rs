@@ -30,6 +30,16 @@ pub trait Backend: Send + Sync {
     /// The most slots that one submission may have.
     fn max_slots(&self) -> Result<u64>;
 
+    /// An array's elements can have numbers of the user's choice, if all are below this.
+    fn element_numbers_end(&self) -> Result<u64> {
+        Ok(0)
+    }
+
+    /// Whether the site appends to a job's output file, unless the job says otherwise.
+    fn appends_to_output(&self) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Whether `max_running` holds across all of a map's submissions, and not only within each.
     fn throttles_whole_maps(&self) -> bool {
         false
@@ -125,6 +135,10 @@ pub struct Launch {
     pub log_dir: PathBuf,
     /// `Some(n)` for an array of the slots `0..n`.
     pub slots: Option<u64>,
+    /// The slots' numbers in the scheduler, if they are those of the option `array`.
+    pub numbers: Option<Vec<u64>>,
+    /// What the scheduler shows for a job that has no name.
+    pub default_name: Option<String>,
     /// The job, with the index of slot 0's item or worker if it is an array.
     pub first_unit: JobId,
     /// The snapshot.
@@ -148,7 +162,11 @@ pub struct Launch {
 impl Launch {
     /// The receipt of a scheduler that gives one id for a whole submission.
     pub(crate) fn receipt(&self, id: SchedulerId) -> Receipt {
-        if self.slots.is_some() { Receipt::Array(id) } else { Receipt::Jobs(vec![id]) }
+        match (self.slots, &self.numbers) {
+            (None, _) => Receipt::Jobs(vec![id]),
+            (Some(_), None) => Receipt::Array(id),
+            (Some(_), Some(numbers)) => Receipt::Numbered(id, numbers.clone()),
+        }
     }
 }
 
@@ -160,6 +178,8 @@ pub enum Receipt {
     Jobs(Vec<SchedulerId>),
     /// One id for all slots. [`Backend::element_id`] gives the id of each.
     Array(SchedulerId),
+    /// The same, with the number that each slot has in the scheduler.
+    Numbered(SchedulerId, Vec<u64>),
 }
 
 impl Receipt {
@@ -167,7 +187,7 @@ impl Receipt {
     pub fn all(&self) -> &[SchedulerId] {
         match self {
             Self::Jobs(ids) => ids,
-            Self::Array(array) => std::slice::from_ref(array),
+            Self::Array(array) | Self::Numbered(array, _) => std::slice::from_ref(array),
         }
     }
 }

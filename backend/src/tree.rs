@@ -42,7 +42,12 @@ pub fn adopt_orphans() {
 
 /// The living descendants, parents before their children.
 pub fn descendants() -> Vec<u32> {
-    own(EXEC_WAIT).iter().map(|process| process.pid).collect()
+    described().iter().map(|process| process.pid).collect()
+}
+
+/// The same, each with what `/proc` says of it.
+pub fn described() -> Vec<Stat> {
+    own(EXEC_WAIT)
 }
 
 /// Sends `signal` to every descendant. Real-time signals are not sent.
@@ -125,7 +130,7 @@ pub fn exit_code(status: ExitStatus) -> i32 {
 }
 
 /// Asks the kernel, which is much quicker than a scan of `/proc`.
-pub(crate) fn has_children() -> bool {
+pub fn has_children() -> bool {
     let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
     retry_on_intr(|| waitid(WaitId::All, options)).is_ok()
 }
@@ -184,9 +189,8 @@ pub(crate) fn role_of(process: &Stat) -> Vec<String> {
 /// It is `None` for what may be such a process before its `exec` is complete.
 fn is_detached(process: &Stat) -> Option<bool> {
     const EXITING: u64 = 0x4;
-    const FORKED_WITHOUT_EXEC: u64 = 0x40;
     let leads = process.session == process.pid;
-    let is_starting = if process.flags & FORKED_WITHOUT_EXEC != 0 {
+    let is_starting = if process.is_fork() {
         // posix_spawn blocks every signal until after it has made the session.
         leads || process.blocked.count_ones() >= 28
     } else if leads && let line @ [_, ..] = &command_line(process)[..] {

@@ -1,7 +1,7 @@
 //! Sleeping until a signal comes, a child ends, a socket is ready or time is up.
 
 use std::{
-    io::Read,
+    io::{Read, Write},
     os::{fd::AsFd, unix::net::UnixStream},
     path::Path,
     sync::{Arc, atomic::AtomicBool},
@@ -21,6 +21,7 @@ pub struct Wakeup {
 impl Wakeup {
     pub fn install() -> Result<Self> {
         let pair = UnixStream::pair().and_then(|pair| pair.0.set_nonblocking(true).map(|()| pair));
+        let pair = pair.and_then(|pair| pair.1.set_nonblocking(true).map(|()| pair));
         let (receiver, sender) = pair.doing("handle signals in", Path::new("this process"))?;
         let wakeup = Self { receiver, sender };
         wakeup.on(SIGCHLD).map(|_| wakeup)
@@ -33,6 +34,11 @@ impl Wakeup {
             .and_then(|_| pipe::register(signal, self.sender.try_clone()?))
             .doing("handle signals in", Path::new("this process"))?;
         Ok(has_come)
+    }
+
+    /// Ends a sleep from another thread.
+    pub fn wake(&self) {
+        let _ = (&self.sender).write(&[0]);
     }
 
     /// It may return early.

@@ -93,6 +93,8 @@ fn play(role: &[String]) -> i32 {
 fn submit(dir: &Path, role: &[&str], adjust: impl FnOnce(&mut Launch)) -> Queued {
     let own = tempfile::tempdir_in(dir).unwrap().keep();
     let mut launch = Launch {
+        numbers: None,
+        default_name: None,
         settings: Settings::default(),
         script: own.join("script"),
         log_dir: own.clone(),

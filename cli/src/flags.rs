@@ -2,7 +2,12 @@
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use sendoff::{
-    __private::{FlagValue, FlagValue::*, OPTIONS, OptionFlag, OptionRow},
+    __private::{
+        FlagValue,
+        FlagValue::*,
+        OPTIONS, OptionFlag, OptionRow, is_reserved,
+        spellings::{self, Spelling, Takes},
+    },
     Executor, Options, Value,
 };
 use serde_json::{Map, json};
@@ -11,6 +16,32 @@ use crate::{CliError, Result};
 
 fn flags() -> impl Iterator<Item = (&'static OptionRow, OptionFlag)> {
     OPTIONS.iter().filter_map(|row| Some((row, row.flag?)))
+}
+
+/// sbatch's other options. Each is a hidden flag, which stands for `--sbatch NAME=VALUE`.
+fn raw_flags() -> impl Iterator<Item = Spelling> {
+    // `--profile` is a flag of every verb, and the others are about sbatch's own talk.
+    const TAKEN: [&str; 3] = ["profile", "verbose", "external"];
+    let has_a_row = |long: &str| {
+        flags().any(|(row, flag)| {
+            row.name.replace('_', "-") == long || flag.spellings.split(' ').any(|own| own == long)
+        })
+    };
+    spellings::all().filter(move |option| {
+        !has_a_row(option.long) && !is_reserved(option.long) && !TAKEN.contains(&option.long)
+    })
+}
+
+fn raw_argument(Spelling { long, short, takes }: Spelling) -> Arg {
+    let parse = move |text: &str| Ok::<_, String>(json!({ "sbatch": { long: text } }));
+    let argument = Arg::new(long).long(long).short(short).hide(true).action(ArgAction::Append);
+    match (takes, argument.value_parser(parse)) {
+        (Takes::Value, argument) => argument,
+        (Takes::Nothing, argument) => argument.num_args(0).default_missing_value(""),
+        (Takes::OptionalValue, it) => {
+            it.num_args(0..=1).require_equals(true).default_missing_value("")
+        }
+    }
 }
 
 /// The options that were given as flags.
@@ -46,8 +77,11 @@ impl OptionFlags {
 /// The fields that one use of a flag sets.
 fn parse(field: &str, takes: FlagValue, text: &str) -> Result<Value, String> {
     let fields = match takes {
+        Switch if field == "exclusive" && ["user", "mcs", "topo"].contains(&text) => {
+            json!({ "sbatch": { field: text } })
+        }
         Switch => json!({ field: text.parse::<bool>().map_err(|_| "give true or false")? }),
-        Text(_) | OneJob => json!({ field: text }),
+        Text(_) | Joined(_) | OneJob => json!({ field: text }),
         Count => json!({ field: count(text)? }),
         List(_) | Jobs => json!({ field: [text] }),
         Commas(_) => json!({ field: between_commas(text).collect::<Vec<_>>() }),
@@ -108,7 +142,7 @@ fn argument((row, flag): (&'static OptionRow, OptionFlag)) -> Arg {
             let optional = argument.num_args(0..=1).require_equals(true);
             optional.default_missing_value("true").value_name("BOOL")
         }
-        Text(name) | List(name) | Commas(name) => argument.value_name(name),
+        Text(name) | List(name) | Commas(name) | Joined(name) => argument.value_name(name),
         Pairs => argument.value_name("NAME=VALUE"),
         LongOptions => argument.value_name("NAME[=VALUE]").allow_hyphen_values(true),
         Count => argument.value_name("N"),
@@ -122,7 +156,7 @@ fn argument((row, flag): (&'static OptionRow, OptionFlag)) -> Arg {
 
 impl Args for OptionFlags {
     fn augment_args(command: Command) -> Command {
-        command.args(flags().map(argument))
+        command.args(flags().map(argument)).args(raw_flags().map(raw_argument))
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -138,9 +172,15 @@ impl FromArgMatches for OptionFlags {
 
     /// Lists and maps grow with each use. For any other flag the last use counts.
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        let uses = flags().filter_map(|(row, _)| matches.get_many::<Value>(row.name)).flatten();
+        let names = flags().map(|(row, _)| row.name).chain(raw_flags().map(|option| option.long));
+        let uses = names.filter_map(|name| matches.get_many::<Value>(name)).flatten();
         for (field, value) in uses.filter_map(Value::as_object).flatten() {
+            let is_joined =
+                flags().any(|(row, flag)| row.name == field && matches!(flag.value, Joined(_)));
             match (self.0.entry(field).or_insert(Value::Null), value.clone()) {
+                (Value::String(all), Value::String(more)) if is_joined => {
+                    *all += &format!(",{more}")
+                }
                 (Value::Array(all), Value::Array(more)) => all.extend(more),
                 (Value::Object(all), Value::Object(more)) => all.extend(more),
                 (earlier, later) => *earlier = later,
@@ -170,7 +210,9 @@ mod tests {
         let cli = crate::Cli::command();
         let global =
             cli.get_arguments().map(|flag| flag.get_id().as_str()).filter(|id| fields.contains(id));
-        let flags: BTreeSet<&str> = flags().map(|(row, _)| row.name).chain(global).collect();
+        // `--array` is among the flags of a sweep.
+        let flags = flags().map(|(row, _)| row.name).chain(global).chain(["array"]);
+        let flags: BTreeSet<&str> = flags.collect();
         assert_eq!(fields, flags, "give each row of the table of options a flag");
     }
 
@@ -193,6 +235,16 @@ mod tests {
         ] {
             assert_eq!(read(line).unwrap(), expected);
         }
+    }
+
+    #[test]
+    fn sbatchs_other_options_are_flags_too() {
+        let line =
+            "--mail-type BEGIN --mail-type FAIL -n 4 --nice -O --exclusive=user -t UNLIMITED";
+        let expected =
+            Options::new().mail_type("BEGIN,FAIL").sbatch("ntasks", "4").sbatch("nice", "");
+        let expected = expected.sbatch("overcommit", "").sbatch("exclusive", "user");
+        assert_eq!(read(line).unwrap(), expected.timeout(Duration::MAX));
     }
 
     #[test]

@@ -66,7 +66,8 @@ impl Batch {
     pub(crate) fn again(&self, units: Selection, options: Settings) -> Self {
         Self {
             name: id::generate().to_string(),
-            is_array: units.len() > 1,
+            // An item keeps its number only as an array's element.
+            is_array: units.len() > 1 || options.array.is_some() && options.workers.is_none(),
             units,
             options,
             environment: self.environment.clone(),

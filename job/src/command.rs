@@ -19,6 +19,9 @@ pub struct CommandLine {
     env: Vec<(ByteBuf, ByteBuf)>,
     /// JSON text, which either codec can carry.
     pub input: Option<String>,
+    /// True if the first word stands for the job's copy of an sbatch script.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_script: bool,
 }
 
 fn bytes(text: &OsStr) -> ByteBuf {

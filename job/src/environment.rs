@@ -20,13 +20,23 @@ use crate::variables;
 pub(crate) fn inherited() -> Variables {
     let mut variables = without_parent_job(std::env::vars_os());
     if std::env::var_os(variables::JOB_ID).is_some() {
-        variables.retain(|(name, _)| !name.to_str().is_some_and(variables::is_set_by_jobs));
+        let is_the_jobs =
+            |name: &str| variables::is_set_by_jobs(name) || variables::is_default(name);
+        variables.retain(|(name, _)| !name.to_str().is_some_and(is_the_jobs));
     }
     variables
 }
 
 /// Moves `env` out of the settings, which others may read, and onto `base`.
 pub(crate) fn extract(base: Variables, settings: &mut Settings) -> Variables {
+    // Slurm passes on only the variables that `--export` names.
+    let own = Vec::from_iter(settings.env.iter().flatten().map(|(name, _)| name.as_str()));
+    if let Some(list) = settings.sbatch.as_mut().and_then(|named| named.get_mut("export")) {
+        let is_none = |name: &&str| ["NONE", "NIL"].contains(&&*name.to_uppercase());
+        let listed = list.split(',').filter(|name| own.is_empty() || !is_none(name));
+        let listed = listed.filter(|name| !own.contains(name));
+        *list = Vec::from_iter(listed.chain(own.iter().copied())).join(",");
+    }
     let added =
         settings.env.take().into_iter().flatten().map(|(name, value)| (name.into(), value.into()));
     base.into_iter().chain(added).collect::<BTreeMap<_, _>>().into_iter().collect()

@@ -16,6 +16,7 @@ mod control;
 mod dependencies;
 pub mod environment;
 mod event;
+pub mod frozen;
 pub mod gc;
 mod history;
 mod info;

@@ -61,6 +61,9 @@ impl StoredJob {
         match &part.receipt {
             Receipt::Jobs(ids) => ids.get(slot as usize).cloned(),
             Receipt::Array(array) => self.backend.element_id(array, slot),
+            Receipt::Numbered(array, numbers) => {
+                self.backend.element_id(array, *numbers.get(slot as usize)?)
+            }
         }
         .filter(|_| slot < part.count)
     }
@@ -74,7 +77,7 @@ impl StoredJob {
         let position = view.submission.position;
         let Some(part) = self.part_near(&view.submission.batch, position)? else { return Ok(None) };
         let array =
-            matches!(part.receipt, Receipt::Array(_)).then(|| part.receipt.all()[0].clone());
+            (!matches!(part.receipt, Receipt::Jobs(_))).then(|| part.receipt.all()[0].clone());
         let id = self.id_in_part(&part, position - part.first);
         Ok(id.map(|id| SchedulerJob { queued: self.queued_as(id, &part.script), array }))
     }

@@ -4,7 +4,7 @@
 //! does not know for damage. So the description lists the options that it knows, and a newer
 //! build writes no others into the job's folder.
 
-use std::path::Path;
+use std::{path::Path, time::Duration};
 
 use jiff::Timestamp;
 use sendoff_backend::{BackendKind, Program, Settings};
@@ -32,6 +32,12 @@ pub struct JobSpec {
     pub len: u64,
     /// The command, or an array's first, for people to read.
     pub command: Option<Vec<String>>,
+    /// What the scheduler shows for the job if it has no name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub default_name: Option<String>,
+    /// The submitter's directory, if the job has another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub submitted_in: Option<String>,
     pub input: Label,
     pub result: Label,
     pub options: Settings,
@@ -81,6 +87,10 @@ impl JobSpec {
                  `{name}`; leave it out, or submit a new job with resume_from",
                 self.id
             );
+        }
+        // The builds that lack this option also refuse a job without a limit.
+        if is_unknown(&"array") && settings.timeout.is_some_and(|limit| limit.0 == Duration::MAX) {
+            bail!("job {} runs an older build of sendoff; give its timeout as a time", self.id);
         }
         settings.components.iter().flatten().try_for_each(|part| self.check_options_are_known(part))
     }

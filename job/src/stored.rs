@@ -9,7 +9,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use sendoff_backend::{Backend, Queued, Report, Settings};
+use sendoff_backend::{Backend, Numbers, Queued, Report, Settings};
 use sendoff_store::{
     Error, Failure, Folder, Hold, JobDir, JobId, Outcome, Result, Unit, bail, error, files, format,
     job_dir::{self, FIRST_BATCH},
@@ -29,6 +29,8 @@ pub struct StoredJob {
     pub backend: Arc<dyn Backend>,
     pub paths: JobDir,
     pub storage: Box<dyn Items>,
+    /// The items' numbers, if the option `array` gives them some.
+    pub numbers: Option<Numbers>,
     /// Batches and their receipts never change, so each is read once.
     batches: Mutex<HashMap<String, Arc<Batch>>>,
     pub(crate) parts: Mutex<HashMap<String, Vec<Arc<Part>>>>,
@@ -72,6 +74,7 @@ impl StoredJob {
             backend: spec.backend.backend(folder),
             paths: JobDir::at(&folder.job_dir(spec.id)),
             storage: items::of(JobFiles::new(folder, &spec), spec.options.workers.is_some()),
+            numbers: spec.options.array.as_ref().and_then(|text| text.parse().ok()),
             batches: Default::default(),
             parts: Default::default(),
             senders: Default::default(),
@@ -138,6 +141,11 @@ impl StoredJob {
 
     pub fn item_id(&self, index: u64) -> JobId {
         if self.is_array() { self.spec.id.item(index) } else { self.spec.id }
+    }
+
+    /// The number that an item goes by.
+    pub fn number_of(&self, item: u64) -> u64 {
+        self.numbers.as_ref().and_then(|numbers| numbers.of_item(item)).unwrap_or(item)
     }
 
     /// One item, or all.

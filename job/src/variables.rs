@@ -10,6 +10,10 @@ pub const SNAPSHOT: &str = "SENDOFF_SNAPSHOT";
 pub const RANK: &str = "SENDOFF_RANK";
 pub const WORLD_SIZE: &str = "SENDOFF_WORLD_SIZE";
 pub const COMPONENT: &str = "SENDOFF_COMPONENT";
+pub const SLOT: &str = "SENDOFF_SLOT";
+pub const CPUS: &str = "SENDOFF_CPUS";
+/// The `NAME=VALUE` of each count of threads that sendoff has set, with spaces between.
+pub const THREADS: &str = "SENDOFF_THREADS";
 /// For a prolog, the file that takes the variables it hands on.
 pub const ENV: &str = "SENDOFF_ENV";
 /// For an epilog, how the task ended.
@@ -30,5 +34,16 @@ pub const TORCH: [&str; 7] = [
 pub fn is_set_by_jobs(name: &str) -> bool {
     let own =
         [JOB_ID, INDEX, ATTEMPT, DIR, RESULT, PROGRESS, RANK, WORLD_SIZE, COMPONENT, ENV, ENDING];
-    own.contains(&name) || TORCH.contains(&name)
+    own.contains(&name)
+        || [SLOT, CPUS, THREADS].contains(&name)
+        || TORCH.contains(&name)
+        || name.starts_with("SLURM_ARRAY_")
+}
+
+/// Whether this process has the variable from a surrounding job's defaults, and not from its user.
+pub fn is_default(name: &str) -> bool {
+    let (Ok(value), Ok(defaults)) = (std::env::var(name), std::env::var(THREADS)) else {
+        return false;
+    };
+    defaults.split(' ').any(|entry| entry.split_once('=') == Some((name, &value)))
 }

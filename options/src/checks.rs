@@ -8,7 +8,7 @@ use std::{
 use sendoff_store::{Result, err};
 
 pub use crate::license::validate as licenses;
-use crate::{Memory, Signal, row::TextMap};
+use crate::{Memory, Numbers, Signal, row::TextMap};
 
 /// A hook is one argument of bash, and the kernel takes none of 128 KiB.
 const MAX_HOOK_BYTES: usize = 64 << 10;
@@ -42,7 +42,8 @@ pub fn positive<T: Default + PartialEq>(option: &str, value: &T) -> Result<()> {
 }
 
 pub fn size(option: &str, memory: &Memory) -> Result<()> {
-    positive(option, &memory.as_bytes())
+    let why = "is zero; give more than that, or for all of a node's memory set sbatch mem=0";
+    refuse_if(memory.as_bytes() == 0, option, why)
 }
 
 /// Refuses text that has a control character, which could end a line of a job's script.
@@ -105,6 +106,18 @@ pub fn path(option: &str, path: &Path) -> Result<()> {
 
 pub fn paths(option: &str, paths: &[PathBuf]) -> Result<()> {
     paths.iter().try_for_each(|one| path(option, one))
+}
+
+pub fn numbers(option: &str, text: &str) -> Result<()> {
+    match text.parse::<Numbers>() {
+        Ok(numbers) => refuse_if(numbers.max_running == Some(0), option, "has %0; give more"),
+        Err(why) => refuse(option, format_args!("is wrong: {why}")),
+    }
+}
+
+pub fn open_mode(option: &str, mode: &str) -> Result<()> {
+    let why = format!("is {mode:?}; give append or truncate");
+    refuse_if(!matches!(mode, "append" | "truncate"), option, why)
 }
 
 pub fn exit_codes(option: &str, codes: &[u8]) -> Result<()> {

@@ -35,8 +35,13 @@ impl Settings {
 
     /// How many ranks one attempt has.
     pub fn ranks(&self) -> u32 {
+        if self.is_stepless() { 1 } else { self.tasks() }
+    }
+
+    /// How many tasks the job has room for. Without srun, its command starts them itself.
+    pub fn tasks(&self) -> u32 {
         if self.is_heterogeneous() {
-            return self.each_component().iter().map(Self::ranks).fold(0, u32::saturating_add);
+            return self.each_component().iter().map(Self::tasks).fold(0, u32::saturating_add);
         }
         self.nodes.unwrap_or(1).saturating_mul(self.tasks_per_node.unwrap_or(1))
     }

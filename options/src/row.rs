@@ -63,6 +63,8 @@ pub enum FlagValue {
     List(&'static str),
     /// It takes several elements, with commas between those that are not in brackets.
     Commas(&'static str),
+    /// Each use adds to one text, after a comma.
+    Joined(&'static str),
     /// It takes several exit codes, with commas between.
     Codes,
     /// Each use adds one element, which is itself written as flags.
@@ -161,6 +163,11 @@ macro_rules! option_table {
             /// Takes each field that `later` sets. Unlike `overlay`, it leaves conflicts in place.
             pub fn replace_fields(&mut self, later: Settings) {
                 $($(self.$field = later.$field.or(self.$field.take());)+)+
+            }
+
+            /// Takes out the fields whose names are wanted.
+            pub fn take_fields(&mut self, is_wanted: impl Fn(&str) -> bool) -> Settings {
+                Settings { $($($field: self.$field.take_if(|_| is_wanted(stringify!($field))),)+)+ }
             }
 
             /// Runs the check of each option that is set.

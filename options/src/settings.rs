@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sendoff_store::Stream;
 
-use crate::Settings;
+use crate::{Settings, Signal};
 
 /// A job may set only one of these.
 pub const MEMORY_AMOUNTS: &[&str] = &["memory", "memory_per_cpu", "memory_per_gpu"];
@@ -25,6 +25,12 @@ const MAX_JOBS: u64 = 10_000;
 const MAX_EXIT_REQUEUES: u32 = 10;
 /// This is long enough to stage data, and still ends a hook that hangs.
 const HOOK_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// Whether a `--gres` value asks for GPUs.
+pub fn names_gpus(gres: &str) -> bool {
+    gres.split(',')
+        .any(|entry| entry.split([':', '/', '=']).find(|&part| part != "gres") == Some("gpu"))
+}
 
 impl Settings {
     /// Lays `later` over these settings, as `Options::merge` describes.
@@ -101,7 +107,38 @@ impl Settings {
 
     /// The log that a task's standard error goes to.
     pub fn error_stream(&self) -> Stream {
-        if self.merge_stderr == Some(true) { Stream::Stdout } else { Stream::Stderr }
+        // The order of the two streams in one file can be kept only if they are one from the start.
+        let shares_a_file =
+            self.output.is_some() && (self.error.is_none() || self.error == self.output);
+        if self.merge_stderr == Some(true) || shares_a_file {
+            Stream::Stdout
+        } else {
+            Stream::Stderr
+        }
+    }
+
+    pub fn is_stepless(&self) -> bool {
+        self.no_srun == Some(true)
+    }
+
+    /// What tells a command to stop.
+    pub fn signal_to_stop(&self) -> Signal {
+        self.stop_signal.filter(|_| self.is_resumable()).unwrap_or(Signal::TERM)
+    }
+
+    /// The signal that sbatch's `--signal` asks for, and how long before the time limit.
+    pub fn scheduler_warning(&self) -> Option<(Signal, Duration)> {
+        let request = self.by_name("signal")?.rsplit(':').next()?;
+        let (signal, seconds) = request.split_once('@').unwrap_or((request, "60"));
+        Some((signal.parse().ok()?, Duration::from_secs(seconds.parse::<u16>().ok()?.into())))
+    }
+
+    /// Whether any option asks for a GPU, also in sbatch's own terms.
+    pub fn asks_for_gpus(&self) -> bool {
+        let mut named = self.sbatch.iter().flatten();
+        self.counts_gpus()
+            || self.gres.as_deref().or(self.by_name("gres")).is_some_and(names_gpus)
+            || named.any(|(name, _)| name.starts_with("gpus"))
     }
 
     pub fn is_resumable(&self) -> bool {

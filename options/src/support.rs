@@ -40,9 +40,17 @@ impl BackendColumn {
 
     /// Refuses what the back end refuses. Of each option that it ignores, a process hears once.
     pub fn accept(self, settings: &Settings) -> Result<()> {
-        static TOLD: Mutex<BTreeSet<(BackendColumn, &str)>> = Mutex::new(BTreeSet::new());
-        let mut names = self.ignored(settings)?;
-        names.retain(|name| lock(&TOLD).insert((self, name)));
+        static TOLD: Mutex<BTreeSet<(BackendColumn, String)>> = Mutex::new(BTreeSet::new());
+        let in_full = |name: &str| match name {
+            "sbatch" => {
+                let named = settings.sbatch.iter().flatten().map(|(name, _)| name);
+                let named = named.filter(|name| *name != NO_REQUEUE);
+                named.fold(name.to_owned(), |all, name| format!("{all} --{name}"))
+            }
+            _ => name.to_owned(),
+        };
+        let mut names: Vec<String> = self.ignored(settings)?.into_iter().map(in_full).collect();
+        names.retain(|name| lock(&TOLD).insert((self, name.clone())));
         if !names.is_empty() {
             let (title, names) = (self.title(), names.join(", "));
             sendoff_store::warn!("{title} cannot honour, and so ignores: {names}");

@@ -41,6 +41,7 @@ const TIME: FlagValue = Text("TIME");
 const SIZE: FlagValue = Text("SIZE");
 const SCRIPT: FlagValue = Text("SCRIPT");
 const NAME: FlagValue = Text("NAME");
+const FILE: FlagValue = Text("FILE");
 
 option_table! {
     columns: [Slurm "Slurm", Flux "Flux", Local "the local executor", Inline "the inline executor"];
@@ -55,7 +56,7 @@ option_table! {
         /// The features that the nodes must have, such as `"pascal|volta"`.
         constraint: String = set(constraint: impl Into<String>), label,
             Component, [Update, Honour, Ignore, Unused], "C", Text("FEATURES"), "Features that the nodes must have";
-        /// The time limit of each attempt.
+        /// The time limit of each attempt. `Duration::MAX` asks for none.
         timeout: Span = set(limit: Duration), positive,
             Job, [Update, Update, Update, Unused], "t time", TIME, "The limit of each attempt: 90 (minutes), 1-12:00:00, 2h30m, 45s";
         /// CPUs for each rank.
@@ -117,7 +118,7 @@ option_table! {
             Job, [Honour, Refuse, Ignore, Unused], "", Text("ADDRESS"), "Who gets the scheduler's mail";
         /// When the scheduler sends mail, such as `"END,FAIL"`.
         mail_type: String = set(types: impl Into<String>), label,
-            Job, [Honour, Refuse, Ignore, Unused], "", Text("TYPES"), "When mail is sent, such as END,FAIL";
+            Job, [Honour, Refuse, Ignore, Unused], "", Joined("TYPES"), "When mail is sent, such as END,FAIL";
         /// The earliest start, as sbatch takes it: `"now+1hour"`, `"16:00"`, `"2030-01-20T12:00"`.
         begin: String = set(time: impl Into<String>), label,
             Job, [Update, Honour, Update, Unused], "b", Text("WHEN"), "The earliest start, such as now+1hour";
@@ -190,17 +191,39 @@ option_table! {
         srun_args: Vec<String> = collect(words: impl IntoIterator<Item = impl Into<String>>), words,
             Job, [Honour, Refuse, Ignore, Unused], "", Words, "More arguments for srun";
         /// Whether to do without srun, for a command that calls mpirun or srun itself.
+        ///
+        /// The command then runs once, however many `nodes` and `tasks_per_node` the job has.
         no_srun: bool = set(no_srun: bool), any,
             Job, [Honour, Unused, Unused, Unused], "", Switch, "Do without srun, for a command that calls mpirun or srun";
         /// Whether standard error goes to the log of standard output.
         merge_stderr: bool = set(merge: bool), any,
             Job, [Honour, Honour, Honour, Honour], "", Switch, "One log for both streams";
+        /// A file that gets a command's standard output too, named by a pattern such as `"%x-%j.out"`.
+        ///
+        /// As under sbatch, it also gets standard error, unless [`error`](Self::error) is set.
+        output: String = set(pattern: impl Into<String>), label,
+            Job, [Honour, Honour, Honour, Honour], "o", FILE, "A file that gets the output too, such as %x-%j.out";
+        /// Like [`output`](Self::output), for standard error.
+        error: String = set(pattern: impl Into<String>), label,
+            Job, [Honour, Honour, Honour, Honour], "e", FILE, "A file that gets standard error too";
+        /// The file that is a command's standard input, named like [`output`](Self::output).
+        input: String = set(pattern: impl Into<String>), label,
+            Job, [Honour, Honour, Honour, Honour], "i", FILE, "A file to read as standard input";
+        /// Whether each attempt is to `"append"` to `output` and `error`, or to `"truncate"` them.
+        ///
+        /// By default the first attempt does as the site's sbatch does, and later ones append.
+        open_mode: String = set(mode: impl Into<String>), open_mode,
+            Job, [Honour, Honour, Honour, Honour], "", Text("MODE"), "Whether to append to those files, or to truncate them";
         /// Files or folders to copy into the job folder, so that later edits do not reach the job.
         ///
         /// The job finds each by its file name under `$SENDOFF_SNAPSHOT`. A command's argument that
         /// names one of them is pointed at the copy.
         snapshot: Vec<PathBuf> = collect(paths: impl IntoIterator<Item = impl Into<PathBuf>>), paths,
             Job, [Honour, Honour, Honour, Honour], "", List("PATH"), "Run a copy of this file or folder, so that later edits do not reach the job";
+        /// Whether the job's directory is the [`snapshot`](Self::snapshot)'s copy of it, so that
+        /// `python -m` and relative paths use the copy. What the job writes by such a path is there too.
+        run_in_snapshot: bool = set(run_in_snapshot: bool), any,
+            Job, [Honour, Honour, Honour, Honour], "", Switch, "Work in that copy, so that python -m and relative paths use it";
         /// How captures, checkpoints and results are encoded. The default is MessagePack.
         codec: Codec = set(codec: Codec), any,
             Job, [Honour, Honour, Honour, Honour], "", NAME, "The encoding of a closure's values; commands do not use it";
@@ -214,7 +237,7 @@ option_table! {
             Job, [Honour, Honour, Honour, Honour], "", Switch, "The command saves in $SENDOFF_DIR when signalled, and resumes from there";
         /// What a resumable command is sent when it should save and exit. The default is TERM.
         stop_signal: Signal = set(signal: Signal), catchable,
-            Job, [Honour, Honour, Honour, Honour], "", Text("SIGNAL"), "What tells it to save and exit; with another than TERM, it starts with TERM ignored [default: TERM]";
+            Job, [Honour, Honour, Honour, Honour], "", Text("SIGNAL"), "What tells it to save and exit; with another than TERM, its processes are shielded from TERM [default: TERM]";
         /// How often `checkpoint` saves while nothing stops the job. The default is 10 minutes.
         checkpoint_interval: Span = set(interval: Duration), positive,
             Job, [Honour, Honour, Honour, Honour], "", TIME, "The time between a closure's periodic saves";
@@ -254,6 +277,16 @@ option_table! {
         /// How many items each of the [`workers`](Self::workers) runs at once. The default is 1.
         slots: u32 = set(count: u32), positive,
             Job, [Honour, Honour, Honour, Unused], "", Count, "Items that each worker runs at once";
+        /// How many of a worker's GPUs each of its [`slots`](Self::slots) has to itself.
+        ///
+        /// If no other option asks for GPUs, each worker asks for as many as its slots need.
+        gpus_per_slot: u32 = set(count: u32), positive,
+            Job, [Honour, Honour, Honour, Unused], "", Count, "GPUs that each of those items has to itself";
+        /// The numbers of an array's commands, as sbatch takes them: `"1-10"`, `"1,5,9"` or `"0-90:10%4"`.
+        ///
+        /// Each command finds its own in `$SENDOFF_INDEX` and `$SLURM_ARRAY_TASK_ID`.
+        array: String = set(numbers: impl Into<String>), numbers,
+            Job, [Honour, Honour, Honour, Honour];
         /// The most scheduler jobs of one map that run at once.
         max_running: u32 = set(count: u32), positive,
             Job, [Honour, Honour, Update, Unused], "", Count, "The most scheduler jobs that run at once";

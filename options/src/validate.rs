@@ -74,7 +74,7 @@ impl Settings {
                 return refuse(one, format_args!("conflicts with {other}; set only one"));
             }
         }
-        if self.gpu_type.is_some() && !self.counts_gpus() {
+        if self.gpu_type.is_some() && !self.counts_gpus() && self.gpus_per_slot.is_none() {
             let why = "has no GPUs to describe; set gpus, gpus_per_node or gpus_per_task";
             return refuse("gpu_type", why);
         }
@@ -83,6 +83,31 @@ impl Settings {
         }
         if self.workers.is_some() && self.ranks() > 1 {
             return refuse("workers", "runs each item as one rank; unset nodes and tasks_per_node");
+        }
+        if let Some(each) = self.gpus_per_slot {
+            let needed = each.saturating_mul(self.slots.unwrap_or(1));
+            let asked = self.gpus.or(self.gpus_per_node).or(self.gpus_per_task);
+            if self.workers.is_none() {
+                return refuse("gpus_per_slot", "divides a worker's GPUs; set workers, or gpus");
+            } else if let Some(asked) = asked.filter(|asked| *asked < needed) {
+                let why = format!("needs {needed} GPUs for all slots, and a worker has {asked}");
+                return refuse("gpus_per_slot", why + "; ask for more, or for fewer slots");
+            }
+        }
+        if self.run_in_snapshot == Some(true) && self.snapshot.iter().all(Vec::is_empty) {
+            return refuse("run_in_snapshot", "has no copy to run in; set snapshot, such as to .");
+        }
+        if self.error.is_some() && self.merge_stderr == Some(true) {
+            return refuse("error", "conflicts with merge_stderr; set only one");
+        }
+        for (option, pattern) in [("output", &self.output), ("error", &self.error)] {
+            let is_shared = |pattern: &String| {
+                let plain = pattern.replace(|c: char| c.is_ascii_digit(), "");
+                pattern != "/dev/null" && !plain.contains("%t")
+            };
+            if self.ranks() > 1 && pattern.as_ref().is_some_and(is_shared) {
+                return refuse(option, "names one file for several ranks; put %t in it");
+            }
         }
         match (self.warning_lead, self.timeout) {
             (Some(lead), Some(limit)) if lead >= limit => {
@@ -119,6 +144,13 @@ mod tests {
             (new().gpus(1).gpus_per_node(1), "gpus conflicts with gpus_per_node"),
             (new().gpu_type("a100"), "gpu_type has no GPUs"),
             (new().slots(2), "set workers"),
+            (new().gpus_per_slot(1), "set workers"),
+            (new().workers(1).slots(3).gpus_per_slot(2).gpus(4), "needs 6 GPUs"),
+            (new().run_in_snapshot(true), "set snapshot"),
+            (new().nodes(2).output("%j.out"), "put %t in it"),
+            (new().error("e").merge_stderr(true), "conflicts with merge_stderr"),
+            (new().open_mode("keep"), "append or truncate"),
+            (new().array("3-1"), "must count upwards"),
             (new().requeue_on_exit([3, 0]), "requeue_on_exit holds 0"),
             (new().hold_on_exit([3]).workers(2), "cannot hold one item"),
             (new().node_prolog("x".repeat(70_000)), "node_prolog is longer"),

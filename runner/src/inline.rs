@@ -7,7 +7,7 @@ use sendoff_job::{Batch, NextStep, Parents, StoredJob, UnitView};
 use sendoff_store::{Entry, JournalWriter, Process, Result, error, process::host};
 
 use crate::{
-    Context, FromTask, Shared, child::LoadedTask, supervisor::next_attempt, wire::TaskSetup,
+    Context, FromTask, Shared, child::LoadedTask, share, supervisor::next_attempt, wire::TaskSetup,
 };
 
 /// Runs the units of a batch that this process has just submitted, if its job is an inline one.
@@ -54,7 +54,18 @@ fn attempt(
     let journal = Arc::new(JournalWriter::open(&view.unit.journal(number, 0))?);
     let listener = journal.clone();
     let folder = job.folder.root().into();
-    let setup = TaskSetup { folder, job: job.spec.id, unit, settings, attempt, rank };
+    let setup = TaskSetup {
+        cpus: share::cpus(&settings, 0, Some(share::machine_cpus())),
+        folder,
+        job: job.spec.id,
+        unit,
+        settings,
+        attempt,
+        rank,
+        slot: 0,
+        is_in_slurm: false,
+        is_batch_step: false,
+    };
     let shared = Shared::new(job.clone(), setup, move |message| {
         if matches!(message, FromTask::Saved) {
             let _ = listener.write(Entry::Checkpoint);

@@ -22,6 +22,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use crate::{
     FromTask,
     memory::oom_kills,
+    share, snapshot,
     wire::{MAX_FRAME_BYTES, TaskSetup},
 };
 
@@ -66,7 +67,7 @@ pub struct TaskProcess {
 }
 
 impl TaskProcess {
-    /// Starts `argv`, which must lead to the job's program, in a process group of its own.
+    /// Starts `argv`, which must lead to the job's program.
     pub fn start(
         job: &StoredJob,
         setup: &TaskSetup,
@@ -78,7 +79,6 @@ impl TaskProcess {
         let log = job.unit(setup.unit).log(setup.settings.error_stream(), setup.rank.rank);
         let (socket, theirs) = UnixStream::pair().doing("start", program)?;
         socket.set_nonblocking(true).doing("start", program)?;
-        let setup = serde_json::to_string(setup).doing("start", program)?;
         let mut command = Command::new(program);
         for (name, _) in std::env::vars_os().filter(|_| runs == Runs::ManyItems) {
             // PMIx adds its version to the last of these names.
@@ -87,7 +87,18 @@ impl TaskProcess {
             }
         }
         command.args(&argv[1..]).envs(env.iter().chain(&job.spec.program.env).cloned());
-        command.env(variables::JOB_ID, job.spec.id.to_string()).process_group(0);
+        let added =
+            |wanted: &str| env.iter().rfind(|(name, _)| name == wanted).map(|it| it.1.clone());
+        let get = |name: &str| added(name).or_else(|| std::env::var(name).ok());
+        command.envs(share::variables(setup, &|name| added(name).is_some()));
+        command.envs(share::devices(setup, job.spec.backend, &get)?);
+        snapshot::enter(&mut command, job, &setup.settings, get("PYTHONPATH").map(Into::into));
+        command.env(variables::JOB_ID, job.spec.id.to_string());
+        // In the batch process's group, it can tell a signal for that group from one for the process.
+        if !(setup.is_batch_step && job.spec.shape.is_command()) {
+            command.process_group(0);
+        }
+        let setup = serde_json::to_string(setup).doing("start", program)?;
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(files::append(&log)?);
         let mut process = Self {
             earlier_oom_kills: oom_kills(),
@@ -129,7 +140,9 @@ impl TaskProcess {
 
     /// Kills the process, and whatever it has started in its group.
     pub fn kill(&self) {
-        tree::send_to_group(self.pid, Some(Signal::SIGKILL));
+        if !tree::send_to_group(self.pid, Some(Signal::SIGKILL)) && self.status.is_none() {
+            tree::send(self.pid, Signal::SIGKILL);
+        }
     }
 
     /// The messages since the last call. Call it once more after `status` has been set.

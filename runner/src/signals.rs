@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use sendoff_backend::{Allocation, Wakeup, tree};
+use sendoff_backend::{Allocation, Wakeup};
 use sendoff_job::WAKE_SIGNAL;
 use sendoff_store::{IoContext, Result};
 use signal_hook::{consts::*, flag};
@@ -18,9 +18,12 @@ const USER_SIGNALS: [i32; 11] = [
     SIGHUP, SIGINT, SIGQUIT, SIGABRT, SIGUSR1, SIGUSR2, SIGCONT, SIGTSTP, SIGURG, SIGXCPU, SIGWINCH,
 ];
 
-/// Lets this process live through signals that are meant for the task.
-pub(crate) fn outlive_user_signals() -> Result<()> {
-    [SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU]
+/// Those that are meant for the task, and would end a process that does not expect them.
+pub(crate) const USERS_OWN: [i32; 7] =
+    [SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU];
+
+fn outlive_user_signals() -> Result<()> {
+    USERS_OWN
         .into_iter()
         .try_for_each(|signal| flag::register(signal, Arc::default()).map(drop))
         .doing("handle signals in", Path::new("this process"))
@@ -57,16 +60,23 @@ impl Signals {
         for &signal in allocation.more_stop_signals() {
             self.stops.push((signal, self.wakeup.on(signal)?));
         }
-        let is_passing_on = allocation.signals_only_the_supervisor();
-        for signal in USER_SIGNALS.into_iter().filter(|_| is_passing_on) {
+        let to_pass_on: &[i32] = match allocation.signals_only_the_supervisor() {
+            // Those that suspend and resume a job come to all of the batch step.
+            true if allocation.is_batch_step() => &USERS_OWN,
+            true => &USER_SIGNALS,
+            false => &[],
+        };
+        for &signal in to_pass_on {
             self.to_pass_on.push((signal, self.wakeup.on(signal)?));
         }
         Ok(())
     }
 
-    /// Passes on the signals that have come for the task, and gives a stop signal if one has come.
+    pub fn take_for_the_task(&self) -> Vec<i32> {
+        take(&self.to_pass_on).collect()
+    }
+
     pub fn take_stop(&self) -> Option<i32> {
-        take(&self.to_pass_on).for_each(tree::signal_all);
         take(&self.stops).last()
     }
 }

@@ -24,6 +24,12 @@ pub struct TaskSetup {
     pub settings: Settings,
     pub attempt: Attempt,
     pub rank: RankInfo,
+    /// Which of a worker's processes this is, and the CPUs that are its share.
+    pub slot: u32,
+    pub cpus: u32,
+    pub is_in_slurm: bool,
+    /// True if the scheduler takes the supervisor for the job's batch process.
+    pub is_batch_step: bool,
 }
 
 impl TaskSetup {
@@ -43,10 +49,12 @@ impl TaskSetup {
 pub(crate) enum ToTask {
     /// Save and end.
     Stop,
-    /// The job is cancelled or out of time, so a command's exit proves nothing.
+    /// The attempt has to end, so a command gets SIGTERM even if it cannot save.
     CutShort,
-    /// The answer to [`FromTask::AskIfStopping`]. If the job is being stopped, `Stop` came before it.
-    Answered,
+    /// The batch process has had this signal, which is meant for the command.
+    PassOn(i32),
+    /// The answer to [`FromTask::AskIfSignalled`].
+    Answered(bool),
     TimeLeft(Option<Duration>),
     /// Another rank may have opened a vote.
     Look,
@@ -61,7 +69,9 @@ pub enum FromTask<P = ()> {
     /// It has opened a vote on a save, which the other ranks have to join.
     Voted,
     /// A command has exited, perhaps of a signal that has not yet reached the job's other processes.
-    AskIfStopping,
+    AskIfSignalled,
+    /// The steps that a command has started with srun are to get this signal.
+    SignalSteps(i32),
     /// A thread has panicked. If the process then aborts, this is why.
     Panicked(Failure),
     /// The task's error came from a closed connection, so another rank may have failed first.

@@ -76,6 +76,11 @@ impl JobDir {
         self.0.join("inputs")
     }
 
+    /// The copy of the user's sbatch script, if the job's commands run one.
+    pub fn user_script(&self) -> PathBuf {
+        self.0.join("script")
+    }
+
     /// Holds the copies of the paths in the option `snapshot`.
     pub fn frozen(&self) -> PathBuf {
         self.0.join("snapshot")

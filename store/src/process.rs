@@ -29,12 +29,28 @@ pub struct Stat {
     pub flags: u64,
     /// In hundredths of a second since the boot.
     pub started: u64,
-    /// The signals that it blocks and those that it catches, with a bit for each.
+    /// The signals that it blocks, ignores and catches, with a bit for each.
     pub blocked: u64,
+    pub ignored: u64,
     pub caught: u64,
+    /// The CPU time that it has used, in the kernel's ticks.
+    pub ticks: u64,
+    /// True while it runs, or waits for a disk or a file server.
+    pub is_active: bool,
 }
 
 impl Stat {
+    /// The bit that stands for a signal.
+    pub fn bit(signal: i32) -> u64 {
+        1 << (signal - 1).clamp(0, 63)
+    }
+
+    /// Whether it is a copy of its parent, and has not started a program of its own.
+    pub fn is_fork(&self) -> bool {
+        const FORKED_WITHOUT_EXEC: u64 = 0x40;
+        self.flags & FORKED_WITHOUT_EXEC != 0
+    }
+
     pub fn of(pid: u32) -> Option<Self> {
         let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
         let stat = String::from_utf8_lossy(&stat);
@@ -48,7 +64,20 @@ impl Stat {
         }
         let (parent, session) = (field(4)? as u32, field(6)? as u32);
         let (flags, started, blocked, caught) = (field(9)?, field(22)?, field(32)?, field(34)?);
-        Some(Self { pid, parent, session, flags, started, blocked, caught })
+        let (ignored, ticks) = (field(33)?, field(14)? + field(15)?);
+        let is_active = matches!(fields[0], "R" | "D");
+        Some(Self {
+            pid,
+            parent,
+            session,
+            flags,
+            started,
+            blocked,
+            ignored,
+            caught,
+            ticks,
+            is_active,
+        })
     }
 }
 

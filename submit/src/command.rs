@@ -1,6 +1,6 @@
 //! A program to run as a job.
 
-use std::ffi::OsStr;
+use std::{ffi::OsStr, sync::Arc};
 
 use sendoff_job::CommandLine;
 use serde_json::Value;
@@ -24,6 +24,8 @@ use serde_json::Value;
 pub struct Command {
     pub(crate) line: CommandLine,
     pub(crate) key: Option<String>,
+    /// The text of the sbatch script that it runs, which a job stores once.
+    pub(crate) script: Option<Arc<[u8]>>,
 }
 
 impl Command {
@@ -66,7 +68,7 @@ impl Command {
 
 impl<Word: AsRef<OsStr>> FromIterator<Word> for Command {
     fn from_iter<Words: IntoIterator<Item = Word>>(words: Words) -> Self {
-        Self { line: CommandLine::default(), key: None }.args(words)
+        Self { line: CommandLine::default(), key: None, script: None }.args(words)
     }
 }
 

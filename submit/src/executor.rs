@@ -10,11 +10,11 @@ use std::{
 use sendoff_backend::{BackendKind, Options, Settings, options_of};
 use sendoff_job::{CommandLine, Output, Work, build};
 use sendoff_runner::{Closure, MapTask, Task};
-use sendoff_store::{Codec, Folder, Label, Result, err};
+use sendoff_store::{Codec, Folder, Label, Result, bail, err};
 use serde::Serialize;
 
 use crate::{
-    Array, Command, Job,
+    Array, Command, Job, advice,
     executor_ref::ExecutorRef,
     job_ref::JobRef,
     local_executor::{Labels, LocalExecutor},
@@ -145,6 +145,10 @@ impl Executor {
         Self { settings: Arc::new(self.options().merge(options).into()), ..self.clone() }
     }
 
+    pub(crate) fn with_only(&self, settings: Settings) -> Self {
+        Self { settings: Arc::new(settings), ..self.clone() }
+    }
+
     /// An executor that submits under `key` whatever has no key of its own; see [`Task::key`].
     ///
     /// This is how an array of commands or of different tasks gets a key.
@@ -232,9 +236,11 @@ impl Executor {
     /// # anyhow::Ok(())
     /// ```
     pub fn command(&self, command: impl Into<Command>) -> Result<Job<Output>> {
-        let Command { line, key } = command.into();
-        line.validate()?;
-        Job::whole(self.start(Work::Command(line), key, command_labels())?)
+        let command = command.into();
+        command.line.validate()?;
+        advice::give(&command, &self.settings);
+        let work = with_script(Work::Command(command.line), command.script);
+        Job::whole(self.start(work, command.key, command_labels())?)
     }
 
     /// Queues programs as one array.
@@ -243,12 +249,18 @@ impl Executor {
         commands: impl IntoIterator<Item: Into<Command>>,
     ) -> Result<Array<Output>> {
         let labels = command_labels();
-        let mut source = input_source(commands, |command, buffer| {
-            let Command { line, key } = command.into();
+        let mut commands = commands.into_iter().map(Into::<Command>::into).peekable();
+        commands.peek().into_iter().for_each(|first| advice::give(first, &self.settings));
+        let shared = commands.peek().and_then(|first| first.script.clone());
+        let mut source = input_source(commands, |Command { line, key, script }, buffer| {
             refuse_item_key(&key)?;
+            if script.is_some() && script != shared {
+                bail!("an array can run one script, as its first item; submit the others apart");
+            }
             line.validate().and_then(|()| labels.0.encode(&line, buffer))
         });
-        self.start(Work::Commands(&mut source), None, labels.clone()).map(Array::new)
+        let work = with_script(Work::Commands(&mut source), shared.clone());
+        self.start(work, None, labels.clone()).map(Array::new)
     }
 
     /// The script that a job with these options would be submitted with. Nothing is written.
@@ -293,6 +305,13 @@ fn input_source<T>(
 ) -> impl FnMut(&mut Vec<u8>) -> Result<bool> {
     let mut items = items.into_iter();
     move |buffer| items.next().map_or(Ok(false), |item| encode(item, buffer).map(|()| true))
+}
+
+fn with_script(commands: Work, script: Option<Arc<[u8]>>) -> Work {
+    match script {
+        Some(text) => Work::Script(text, commands.into()),
+        None => commands,
+    }
 }
 
 /// A command's JSON needs a codec that describes itself, whichever the options name.

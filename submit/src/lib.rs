@@ -88,6 +88,7 @@
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 #![warn(missing_docs, missing_debug_implementations, unnameable_types)]
 
+mod advice;
 mod agent;
 mod array;
 mod attach;
@@ -108,6 +109,7 @@ mod pool;
 mod profile;
 #[cfg(feature = "progress")]
 mod progress;
+mod script;
 mod ssh;
 mod upkeep;
 mod wait;
@@ -125,6 +127,7 @@ pub use pool::{
     ProfileStatus, WorkerProfile, WorkerStatus,
 };
 pub use profile::Profile;
+pub use script::Script;
 pub use sendoff_backend::{Finding, License, Memory, Options, Severity, Signal};
 pub use sendoff_job::{Counts, Event, EventKind, Garbage, Info, Output, Paths, Progress, State};
 pub use sendoff_runner::{Context, MapTask, Task};
@@ -162,7 +165,8 @@ pub fn parse_duration(text: &str) -> Result<std::time::Duration> {
 
 #[doc(hidden)]
 pub mod __private {
-    pub use sendoff_options::{FlagValue, OPTIONS, OptionFlag, OptionRow};
+    pub use sendoff_backend::slurm::{is_reserved, spellings};
+    pub use sendoff_options::{FlagValue, Numbers, OPTIONS, OptionFlag, OptionRow};
     pub use sendoff_runner::task::{map_task, task};
     pub use sendoff_store::files::Pace;
 }

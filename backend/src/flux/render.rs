@@ -38,7 +38,8 @@ cd -- {cwd} || exit
     );
 
     let start = script::start(launch, &[]);
-    let body = |launch| script::body(launch, &format!("${SLOT_VARIABLE}"), &start);
+    let slot = format!("${SLOT_VARIABLE}");
+    let body = |launch| script::body(launch, &slot, &start, script::BatchSignals::Dropped);
     if launch.settings.ranks() == 1 {
         return Ok(text + &body(launch));
     }

@@ -13,7 +13,9 @@ use crate::{Settings, Span, start_time, validate};
 const SHORTEST_LIMIT: Duration = Duration::from_secs(60);
 
 pub(super) fn time(limit: Span) -> String {
-    format!("{}s", limit.0.max(SHORTEST_LIMIT).as_secs_f64())
+    // To Flux, zero is no limit.
+    let limit = if limit.0 == Duration::MAX { Duration::ZERO } else { limit.0.max(SHORTEST_LIMIT) };
+    format!("{}s", limit.as_secs_f64())
 }
 
 /// `text` as JSON, without what `flux submit` takes for a template: braces, and its own `=stache=`.
@@ -36,6 +38,9 @@ pub(super) fn options(settings: &Settings) -> Result<Vec<String>> {
         if text.as_ref().is_some_and(|text| text.contains(['{', '}']) || text.contains("stache=")) {
             refuse(option, "holds a brace or `stache=`, which Flux would expand; remove it")?;
         }
+    }
+    if settings.tasks() > settings.ranks() {
+        refuse("no_srun", "leaves it to the command to start tasks, which needs Slurm; unset it")?;
     }
     let (ranks, is_exclusive) = (settings.ranks(), settings.exclusive == Some(true));
     // Without a count of nodes Flux spreads ranks at will; without one of tasks it takes whole nodes.

@@ -7,6 +7,7 @@ use sendoff_store::{Cause, LocalQueueDir, Process, Result, err, process::host};
 use super::{
     disk::Disk,
     dispatch::{self, PATIENCE, transact},
+    job_monitor::KILL_WAIT,
     queue::{LocalId, Queue, QueueEntry, Stop},
     variables::{self, JOB, QUEUE, RANK, RANKS, RESTARTS, TOKEN},
 };
@@ -90,6 +91,10 @@ impl Allocation for LocalAllocation {
 
     fn holds_successor(&self) -> bool {
         self.job.change(HURRY, |entry| entry.held).is_ok_and(|held| held == Some(true))
+    }
+
+    fn kill_wait(&self) -> Duration {
+        KILL_WAIT
     }
 
     fn leaves_memory_unwatched(&self) -> bool {

@@ -20,7 +20,7 @@ use super::{
 use crate::{End, Wakeup, script, tree};
 
 /// From SIGTERM to SIGKILL.
-const KILL_WAIT: Duration = Duration::from_secs(10);
+pub(super) const KILL_WAIT: Duration = Duration::from_secs(10);
 /// The supervisor enforces the time limit. This much later, the monitor does.
 const OVERTIME: Duration = Duration::from_secs(5);
 /// How long a job that requeued itself has to exit before it is sent SIGTERM.
@@ -203,7 +203,7 @@ impl PendingSignals<'_> {
             return;
         }
         let catches_sigterm =
-            |process: &&Stat| process.caught >> (Signal::SIGTERM as i32 - 1) & 1 == 1;
+            |process: &&Stat| process.caught & Stat::bit(Signal::SIGTERM as i32) != 0;
         let ready = supervisors.iter().filter(catches_sigterm).count();
         let deadline = *self.patience.get_or_insert_with(|| Instant::now() + HANDLER_WAIT);
         if ready >= self.ranks || deadline <= Instant::now() {

@@ -93,7 +93,10 @@ impl Backend for Local {
             ranks => script::start(launch, &[LOCAL_ROLE, RANKS_ROLE, &ranks.to_string()]),
         };
         let slot = format!("${}", variables::SLOT);
-        Ok(format!("#!/bin/bash\n{}", script::body(launch, &slot, &start)))
+        Ok(format!(
+            "#!/bin/bash\n{}",
+            script::body(launch, &slot, &start, script::BatchSignals::Dropped)
+        ))
     }
 
     fn check(&self, launch: &Launch) -> Result<String> {

@@ -14,7 +14,10 @@ pub const CPUS_VARIABLE: &str = "SENDOFF_LOCAL_CPUS";
 const MAX_RANKS: u32 = 1024;
 
 pub fn accept(settings: &Settings, now: i64) -> Result<()> {
-    let ranks = settings.ranks();
+    let (ranks, components) = (settings.ranks(), settings.each_component());
+    if settings.is_stepless() && (components.len() > 1 || settings.nodes > Some(1)) {
+        bail!("a script or a command without srun has one node here; set nodes to 1, or use Slurm");
+    }
     if ranks > MAX_RANKS {
         bail!(
             "nodes times tasks_per_node is {ranks}, and a local job runs at most {MAX_RANKS} ranks; ask for fewer"
@@ -61,6 +64,9 @@ pub fn update(entry: &mut QueueEntry, settings: &Settings, now: i64) -> Result<(
 
 fn apply(entry: &mut QueueEntry, settings: &Settings, now: i64) -> Result<()> {
     entry.cpus = settings.cpus.unwrap_or(entry.cpus);
+    if settings.is_stepless() {
+        entry.cpus = entry.cpus.saturating_mul(settings.tasks());
+    }
     entry.limit_ms = settings.timeout.as_ref().map(|limit| millis(limit.0)).or(entry.limit_ms);
     entry.max_running = settings.max_running.or(entry.max_running);
     if let Some(text) = &settings.begin {

@@ -156,7 +156,7 @@ fn a_variable_passes_through_bash_or_is_refused_by_name() {
     let lines = Some(vec!["true".to_owned()]);
     let dir = tempfile::tempdir().unwrap();
     let launch = launch(dir.path(), Settings { setup: lines, ..Settings::default() });
-    let script = super::body(&launch, "0", "/usr/bin/env");
+    let script = super::body(&launch, "0", "/usr/bin/env", super::BatchSignals::PassedOn);
 
     let own = bash("compgen -v", &[]);
     let others = ["PS1", "PS2", "OLDPWD", "BASH_XTRACEFD", "sendoff_dir", "sendoff_line", "HOME"];

@@ -13,6 +13,14 @@ pub(super) const DEADLINE: Duration = Duration::from_secs(45);
 const CHANGE_THE_OUTPUT: &[&str] =
     &["SQUEUE_", "SACCT_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_JSON", "SLURM_YAML"];
 
+/// Tells a job whose `--export` drops the submitter's PATH where Slurm's commands are.
+pub(super) const FOLDER_VARIABLE: &str = "SENDOFF_SLURM_COMMANDS";
+
+pub(super) fn folder() -> Option<PathBuf> {
+    let on_the_path = || Some(command::find("sbatch")?.parent()?.to_owned());
+    env::var_os(FOLDER_VARIABLE).map(PathBuf::from).or_else(on_the_path)
+}
+
 /// One of Slurm's commands. Each would wait a minute for a configuration file that is missing.
 #[allow(clippy::disallowed_methods, reason = "the configuration is not in the folder")]
 pub(super) fn program(name: &str) -> Result<Command> {
@@ -24,7 +32,9 @@ pub(super) fn program(name: &str) -> Result<Command> {
              or set SENDOFF_EXECUTOR=local to run new jobs here"
         );
     }
-    command::program("Slurm", name)
+    let in_folder = |folder| Some(PathBuf::from(folder).join(name).to_str()?.to_owned());
+    let path = env::var_os(FOLDER_VARIABLE).filter(|_| command::find(name).is_none());
+    command::program("Slurm", &path.and_then(in_folder).unwrap_or(name.into()))
 }
 
 /// One of the commands that query or control jobs.

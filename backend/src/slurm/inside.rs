@@ -27,6 +27,8 @@ use crate::{Allocation, AllocationState, AllocationStatus, RankInfo, SchedulerId
 /// Slurm ends a job that has no limit after a year.
 const NO_LIMIT: Duration = Duration::from_secs(365 * 86_400);
 
+const DEFAULT_KILL_WAIT: Duration = Duration::from_secs(30);
+
 /// The Slurm job that this process is a rank of, read from the environment.
 pub fn allocation(folder: &Folder, job: &JobDir) -> Result<Box<dyn Allocation>> {
     let rank_info = rank_info(&|name| env::var(name).ok(), host())?;
@@ -119,6 +121,46 @@ impl Allocation for SlurmAllocation {
         self.step_log.tells_of_a_failed_rank()
     }
 
+    fn was_cancelled_first(&self) -> bool {
+        self.step_log.tells_of_a_cancel()
+    }
+
+    fn signals_only_the_supervisor(&self) -> bool {
+        self.is_batch_step()
+    }
+
+    fn is_batch_step(&self) -> bool {
+        env::var_os("SLURM_STEP_NODELIST").is_none()
+    }
+
+    fn signal_steps(&self, signal: i32) -> Result<()> {
+        self.calls.signal_steps(signal)
+    }
+
+    fn may_have_had_steps(&self) -> bool {
+        self.is_batch_step() && self.calls.next_step().ok() != Some(0)
+    }
+
+    fn tells_of_a_stopped_step(&self, errors: &str) -> bool {
+        errors.lines().any(|line| line.contains("*** STEP ") && line.contains(" CANCELLED AT "))
+    }
+
+    fn kill_wait(&self) -> Duration {
+        self.calls.kill_wait().unwrap_or(DEFAULT_KILL_WAIT)
+    }
+
+    fn cpus(&self) -> Option<u32> {
+        let count = |name| env::var(name).ok()?.parse::<u32>().ok();
+        let of_the_node = || count("SLURM_CPUS_ON_NODE")?.checked_div(self.rank_info.local_size);
+        count("SLURM_CPUS_PER_TASK").or_else(of_the_node)
+    }
+
+    /// Our own step has all of the job's CPUs, and a task's srun would wait for them for ever.
+    fn task_variables(&self) -> Vec<(String, String)> {
+        let is_needed = !self.is_batch_step() && env::var_os("SLURM_OVERLAP").is_none();
+        Vec::from_iter(is_needed.then(|| ("SLURM_OVERLAP".into(), "1".into())))
+    }
+
     fn holds_successor(&self) -> bool {
         self.is_held.load(SeqCst)
     }
@@ -198,7 +240,8 @@ fn status_of(
     if state == AllocationState::Notice && preempt_time != end_time {
         noticed.get_or_init(|| preempt_time.to_owned());
     }
-    let duration = |text: &str| text.parse().ok().map(|Span(duration)| duration);
+    let duration =
+        |text: &str| text.parse().ok().map(|Span(time)| time).filter(|time| *time < Duration::MAX);
     let limit = duration(limit);
     // Past the limit, what is left prints as INVALID.
     let left = duration(left).or((left == "INVALID" && limit.is_some()).then_some(Duration::ZERO));

@@ -1,5 +1,6 @@
 //! Slurm, driven through its commands.
 
+pub mod batch_script;
 mod client;
 mod control;
 pub(crate) mod hosts;
@@ -14,13 +15,15 @@ mod query;
 mod render;
 mod shared_calls;
 mod site;
+pub mod spellings;
+mod srun_args;
 mod step_log;
 mod variables;
 pub(crate) mod words;
 
 pub use inside::allocation;
 pub(crate) use options::require_features;
-pub use options::{validate, validate_values};
+pub use options::{is_reserved, validate, validate_values};
 pub use outside::Slurm;
 pub(crate) use variables::{JOB_ID_VARIABLES, OWN_VARIABLES, is_set_by_job};
 pub use words::{HELD_BY_USER, explain_reason};

@@ -1,9 +1,11 @@
 //! The sbatch option that each of sendoff's options becomes, and the checks of the options that are
 //! written in Slurm's own terms: `sbatch`, `gres`, `no_srun` and those for Kafka.
 
+use std::time::Duration;
+
 use sendoff_options::{
-    GPU_COUNTS, License, MEMORY_AMOUNTS, Memory, NO_REQUEUE, Settings, Span, plain_text, refuse,
-    whole_mib,
+    GPU_COUNTS, License, MEMORY_AMOUNTS, Memory, NO_REQUEUE, Settings, Span, names_gpus,
+    plain_text, refuse, whole_mib,
 };
 use sendoff_store::Result;
 
@@ -22,8 +24,7 @@ pub(super) const DIRECTIVES: &[Directive] = &[
     ("constraint", &["constraint"], |job| job.constraint.clone()),
     ("time", &["timeout"], |job| job.timeout.map(time)),
     ("nodes", &["nodes"], nodes),
-    // Slurm refuses `--gpus-per-task` without `--ntasks`.
-    ("ntasks", &["nodes", "tasks_per_node", "gpus_per_task"], |job| gpus(job, job.gpus_per_task).and(number(Some(job.ranks())))),
+    ("ntasks", &["nodes", "tasks_per_node", "gpus_per_task"], tasks),
     ("ntasks-per-node", &["tasks_per_node"], |job| number(job.tasks_per_node)),
     ("cpus-per-task", &["cpus"], |job| number(job.cpus)),
     ("mem", MEMORY_AMOUNTS, |job| size(job.memory)),
@@ -51,10 +52,10 @@ pub(super) const DIRECTIVES: &[Directive] = &[
 
 /// The sbatch options that sendoff must control, each with what to do instead.
 const RESERVED: &[(&str, &str)] = &[
-    ("output", "read the job's logs in its folder"),
-    ("error", "read the job's logs in its folder, or set merge_stderr"),
-    ("open-mode", "remove it: logs are appended to, so that a requeue keeps them"),
-    ("array", "submit a map"),
+    ("output", "set the option output"),
+    ("error", "set the option error"),
+    ("open-mode", "set the option open_mode"),
+    ("array", "submit a map, or set the option array"),
     ("wrap", "submit a command"),
     ("wait", "wait on the job's handle"),
     ("export", "set env"),
@@ -68,6 +69,20 @@ const RESERVED: &[(&str, &str)] = &[
     ("help", "remove it"),
     ("usage", "remove it"),
     ("version", "remove it"),
+];
+
+/// Without srun, the command may have the environment that these give the batch step.
+const FOR_THE_BATCH_STEP: [&str; 2] = ["export", "get-user-env"];
+
+/// These reserve tasks, and sendoff's srun starts only the ranks.
+const TASK_COUNTS: [&str; 7] = [
+    "nodes",
+    "ntasks",
+    "ntasks-per-node",
+    "tasks-per-node",
+    "ntasks-per-core",
+    "ntasks-per-socket",
+    "ntasks-per-gpu",
 ];
 
 /// sendoff looks for these by their full name, so they may not be abbreviated.
@@ -92,6 +107,12 @@ fn nodes(job: &Settings) -> Option<String> {
     number(job.nodes.or(needs_one.then_some(1)))
 }
 
+/// Slurm refuses `--gpus-per-task` without `--ntasks`.
+fn tasks(job: &Settings) -> Option<String> {
+    let is_needed = gpus(job, job.gpus_per_task).is_some() && job.by_name("ntasks").is_none();
+    number(is_needed.then(|| job.tasks()))
+}
+
 pub(super) fn licenses(job: &Settings) -> Option<String> {
     Some(job.licenses.as_ref()?.iter().map(License::to_string).collect::<Vec<_>>().join(","))
 }
@@ -102,22 +123,58 @@ fn whole_minutes(limit: Span) -> u128 {
 }
 
 pub(super) fn time(limit: Span) -> String {
+    if limit.0 == Duration::MAX {
+        return limit.to_string();
+    }
     let minutes = whole_minutes(limit);
     let clock = format!("{:02}:{:02}:00", minutes / 60 % 24, minutes % 60);
     if minutes < 1440 { clock } else { format!("{}-{clock}", minutes / 1440) }
 }
 
 pub(super) fn check_timeout(settings: &Settings) -> Result<()> {
-    let Some(limit) = settings.timeout.filter(|limit| whole_minutes(*limit) > MAX_MINUTES) else {
-        return Ok(());
-    };
+    let is_too_long = |limit: &Span| limit.0 < Duration::MAX && whole_minutes(*limit) > MAX_MINUTES;
+    let Some(limit) = settings.timeout.filter(is_too_long) else { return Ok(()) };
     refuse("timeout", format_args!("is {limit}, more than Slurm can count; shorten or unset it"))
 }
 
-/// Whether a `--gres` value asks for GPUs.
-pub(super) fn names_gpus(gres: &str) -> bool {
-    gres.split(',')
-        .any(|entry| entry.split([':', '/', '=']).find(|&part| part != "gres") == Some("gpu"))
+pub fn is_reserved(name: &str) -> bool {
+    RESERVED.iter().any(|(reserved, _)| *reserved == name) && !FOR_THE_BATCH_STEP.contains(&name)
+}
+
+/// Lays `later` over `job`, as a flag of sbatch's replaces a directive however either is held.
+pub(super) fn override_with(job: &mut Settings, later: Settings) {
+    let set = later.names();
+    // A count of tasks goes with one of nodes, and a dependency with sendoff's own.
+    let rows = DIRECTIVES.iter().filter(|row| !matches!(row.0, "ntasks" | "dependency"));
+    for (name, options, _) in rows {
+        if options.iter().any(|option| set.contains(option)) {
+            job.sbatch.iter_mut().for_each(|named| _ = named.remove(*name));
+        }
+        if later.by_name(name).is_some() {
+            let counts_gpus = options.contains(&"gpus");
+            job.take_fields(|field| options.contains(&field) || counts_gpus && field == "gpu_type");
+        }
+    }
+    job.overlay(later);
+    job.sbatch.take_if(|named| named.is_empty());
+}
+
+/// Refuses, or gives notice of, the raw options of a new job that would have no effect on it.
+pub(super) fn check_effects(job: &Settings) -> Result<()> {
+    for (name, value) in job.sbatch.iter().flatten() {
+        let option = &format!("sbatch {name:?}");
+        if name.len() > 2 && "input".starts_with(name) {
+            return refuse(option, "would not reach the task; set the option input");
+        } else if name == "external" {
+            return refuse(option, "would run nothing; submit such a job with sbatch");
+        } else if TASK_COUNTS.contains(&name.as_str()) && value != "1" && !job.is_stepless() {
+            sendoff_store::warn!(
+                "sbatch's {name}={value} only reserves room, and starts no more ranks; for a rank \
+                 in each place set nodes and tasks_per_node, or no_srun if the command starts its own"
+            );
+        }
+    }
+    super::srun_args::check(job.srun_args.as_deref().unwrap_or_default())
 }
 
 /// Refuses the first wrong value or conflict, by name.
@@ -131,9 +188,6 @@ pub fn validate(settings: &Settings) -> Result<()> {
         let why = "needs kafka_topics; `scontrol show config` has them in JobCompParams";
         return refuse("kafka_brokers", why);
     }
-    if settings.is_heterogeneous() && settings.no_srun == Some(true) {
-        return refuse("components", "conflicts with no_srun; set only one");
-    }
     settings.check_each_component(|job| {
         validate_values(job)?;
         job.check_conflicts()?;
@@ -146,7 +200,13 @@ pub fn validate_values(settings: &Settings) -> Result<()> {
     settings.check_values()?;
     check_kafka_values(settings)?;
     let set = settings.names();
-    settings.sbatch.iter().flatten().try_for_each(|(name, value)| check_named(name, value, &set))
+    settings.sbatch.iter().flatten().try_for_each(|(name, value)| {
+        let is_free = name == "ntasks" || FOR_THE_BATCH_STEP.contains(&name.as_str());
+        match is_free && settings.is_stepless() {
+            true => plain_text(&format!("sbatch {name:?}"), value),
+            false => check_named(name, value, &set),
+        }
+    })
 }
 
 /// Checks one entry of the option `sbatch`, beside the options that are `set`.
@@ -176,17 +236,11 @@ fn check_named(name: &str, value: &str, set: &[&str]) -> Result<()> {
 
 fn check_conflicts(job: &Settings) -> Result<()> {
     let by_gres = job.gres.as_deref().or(job.by_name("gres")).is_some_and(names_gpus);
-    let by_name = job.sbatch.iter().flatten().any(|(name, _)| name.starts_with("gpus"));
-    let no_srun = job.no_srun == Some(true);
     if by_gres && job.counts_gpus() {
         refuse("gres", "asks for GPUs, and so does a gpus option; set only one")
-    } else if job.memory_per_gpu.is_some() && !(job.counts_gpus() || by_gres || by_name) {
+    } else if job.memory_per_gpu.is_some() && !job.asks_for_gpus() && job.gpus_per_slot.is_none() {
         refuse("memory_per_gpu", "has no GPUs to count; ask for some, or set memory instead")
-    } else if no_srun && job.ranks() > 1 {
-        let why = "cannot start the ranks of nodes or tasks_per_node; for a command that starts \
-                   its own, give sbatch \"nodes\" and \"ntasks\" by name";
-        refuse("no_srun", why)
-    } else if no_srun && job.srun_args.as_ref().is_some_and(|words| !words.is_empty()) {
+    } else if job.is_stepless() && job.srun_args.as_ref().is_some_and(|words| !words.is_empty()) {
         refuse("no_srun", "conflicts with srun_args; set only one")
     } else {
         Ok(())
@@ -224,8 +278,6 @@ pub(crate) fn require_features(settings: &Settings) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use sendoff_options::Options;
 
     use super::*;
@@ -238,9 +290,8 @@ mod tests {
             (new().slots(2), "set workers"),
             (new().gpus(1).gres("tmp:1,gpu:a100:1"), "gres asks for GPUs"),
             (new().memory_per_gpu(gib), "memory_per_gpu has no GPUs"),
-            (new().no_srun(true).nodes(2), "no_srun cannot"),
+            (new().sbatch("export", "NONE"), "is --export"),
             (new().no_srun(true).srun_args(["-l"]), "srun_args"),
-            (new().no_srun(true).component(new()), "conflicts with no_srun"),
             (new().component(new().retries(1)), "sets retries in component 0"),
             (new().component(new()).component(new().cpus(0)), "in component 1, the option cpus"),
             (new().sbatch("nice=5", ""), "no long name"),
@@ -264,6 +315,7 @@ mod tests {
             new().timeout(Duration::MAX).sbatch("time-min", "5").gres("gpumem:1").gpus(1),
             new().gres("gpu:2").memory_per_gpu(Memory::gib(1)),
             new().no_srun(true).sbatch("nodes", "2").sbatch("ntasks", "8"),
+            new().no_srun(true).nodes(2).sbatch("ntasks", "8").sbatch("export", "NONE"),
         ] {
             validate(&options.into()).unwrap();
         }

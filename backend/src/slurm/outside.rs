@@ -21,14 +21,31 @@ use crate::{
     Backend, Control, Launch, Queued, Receipt, Report, SchedulerId, Settings, Submitted, command,
 };
 
+const DEFAULT_MAX_ARRAY_SIZE: u64 = 1001;
+
 /// Drives Slurm through its commands. Its pace holds for one instance, so a process should share one.
 #[derive(Default)]
 pub struct Slurm {
     cache: Mutex<SlurmCache>,
-    max_slots: OnceLock<u64>,
+    config: OnceLock<String>,
 }
 
 impl Slurm {
+    /// What `scontrol show config` prints.
+    fn config(&self) -> Result<&str> {
+        if let Some(config) = self.config.get() {
+            return Ok(config);
+        }
+        let output =
+            command::run(client::tool("scontrol", None)?.args(["show", "config"]), DEADLINE)?;
+        // scontrol goes on to ping the controller, and fails if a busy one does not answer that.
+        let output = match parse::max_array(&output.stdout) {
+            Some(_) => output,
+            None => client::checked(output, "show its limits")?,
+        };
+        Ok(self.config.get_or_init(|| output.stdout))
+    }
+
     /// Whether sbatch is on PATH.
     pub fn is_installed() -> bool {
         command::find("sbatch").is_some()
@@ -57,6 +74,7 @@ impl Slurm {
 fn sbatch(launch: &Launch) -> Result<Command> {
     let mut sbatch = client::program("sbatch")?;
     sbatch.env_clear().envs(render::environment(launch)?);
+    sbatch.args(render::default_name(launch).map(|name| format!("--job-name={name}")));
     // sbatch fails in a folder that was deleted, as ours may have been.
     sbatch.current_dir(if launch.cwd.is_dir() { &launch.cwd } else { Path::new("/") });
     Ok(sbatch)
@@ -116,23 +134,24 @@ impl Backend for Slurm {
     }
 
     fn accept_values(&self, settings: &Settings) -> Result<()> {
-        options::validate(settings).and_then(|()| options::check_timeout(settings))
+        options::validate(settings)?;
+        options::check_timeout(settings)?;
+        settings.check_each_component(options::check_effects)
     }
 
     fn max_slots(&self) -> Result<u64> {
-        if let Some(&slots) = self.max_slots.get() {
-            return Ok(slots);
-        }
-        let output =
-            command::run(client::tool("scontrol", None)?.args(["show", "config"]), DEADLINE)?;
-        // scontrol goes on to ping the controller, and fails if a busy one does not answer that.
-        let slots = match parse::max_array(&output.stdout) {
-            Some(slots) => slots,
-            // This is Slurm's default.
-            None => client::checked(output, "show its limits").map(|_| 1001)?,
-        };
         // 0 means that the site has no arrays.
-        Ok(*self.max_slots.get_or_init(|| slots.max(1)))
+        Ok(parse::max_array(self.config()?).unwrap_or(DEFAULT_MAX_ARRAY_SIZE).max(1))
+    }
+
+    fn element_numbers_end(&self) -> Result<u64> {
+        let size = parse::config_value(self.config()?, "MaxArraySize");
+        Ok(size.and_then(|size| size.parse().ok()).unwrap_or(DEFAULT_MAX_ARRAY_SIZE))
+    }
+
+    fn appends_to_output(&self) -> Result<bool> {
+        let value = parse::config_value(self.config()?, "JobFileAppend");
+        Ok(value.is_some_and(|value| value == "1" || value.eq_ignore_ascii_case("yes")))
     }
 
     fn render(&self, launch: &Launch) -> Result<String> {

@@ -2,12 +2,14 @@
 
 use std::{ffi::OsString, path::Path};
 
-use sendoff_options::refuse;
+use sendoff_options::{names_gpus, refuse};
 use sendoff_store::{Result, bail, err, job_dir::scheduler_log};
 
 use super::{
-    options::{self, DIRECTIVES, names_gpus},
+    client,
+    options::{self, DIRECTIVES},
     parse::SlurmId,
+    spellings,
 };
 use crate::{Launch, Settings, script};
 
@@ -44,8 +46,13 @@ pub(super) fn script(launch: &Launch) -> Result<String> {
     if clusters(launch).is_some() {
         script += &format!("export {CLUSTER_VARIABLE}=$SLURM_CLUSTER_NAME\n");
     }
+    let drops_the_path = components.iter().any(|own| own.by_name("export").is_some());
+    if let Some(folder) = client::folder().filter(|_| drops_the_path) {
+        let folder = script::quote(text("Slurm's own folder", &folder)?);
+        script += &format!("export {}={folder}\n", client::FOLDER_VARIABLE);
+    }
     let mut start = script::start(launch, &[]);
-    if launch.settings.no_srun == Some(true) {
+    if launch.settings.is_stepless() {
         script += &format!("{NO_SRUN}\n");
     } else {
         let step = |(at, settings): (usize, &Settings)| {
@@ -59,7 +66,7 @@ pub(super) fn script(launch: &Launch) -> Result<String> {
         }
     }
     let slot = if launch.slots.is_some() { "$SLURM_ARRAY_TASK_ID" } else { "0" };
-    Ok(script + &script::body(launch, slot, &start))
+    Ok(script + &script::body(launch, slot, &start, script::BatchSignals::PassedOn))
 }
 
 fn line(name: &str, value: &str) -> String {
@@ -118,13 +125,14 @@ fn directives<'a>(launch: &Launch, settings: &'a Settings) -> Result<Vec<(&'a st
         }
     }
     let log = if launch.slots.is_some() { "%A_%a" } else { "%j" };
-    let array = match (launch.slots, settings.max_running) {
+    let throttle = settings.max_running.map(|most| format!("%{most}")).unwrap_or_default();
+    let array = match (launch.slots, &launch.numbers) {
         (None, _) => None,
         (Some(0), _) => {
             bail!("Slurm has no empty arrays; submit at least one item");
         }
-        (Some(slots), None) => Some(format!("0-{}", slots - 1)),
-        (Some(slots), Some(most)) => Some(format!("0-{}%{most}", slots - 1)),
+        (Some(_), Some(numbers)) => Some(ranges(numbers) + &throttle),
+        (Some(slots), None) => Some(format!("0-{}{throttle}", slots - 1)),
     };
     let parents = launch.after.iter().map(|job| job.id.as_str());
     let parents: Vec<_> = parents.filter(|id| SlurmId::parse(id).is_some()).collect();
@@ -147,6 +155,25 @@ fn directives<'a>(launch: &Launch, settings: &'a Settings) -> Result<Vec<(&'a st
     Ok(lines.chain(named.map(|(name, value)| (name.as_str(), value.clone()))).collect())
 }
 
+fn ranges(numbers: &[u64]) -> String {
+    let range = |run: &[u64]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run.iter().map(u64::to_string).collect(),
+    };
+    let runs = numbers.chunk_by(|one, next| one.checked_add(1) == Some(*next));
+    Vec::from_iter(runs.map(range)).join(",")
+}
+
+/// The name for a job whose options and variables give none. Slurm's would be that of our script.
+pub(super) fn default_name(launch: &Launch) -> Option<&str> {
+    let is_named = launch.settings.name.is_some()
+        || launch.settings.each_component().iter().any(|own| own.by_name("job-name").is_some())
+        || launch.env.iter().any(|(name, _)| name == "SBATCH_JOB_NAME");
+    // Lightning takes a job with one of these names for an interactive one.
+    let is_plain = |name: &&str| !matches!(*name, "bash" | "interactive");
+    launch.default_name.as_deref().filter(is_plain).filter(|_| !is_named)
+}
+
 /// The clusters that the submission is sent to, if it names any.
 pub(super) fn clusters(launch: &Launch) -> Option<&str> {
     let variable = |wanted| launch.env.iter().find(|(name, _)| name == wanted)?.1.to_str();
@@ -156,26 +183,16 @@ pub(super) fn clusters(launch: &Launch) -> Option<&str> {
 
 /// The job's environment, less the variables that sbatch would let override a line or break the job.
 pub(super) fn environment(launch: &Launch) -> Result<Vec<(OsString, OsString)>> {
-    const ALWAYS: [&str; 7] =
-        ["ARRAY_INX", "ERROR", "EXPORT", "GET_USER_ENV", "NO_REQUEUE", "REQUEUE", "WAIT"];
-    const MEMORY: [&str; 3] = ["MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"];
-    const GPUS: [&str; 3] = ["GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK"];
+    const ALWAYS: [&str; 8] =
+        ["ARRAY_INX", "ERROR", "EXPORT", "GET_USER_ENV", "INPUT", "NO_REQUEUE", "REQUEUE", "WAIT"];
+    const MEMORY: [&str; 3] = ["mem", "mem-per-cpu", "mem-per-gpu"];
+    const GPUS: [&str; 3] = ["gpus", "gpus-per-node", "gpus-per-task"];
     let mut dropped = ALWAYS.map(String::from).to_vec();
     let components = launch.settings.each_component();
     let lines = components.iter().map(|own| directives(launch, own)).collect::<Result<Vec<_>>>()?;
     for (name, _) in lines.into_iter().flatten() {
-        let own = name.to_uppercase().replace('-', "_");
-        let variables: &[&str] = match name {
-            "time" => &["TIMELIMIT"],
-            "cpu-freq" => &["CPU_FREQ_REQ"],
-            "segment" => &["SEGMENT_SIZE"],
-            "bb" => &["BURST_BUFFER"],
-            "switches" => &["REQ_SWITCH", "WAIT4SWITCH"],
-            "mem" | "mem-per-cpu" | "mem-per-gpu" => &MEMORY,
-            "gpus" | "gpus-per-node" | "gpus-per-task" => &GPUS,
-            _ => &[&own],
-        };
-        dropped.extend(variables.iter().map(|variable| variable.to_string()));
+        let rivals = [MEMORY, GPUS].into_iter().find(|group| group.contains(&name));
+        dropped.extend(rivals.unwrap_or([name; 3]).into_iter().flat_map(spellings::variables));
     }
     let is_dropped = |name: &str| dropped.iter().any(|own| own == name);
     let counts_gpus = components.iter().any(Settings::counts_gpus);
@@ -223,6 +240,7 @@ exec srun --nodes=1 --ntasks=1 ${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPU
             (new().name(r#"a "b" \ #$"#), r#"--job-name="a \"b\" \\ #$""#),
             (new().timeout(Duration::from_millis(1)), "--time=00:01:00\n"),
             (new().timeout(Duration::from_secs(90_001)), "--time=1-01:01:00\n"),
+            (new().timeout(Duration::MAX), "--time=UNLIMITED\n"),
             (new().memory(Memory::bytes(1)), "--mem=1M\n"),
             (new().gpus(2).gpu_type("a100"), "--nodes=1\n#SBATCH --gpus=a100:2\n"),
             (new().nodes(2).gpus_per_task(1), "--ntasks=2\n#SBATCH --gpus-per-task=1\n"),
@@ -264,11 +282,18 @@ exec srun --nodes=1 --ntasks=1 ${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPU
     }
 
     #[test]
+    fn an_array_keeps_its_numbers() {
+        let numbers = Some(vec![9, 1, 2, 3, 5]);
+        let array = Launch { slots: Some(5), numbers, ..launch(Options::new().max_running(2)) };
+        assert!(script(&array).unwrap().contains("--array=9,1-3,5%2\n"));
+    }
+
+    #[test]
     fn what_slurm_cannot_carry_is_refused() {
         for folder in ["/a\\b", "/a\nb"] {
             assert!(script(&Launch { log_dir: folder.into(), ..launch(Options::new()) }).is_err());
         }
-        assert!(script(&launch(Options::new().timeout(Duration::MAX))).is_err());
+        assert!(script(&launch(Options::new().timeout(Duration::MAX / 2))).is_err());
         let long = script(&launch(Options::new().comment("é".repeat(513)))).unwrap_err();
         assert!(long.to_string().contains("option comment is longer"), "{long}");
     }

@@ -6,7 +6,10 @@ use std::{env, process::Command, time::Duration};
 use sendoff_store::{Folder, JobDir, Result, err};
 
 use super::{client, parse};
-use crate::command::{self, CommandOutput};
+use crate::{
+    Span,
+    command::{self, CommandOutput},
+};
 
 /// Several calls must fit between SIGTERM and SIGKILL, which are 30 s apart by default.
 const DEADLINE: Duration = Duration::from_secs(8);
@@ -85,6 +88,32 @@ impl SharedCalls {
             call(&format!("{array}_[{}]", indices.join(",")), is_answered)
         };
         self.job.turns(&format!("{verb}.{array}")).share(index, &of_all).map(drop)
+    }
+
+    /// Without `--batch` or `--full`, scancel signals the steps alone.
+    pub fn signal_steps(&self, signal: i32) -> Result<()> {
+        let mut scancel = client::tool("scancel", None)?;
+        let output = persist(scancel.args([&format!("--signal={signal}"), &self.id]), &|| false)?;
+        client::checked(output, "signal the job's steps").map(drop)
+    }
+
+    /// The number that the job's next step gets. Only accounting remembers steps that have ended.
+    pub fn next_step(&self) -> Result<u32> {
+        let mut srun = client::tool("srun", None)?;
+        srun.args(["--overlap", "--nodes=1", "--ntasks=1", "--mpi=none", "--export=ALL"]);
+        let output = persist(srun.args(["/bin/sh", "-c", "echo $SLURM_STEP_ID"]), &|| false)?;
+        let number = output.stdout.lines().next_back().and_then(|line| line.parse().ok());
+        number.ok_or_else(|| client::failure(&output, "start a step"))
+    }
+
+    pub fn kill_wait(&self) -> Result<Duration> {
+        let find = |_: &[&str], is_answered: IsAnswered| {
+            let mut scontrol = client::tool("scontrol", None)?;
+            let output = persist(scontrol.args(["--local", "show", "config"]), is_answered)?;
+            Ok(parse::config_value(&output.stdout, "KillWait").unwrap_or_default().to_owned())
+        };
+        let turns = self.folder.turns(&format!("kill-wait.{}", word("SLURM_CLUSTER_NAME")));
+        Ok(turns.share("", &find)?.parse::<Span>()?.0)
     }
 
     /// The OverTimeLimit of the job's partition, or else the cluster's.

@@ -85,7 +85,7 @@ fn number(record: &Record, name: &str) -> Option<u64> {
 }
 
 fn span(record: &Record, name: &str) -> Option<Span> {
-    field(record, name)?.parse().ok()
+    field(record, name)?.parse().ok().filter(|Span(time)| *time < Duration::MAX)
 }
 
 impl Site {

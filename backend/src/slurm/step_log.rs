@@ -28,14 +28,16 @@ pub(super) struct StepLog {
     attempt_start: u64,
     has_no_reason: OnceLock<bool>,
     is_preempted: OnceLock<bool>,
+    is_cancelled: OnceLock<bool>,
 }
 
 impl StepLog {
     /// Only a job that has had `restarts` can have an earlier attempt's lines in its log.
     pub fn new(log: PathBuf, restarts: u32) -> Self {
         let length = if restarts > 0 { sendoff_store::files::length(&log).unwrap_or(0) } else { 0 };
-        let (has_no_reason, is_preempted) = Default::default();
-        Self { log, start: length.into(), attempt_start: length, has_no_reason, is_preempted }
+        let (has_no_reason, is_preempted, is_cancelled) = Default::default();
+        let (start, attempt_start) = (length.into(), length);
+        Self { log, start, attempt_start, has_no_reason, is_preempted, is_cancelled }
     }
 
     pub fn length(&self) -> u64 {
@@ -64,6 +66,11 @@ impl StepLog {
         text.is_some_and(|text| text.contains(PREEMPTION))
     }
 
+    /// Whether the job was cancelled before it was requeued. This waits for the line that ends it.
+    pub fn tells_of_a_cancel(&self) -> bool {
+        *self.is_cancelled.get_or_init(|| self.await_answer(self.attempt_start, is_cancelled))
+    }
+
     /// This waits for the line with which the job is ended, since a job that is taken for cancelled stays down.
     pub fn will_tell_of_a_preemption(&self) -> bool {
         *self.is_preempted.get_or_init(|| self.await_answer(self.attempt_start, is_preempted))
@@ -84,6 +91,10 @@ impl StepLog {
 
 fn is_preempted(text: &str) -> Option<bool> {
     has_no_reason(text).map(|_| text.contains(PREEMPTION))
+}
+
+fn is_cancelled(text: &str) -> Option<bool> {
+    if text.contains(" DUE TO JOB REQUEUE ***") { Some(false) } else { has_no_reason(text) }
 }
 
 fn has_a_rank_failed(text: &str) -> Option<bool> {

@@ -1,6 +1,5 @@
 //! One command for each index, or for each row of a file.
 
-mod indices;
 mod rows;
 mod template;
 
@@ -11,9 +10,8 @@ use std::{
 };
 
 use encoding_rs::Encoding;
-use indices::Indices;
 use rows::Rows;
-use sendoff::{Command, Options};
+use sendoff::{__private::Numbers, Command, Options};
 use serde_json::json;
 use template::{INDEX, Template};
 
@@ -27,7 +25,7 @@ const MAX_FILE_BYTES: u64 = 256 << 20;
 pub struct SweepFlags {
     /// An item for each number, such as 0-99, 1,5,9 or 0-90:10%4; {index} in the command is replaced
     #[arg(short, long, value_name = "NUMBERS", conflicts_with = "each")]
-    array: Option<Indices>,
+    array: Option<Numbers>,
     /// An item for each row of a CSV, TSV or JSON Lines file, or - for standard input; {COLUMN} is replaced
     #[arg(long, value_name = "FILE")]
     each: Option<PathBuf>,
@@ -59,7 +57,7 @@ pub struct Sweep {
 }
 
 enum SweepItems {
-    Indices(Indices),
+    Indices(Numbers),
     Rows(Rows),
 }
 
@@ -121,26 +119,30 @@ impl Sweep {
         }
     }
 
-    /// What the `%4` of `--array` asks for.
+    /// The numbers of `--array`, and what its `%4` asks for.
     pub fn options(&self) -> Options {
         let SweepItems::Indices(indices) = &self.items else { return Options::new() };
-        indices.max_running.into_iter().fold(Options::new(), Options::max_running)
+        let numbered = Options::new().array(&indices.text);
+        indices.max_running.into_iter().fold(numbered, Options::max_running)
     }
 
-    /// Each item's words, and the command made of them.
-    pub fn commands(&self) -> Box<dyn Iterator<Item = (Vec<OsString>, Command)> + '_> {
+    /// Each item's words, and `start` with those words after it.
+    pub fn commands<'a>(
+        &'a self,
+        start: &'a Command,
+    ) -> Box<dyn Iterator<Item = (Vec<OsString>, Command)> + 'a> {
         if !self.template.varies() && self.len() > 1 && matches!(self.items, SweepItems::Rows(_)) {
             log::warn!("the command has no {{column}}, so every item gets the same arguments");
         }
         match &self.items {
             SweepItems::Indices(indices) => Box::new(indices.iter().map(|index| {
                 let words = self.template.fill(index, |_| "");
-                let command = Command::from(&words[..]).env("SENDOFF_INDEX", index.to_string());
-                (words, command.input(json!({ INDEX: index })))
+                let command = start.clone().args(&words).input(json!({ INDEX: index }));
+                (words, command)
             })),
             SweepItems::Rows(rows) => Box::new((0..rows.len()).map(|row| {
                 let words = self.template.fill(row as u64, |column| rows.text(row, column));
-                let command = Command::from(&words[..]).input(rows.input(row));
+                let command = start.clone().args(&words).input(rows.input(row));
                 (words, command)
             })),
         }

@@ -1,8 +1,8 @@
 //! `sendoff submit`.
 
-use std::ffi::OsString;
+use std::{ffi::OsString, path::PathBuf};
 
-use sendoff::{Executor, Handle};
+use sendoff::{Command, Executor, Handle, Script};
 use serde_json::json;
 
 use crate::{
@@ -34,8 +34,11 @@ pub struct JobArgs {
     /// If a job has this key, use that one and queue nothing, so that this is safe to repeat
     #[arg(long)]
     key: Option<String>,
+    /// An sbatch script to run as it is. Flags override its directives, and the words after -- are its arguments.
+    #[arg(long, value_name = "FILE")]
+    script: Option<PathBuf>,
     /// The program and its arguments, after --. No shell is involved.
-    #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
+    #[arg(required_unless_present = "script", trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
     #[command(flatten)]
     options: OptionFlags,
@@ -43,22 +46,53 @@ pub struct JobArgs {
     sweep: SweepFlags,
 }
 
+/// A job that has been checked as far as its flags go.
+struct Prepared {
+    /// It has all of the job's options.
+    executor: Executor,
+    sweep: Option<Sweep>,
+    /// The script, with the executor whose options it overrides.
+    script: Option<(Script, Executor)>,
+}
+
+impl Prepared {
+    /// What comes before the words of each command.
+    fn start(&self) -> Command {
+        self.script.as_ref().map_or(Command::from([""; 0]), |(script, _)| script.command())
+    }
+}
+
 impl JobArgs {
-    fn prepare(&self, session: &Session) -> Result<(Executor, Option<Sweep>)> {
+    fn prepare(&self, session: &Session) -> Result<Prepared> {
         let sweep = self.sweep.read(&self.command)?;
         let executor = session.executor()?;
         let options = sweep.as_ref().map(Sweep::options).unwrap_or_default();
-        let executor = executor.with(options.merge(self.options.resolve(&executor)?));
-        Ok((self.key.iter().fold(executor, |executor, key| executor.with_key(key)), sweep))
+        let flags = options.merge(self.options.resolve(&executor)?);
+        let executor = self.key.iter().fold(executor, |executor, key| executor.with_key(key));
+        let Some(path) = &self.script else {
+            return Ok(Prepared { executor: executor.with(flags), sweep, script: None });
+        };
+        let script = Script::read(path)?.with(flags);
+        Ok(Prepared {
+            executor: executor.for_script(&script)?,
+            sweep,
+            script: Some((script, executor)),
+        })
     }
 
     pub fn submit(&self, session: &Session) -> Result<Handle> {
-        let (executor, sweep) = self.prepare(session)?;
+        let job = self.prepare(session)?;
         let (sendoff, unsure) = (session.as_typed(), "interrupted while submitting");
         waiting::on_interrupt(format!("{unsure}; `{sendoff} ls` shows whether the job is queued"))?;
-        Ok(match &sweep {
-            Some(sweep) => (&executor.map_commands(sweep.commands().map(|(_, it)| it))?).into(),
-            None => (&executor.command(&self.command[..])?).into(),
+        let (start, executor) = (job.start(), &job.executor);
+        Ok(match (&job.sweep, job.script) {
+            (Some(sweep), _) => {
+                (&executor.map_commands(sweep.commands(&start).map(|(_, it)| it))?).into()
+            }
+            (None, Some((script, executor))) => {
+                executor.submit_script(&script.args(&self.command))?
+            }
+            (None, None) => (&executor.command(&self.command[..])?).into(),
         })
     }
 }
@@ -68,7 +102,7 @@ impl SubmitArgs {
         if self.dry_run {
             self.print_dry_run(session)?;
         } else if self.test_only {
-            let (executor, sweep) = self.work.prepare(session)?;
+            let Prepared { executor, sweep, .. } = self.work.prepare(session)?;
             // The scheduler is asked about one item, so what is wrong with the whole is found here.
             sweep.map(|sweep| executor.script_for_array(sweep.len())).transpose()?;
             let answer = executor.check()?;
@@ -88,13 +122,19 @@ impl SubmitArgs {
     }
 
     fn print_dry_run(&self, session: &Session) -> Result<()> {
-        let (executor, sweep) = self.work.prepare(session)?;
+        let job = self.work.prepare(session)?;
+        let (start, Prepared { executor, sweep, .. }) = (job.start(), job);
         let len = sweep.as_ref().map(Sweep::len);
         let script = len.map_or_else(|| executor.script(), |len| executor.script_for_array(len))?;
-        let commands = sweep.iter().flat_map(Sweep::commands).map(|(words, _)| words);
+        let commands =
+            sweep.iter().flat_map(|sweep| sweep.commands(&start)).map(|(words, _)| words);
         let commands = commands.chain(sweep.is_none().then(|| self.work.command.clone()));
         let commands = commands.map(|words| -> Vec<String> {
-            words.iter().map(|word| word.to_string_lossy().into()).collect()
+            let script = self.work.script.iter().map(|path| path.as_os_str());
+            script
+                .chain(words.iter().map(AsRef::as_ref))
+                .map(|it| it.to_string_lossy().into())
+                .collect()
         });
         if session.json {
             let commands = Vec::from_iter(commands);

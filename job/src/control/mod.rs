@@ -1,6 +1,7 @@
 //! What a user asks for: a new job, a control of one that exists, or a restart.
 
 mod controls;
+mod fit;
 mod new_job;
 mod restart;
 

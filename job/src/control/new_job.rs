@@ -9,6 +9,7 @@ use sendoff_store::{
     job_dir::{self, FIRST_BATCH},
 };
 
+use super::fit;
 use crate::{
     JobSpec, Shape, StoredJob, Work, build,
     dependencies::{check_references, named_jobs},
@@ -28,6 +29,7 @@ impl NewJob {
     /// Checks the settings. Nothing is written yet.
     pub fn new(folder: &Folder, backend: BackendKind, mut options: Settings) -> Result<Self> {
         sendoff_backend::validate(&options)?;
+        let here = options.cwd.as_ref().and_then(|_| std::env::current_dir().ok());
         options.cwd.get_or_insert_with(|| PathBuf::from("."));
         environment::anchor_paths(&mut options)?;
         // A path may have become too long, or gained a character that no script can hold.
@@ -35,7 +37,7 @@ impl NewJob {
         backend.accept(folder, &options)?;
         if backend == BackendKind::Inline {
             (options.workers, options.slots, options.hold) = (None, None, None);
-            options.max_jobs = Some(u64::MAX);
+            (options.max_jobs, options.gpus_per_slot) = (Some(u64::MAX), None);
         }
         let nothing = Label::of::<()>(options.codec.unwrap_or_default());
         let spec = JobSpec {
@@ -46,6 +48,8 @@ impl NewJob {
             shape: Shape::Closure,
             len: 1,
             command: None,
+            default_name: None,
+            submitted_in: here.and_then(|here| here.into_os_string().into_string().ok()),
             input: nothing.clone(),
             result: nothing,
             options,
@@ -66,16 +70,15 @@ impl NewJob {
     /// Fixes what the job is, and takes its environment out of its settings.
     fn into_job(mut self, shape: Shape, len: u64) -> (StoredJob, Variables) {
         (self.spec.shape, self.spec.len, self.spec.submitted) = (shape, len, Timestamp::now());
-        if !shape.is_array() {
-            // One executor serves maps and single jobs alike, so its workers are for maps only.
-            (self.spec.options.workers, self.spec.options.slots) = (None, None);
-        }
+        fit::complete(&mut self.spec.options, shape);
+        self.spec.default_name = fit::default_name(&self.spec);
         let variables = environment::extract(environment::inherited(), &mut self.spec.options);
         (StoredJob::new(&self.folder, self.spec), variables)
     }
 
     /// What a job of these settings would be submitted as; `items` for an array.
     pub fn launch(self, items: Option<u64>) -> Result<Launch> {
+        let items = items.or(fit::numbers(&self.spec.options).map(|numbers| numbers.len as u64));
         let shape = if items.is_some() { Shape::Commands } else { Shape::Closure };
         let (job, env) = self.into_job(shape, items.unwrap_or(1).max(1));
         let batch = job.first_batch()?;
@@ -121,6 +124,12 @@ impl NewJob {
         let (dir, JobSpec { options, input, .. }) = (self.folder.job_dir(self.spec.id), &self.spec);
         check_references(&self.folder, &self.spec, options)?;
         let contents = work.write(&dir, self.folder.root(), options, input)?;
+        fit::check(options, contents.shape, contents.len)?;
+        let has_files = options.output.is_some() || options.error.is_some();
+        let backend = self.spec.backend.backend(&self.folder);
+        if has_files && options.open_mode.is_none() && backend.appends_to_output()? {
+            self.spec.options.open_mode = Some("append".into());
+        }
         self.spec.command = contents.command;
         build::snapshot(&self.folder, self.spec.backend)?;
         let (job, mut variables) = self.into_job(contents.shape, contents.len);

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// The options that decide what is in a job's folder, which a restart cannot change.
-const FIXED: [&str; 3] = ["codec", "snapshot", "resume_from"];
+const FIXED: [&str; 4] = ["codec", "snapshot", "resume_from", "array"];
 
 /// Items that restart with the same settings and environment.
 struct RestartGroup {

@@ -2,10 +2,10 @@
 //!
 //! They depend on no host, so they can be written on one machine and submitted on another.
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use sendoff_backend::Settings;
-use sendoff_store::{InputWriter, JobDir, Label, Result, bail, sealed};
+use sendoff_store::{InputWriter, JobDir, Label, PendingFile, Result, bail, files, sealed};
 use serde::{Deserialize, Serialize};
 
 use crate::{CommandLine, Shape, environment};
@@ -22,6 +22,8 @@ pub enum Work<'a> {
     Map(WriteClosure, InputSource<'a>),
     Closures(InputSource<'a>),
     Commands(InputSource<'a>),
+    /// Commands that run this sbatch script.
+    Script(Arc<[u8]>, Box<Work<'a>>),
     /// Its files are already in the folder of this reserved id.
     Uploaded(sendoff_store::JobId, Contents),
 }
@@ -57,6 +59,10 @@ impl Work<'_> {
         let (task, codec, mut command) = (dir.task(), input.codec, None);
         let (shape, inputs) = match self {
             Self::Uploaded(_, contents) => return Ok(contents),
+            Self::Script(text, commands) => {
+                PendingFile::holding(&dir.user_script(), files::RUNNABLE, &text)?.replace()?;
+                return commands.write(dir.path(), root, options, input);
+            }
             Self::Closure(closure) => closure(&task, codec).map(|()| (Shape::Closure, None))?,
             Self::Map(closure, inputs) => {
                 closure(&task, codec).map(|()| (Shape::Map, Some(inputs)))?

@@ -177,7 +177,7 @@ impl StoredJob {
         let (first, offered) = (positions.start, positions.end - positions.start);
         let count = match &receipt {
             Receipt::Jobs(ids) => offered.min(ids.len() as u64),
-            Receipt::Array(_) => offered,
+            Receipt::Array(_) | Receipt::Numbered(..) => offered,
         };
         let part = Part { first, count, script: self.script_file(batch, &positions), receipt };
         files::claim_json(&self.paths.receipt(&batch.name, first), &part).map(drop)

@@ -118,7 +118,11 @@ impl StoredJob {
         let mut groups = Vec::<((Settings, String), Vec<Successor>)>::new();
         for successor in successors {
             let hold = successor.hold.then_some(true);
-            let options = Settings { hold, begin: None, ..self.settings(&successor.view)? };
+            let mut options = Settings { hold, begin: None, ..self.settings(&successor.view)? };
+            if let Some(named) = options.sbatch.as_mut().filter(|_| successor.view.attempts() > 0) {
+                // It has been met, and Slurm refuses one on a job that it has since forgotten.
+                named.retain(|name, value| name != "dependency" || value == "singleton");
+            }
             let shared =
                 (options, self.batch(&successor.view.submission.batch)?.environment.clone());
             match groups

@@ -25,6 +25,9 @@ const UNITS: [(u64, &[&str]); 7] = [
 const FORMS: &str =
     "write it like 90s, 2h30m or 2d, or as Slurm does: minutes, hh:mm:ss or d-hh:mm:ss";
 
+/// Slurm's words for no limit.
+const UNLIMITED: [&str; 2] = ["UNLIMITED", "INFINITE"];
+
 /// A length of time that reads as Slurm writes it (`90`, `1-12:00:00`) and as people do (`2h30m`).
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Span(pub Duration);
@@ -37,6 +40,9 @@ impl From<Duration> for Span {
 
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0 == Duration::MAX {
+            return f.pad(UNLIMITED[0]);
+        }
         let mut rest = self.0.as_nanos();
         let mut text = String::new();
         for (unit, names) in UNITS {
@@ -56,6 +62,9 @@ impl FromStr for Span {
     fn from_str(text: &str) -> Result<Self> {
         let refuse = |why: &str| err!("{text:?} is not a time: {why}");
         let trimmed = text.trim();
+        if UNLIMITED.iter().any(|word| word.eq_ignore_ascii_case(trimmed)) {
+            return Ok(Self(Duration::MAX));
+        }
         let nanos = match is_digits(trimmed) || trimmed.contains([':', '-']) {
             true => clock_form(trimmed).ok_or(FORMS),
             false => unit_form(trimmed),
@@ -67,10 +76,11 @@ impl FromStr for Span {
     }
 }
 
-/// Reads `minutes`, `mm:ss`, `hh:mm:ss` or `d-hh[:mm[:ss]]` as nanoseconds.
+/// Reads `minutes`, `mm:ss`, `hh:mm:ss` or `d-[hh[:mm[:ss]]]` as nanoseconds.
 fn clock_form(text: &str) -> Option<u128> {
     let (days, clock) =
         text.split_once('-').map_or((None, text), |(days, clock)| (Some(days), clock));
+    let clock = if days.is_some() && clock.is_empty() { "0" } else { clock };
     let fields: Vec<&str> = days.into_iter().chain(clock.split(':')).collect();
     let units: &[u64] = match (days, fields.len()) {
         (Some(_), ..=4) => &[DAY, HOUR, MINUTE, SECOND],
@@ -121,6 +131,8 @@ mod tests {
             ("90", "1h30m"),
             ("1:30", "1m30s"),
             ("36:00:05", "1d12h5s"),
+            ("1-", "1d"),
+            ("infinite", "UNLIMITED"),
             ("1-12", "1d12h"),
             ("1-12:30", "1d12h30m"),
             ("1-12:30:15", "1d12h30m15s"),
@@ -139,8 +151,8 @@ mod tests {
     fn the_ambiguous_and_the_endless_are_refused() {
         let huge = "9".repeat(60);
         let texts =
-            ["", "1.5", "2h30", "3M", "1y", "30m2h", "1h1h", "-5", "1:2:3:4", "1-", "1.5:00", "h"];
-        for text in texts.into_iter().chain(["1..2s", "1-2-3", "UNLIMITED", "1h,", "٣s", &huge]) {
+            ["", "1.5", "2h30", "3M", "1y", "30m2h", "1h1h", "-5", "1:2:3:4", "-", "1.5:00", "h"];
+        for text in texts.into_iter().chain(["1..2s", "1-2-3", "1h,", "٣s", &huge]) {
             assert!(text.parse::<Span>().is_err(), "{text}");
         }
     }

@@ -161,7 +161,7 @@ impl HubState {
                 }
             }
             let sent = calls.iter().map(|entry| entry.call.clone()).collect();
-            self.outgoing.push((**worker_id, ToWorker::Run(class.needs.share.gpus, sent)));
+            self.outgoing.push((**worker_id, ToWorker::Run((share.cpus, share.gpus), sent)));
             worker.batches.push(CallBatch { class: (*class).clone(), share, calls });
             turns.extend(turn(next, queue));
         }

@@ -56,8 +56,8 @@ pub enum ToWorker {
     /// A map's task, before the first of its calls.
     Define(u64, Blob),
     Forget(u64),
-    /// A batch, after the number of GPUs that each of its calls needs.
-    Run(u32, Vec<CallSpec>),
+    /// A batch, after the numbers of CPUs and GPUs that each of its calls needs.
+    Run((u32, u32), Vec<CallSpec>),
     Cancel(u64),
     Heartbeat,
     /// The worker has no calls, and will get none.

@@ -5,7 +5,7 @@ use std::{
     time::Instant,
 };
 
-use sendoff_runner::{FromTask, Shared, TaskProcess, child::SIGNAL_LAG};
+use sendoff_runner::{FromTask, Shared, TaskProcess, child::SIGNAL_LAG, wire::TaskSetup};
 use sendoff_store::{Cause, Ending, Failure, Result};
 
 use super::calls::{CALLS_ROLE, CallReport, PoolSetup};
@@ -18,7 +18,9 @@ pub(super) const GPUS_VARIABLE: &str = "CUDA_VISIBLE_DEVICES";
 
 pub(super) struct CallProcess {
     pub process: TaskProcess,
-    /// A process cannot change its devices once it has used one.
+    pub slot: u32,
+    /// A process cannot change its counts of threads or its devices once it has used them.
+    pub cpus: u32,
     pub gpus: Vec<String>,
     /// The length of the worker's log when the batch began.
     pub log_start: u64,
@@ -33,15 +35,17 @@ impl CallProcess {
     pub fn start(
         Shared { job, setup, .. }: &Shared,
         pool: &PoolSetup,
+        (slot, cpus): (u32, u32),
         gpus: Vec<String>,
     ) -> Result<Self> {
+        let setup = &TaskSetup { slot, cpus, ..setup.clone() };
         let (argv, env) =
             (job.spec.program.argv(&[CALLS_ROLE.0]), [(GPUS_VARIABLE.into(), gpus.join(","))]);
         let mut process =
             TaskProcess::start(job, setup, sendoff_runner::Runs::ManyItems, &argv, &env)?;
         process.send(pool);
         let (log_start, maps, calls, cancelled, killed) = Default::default();
-        Ok(Self { process, gpus, log_start, maps, calls, cancelled, killed })
+        Ok(Self { process, slot, cpus, gpus, log_start, maps, calls, cancelled, killed })
     }
 
     pub fn is_busy(&self) -> bool {
@@ -62,7 +66,7 @@ impl CallProcess {
         }
         self.calls.extend(calls.iter().map(|call| call.id));
         self.cancelled.clear();
-        self.process.send(&ToWorker::Run(0, calls));
+        self.process.send(&ToWorker::Run((0, 0), calls));
     }
 
     pub fn forget(&mut self, map: u64) {

@@ -183,7 +183,9 @@ impl PoolWorker<'_> {
                     self.maps.remove(&map);
                     self.children.iter_mut().for_each(|child| child.forget(map));
                 }
-                ToWorker::Run(gpus, calls) => self.start_batch(gpus as usize, calls)?,
+                ToWorker::Run((cpus, gpus), calls) => {
+                    self.start_batch(cpus, gpus as usize, calls)?
+                }
                 ToWorker::Cancel(call) => {
                     self.children.iter_mut().for_each(|child| child.cancel(call))
                 }
@@ -291,12 +293,12 @@ impl PoolWorker<'_> {
         }
     }
 
-    fn start_batch(&mut self, gpus: usize, calls: Vec<CallSpec>) -> io::Result<()> {
+    fn start_batch(&mut self, cpus: u32, gpus: usize, calls: Vec<CallSpec>) -> io::Result<()> {
         let Some(first) = calls.first().map(|call| call.id) else { return Ok(()) };
         if self.stop.is_some() {
             return self.hub.push(&FromWorker::Returned(first));
         }
-        match self.idle_process(gpus) {
+        match self.idle_process(cpus, gpus) {
             Ok(at) => {
                 self.children[at].log_start = self.open_log.seek(SeekFrom::End(0)).unwrap_or(0);
                 self.children[at].run(calls, &self.maps);
@@ -312,10 +314,10 @@ impl PoolWorker<'_> {
         }
     }
 
-    /// A warm process with so many GPUs, or else a new one. No two processes have the same GPU.
-    fn idle_process(&mut self, count: usize) -> io::Result<usize> {
+    /// A warm process with so many CPUs and GPUs, or else a new one. No two have the same GPU.
+    fn idle_process(&mut self, cpus: u32, count: usize) -> io::Result<usize> {
         let fits = |child: &CallProcess| {
-            !child.is_busy() && !child.is_dying() && child.gpus.len() == count
+            !child.is_busy() && !child.is_dying() && (child.cpus, child.gpus.len()) == (cpus, count)
         };
         if let Some(at) = self.children.iter().position(fits) {
             return Ok(at);
@@ -330,7 +332,9 @@ impl PoolWorker<'_> {
         self.children.iter_mut().filter(overlaps).for_each(CallProcess::kill);
 
         let pool = (self.config.dir.clone(), self.context.time_left());
-        let started = CallProcess::start(context::shared(self.context), &pool, gpus);
+        let is_free = |slot: &u32| self.children.iter().all(|child| child.slot != *slot);
+        let slot = (0..).find(is_free).unwrap_or_default();
+        let started = CallProcess::start(context::shared(self.context), &pool, (slot, cpus), gpus);
         self.children.push(started.map_err(io::Error::other)?);
         Ok(self.children.len() - 1)
     }

@@ -6,26 +6,21 @@ use std::{
     sync::{Arc, mpsc},
 };
 
-use nix::{
-    sys::signal::{Signal, killpg},
-    unistd::getpgrp,
-};
+use nix::sys::signal::{Signal, raise};
 use sendoff_backend::tree;
 use sendoff_store::{Ending, Result, error};
 
 use super::{command::CommandControl, slot, start, work::LoadedTask};
-use crate::{Context, FromTask, signals::outlive_user_signals, wire::ToTask};
+use crate::{Context, FromTask, wire::ToTask};
 
 pub(crate) fn main() -> Result<i32> {
     let (shared, mut from, _) = start::start()?;
-    let control = Arc::new(CommandControl::default());
     let fail = |cause| error::io("set up", Path::new("the task's process"), cause);
-    if shared.job.spec.shape.is_command() {
-        signal_hook::flag::register(Signal::SIGTERM as i32, control.was_signalled.clone())
-            .map_err(fail)?;
-        outlive_user_signals()?;
+    let control = shared.job.spec.shape.is_command().then(|| {
         tree::adopt_orphans();
-    }
+        CommandControl::install(&shared.setup.settings).map(Arc::new)
+    });
+    let control = control.transpose()?;
     let (ranges, claimed) = mpsc::channel();
     let (task, command) = (shared.clone(), control.clone());
     let listen = move || {
@@ -34,12 +29,13 @@ pub(crate) fn main() -> Result<i32> {
             match message {
                 ToTask::Stop => {
                     task.stop();
-                    command.stop(&task.setup.settings);
+                    command.iter().for_each(|command| command.stop());
                     ranges = None;
                 }
-                ToTask::CutShort => command.cut_short(),
+                ToTask::CutShort => command.iter().for_each(|command| command.cut_short()),
+                ToTask::PassOn(signal) => command.iter().for_each(|it| it.pass_on(signal)),
                 ToTask::Look => task.look_for_votes(),
-                ToTask::Answered => command.note_answer(),
+                ToTask::Answered(answer) => command.iter().for_each(|it| it.note_answer(answer)),
                 ToTask::TimeLeft(left) => task.set_time_left(left),
                 ToTask::Range(range, claim) => {
                     _ = ranges.as_ref().map(|to| to.send((range, claim)))
@@ -48,12 +44,15 @@ pub(crate) fn main() -> Result<i32> {
         }
         // With its supervisor gone, the task would run on beside its own next attempt.
         tree::signal_all(Signal::SIGKILL as i32);
-        let _ = killpg(getpgrp(), Signal::SIGKILL);
+        if !task.setup.is_batch_step || command.is_none() {
+            let _ = nix::sys::signal::killpg(nix::unistd::getpgrp(), Signal::SIGKILL);
+        }
+        let _ = raise(Signal::SIGKILL);
     };
     std::thread::Builder::new().name("sendoff-orders".into()).spawn(listen).map_err(fail)?;
 
     let mut context = Context::new(&shared);
-    let ending = match LoadedTask::load(&shared.job, Some(control)) {
+    let ending = match LoadedTask::load(&shared.job, control) {
         Ok(mut task) if shared.job.is_packed() => {
             slot::run(&mut task, &mut context, &claimed).unwrap_or_else(Ending::launch_failure)
         }

@@ -71,6 +71,13 @@ impl Context {
         self.shared.setup.attempt.world_size
     }
 
+    /// How many CPUs are this task's to use: those of its rank, or its share of a worker's.
+    ///
+    /// Where the scheduler does not confine a task, the machine shows more than that.
+    pub fn cpus(&self) -> u32 {
+        self.shared.setup.cpus
+    }
+
     /// Which of the job's components this rank is in, from 0. A job without components has only 0.
     pub fn component(&self) -> u32 {
         self.shared.setup.settings.component_of(self.rank()).0

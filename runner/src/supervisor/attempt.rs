@@ -32,7 +32,7 @@ pub(crate) fn main(args: &[String]) -> Result<i32> {
     // The scheduler made it, with the submitter's umask.
     files::protect(&job.scheduler_log(&rank_info.id.id));
     let (units, slot) = (&job.batch(batch)?.units, rank_info.slot);
-    let index = first.parse::<u64>().ok().and_then(|first| units.get(first.checked_add(slot)?));
+    let index = job.unit_in_slot(&*job.batch(batch)?, first, slot);
     let index = index.ok_or_else(|| err!("job {id} has no slot {slot} after {first}"))?;
     job.note_enclosing_job(&rank_info.id, script);
     let listening = link::listen(rank_info);
@@ -56,8 +56,8 @@ pub(crate) fn main(args: &[String]) -> Result<i32> {
 impl Supervisor<'_> {
     fn run(mut self) -> Result<i32> {
         if self.setup.attempt.number > 1 {
-            let log = self.unit.log(self.setup.settings.error_stream(), self.setup.rank.rank);
-            self.record(Entry::LogStart { offset: files::length(&log).unwrap_or(0) });
+            self.log_start = files::length(&self.error_log()).unwrap_or(0);
+            self.record(Entry::LogStart { offset: self.log_start });
         }
         // A cancel that did not see the attempt begin is seen here, before the task starts.
         self.step(Duration::ZERO);
@@ -74,17 +74,19 @@ impl Supervisor<'_> {
 
     /// Runs a job's one process. The flag is set if its failure may follow from another rank's.
     fn run_task(&mut self, may_be_secondary: &mut bool) -> Result<Ending> {
-        self.processes.push(self.start_process()?);
+        self.processes.push(self.start_process(0)?);
         let (attempt, rank) = (self.setup.attempt.number, self.setup.rank.rank);
         let mut has_panicked = false;
         let own = loop {
             for (_, message) in self.step(TICK) {
                 match message {
                     FromTask::Saved => self.record(Entry::Checkpoint),
-                    FromTask::AskIfStopping => {
-                        self.ask_and_handle();
-                        self.handle_signals();
-                        self.tell_all(ToTask::Answered);
+                    FromTask::AskIfSignalled => {
+                        let answer = self.may_have_signalled_the_command();
+                        self.tell_all(ToTask::Answered(answer));
+                    }
+                    FromTask::SignalSteps(signal) => {
+                        log_if_failed(self.allocation.signal_steps(signal));
                     }
                     FromTask::ConnectionLost => *may_be_secondary = true,
                     // A panic is reported before it unwinds, and so before it closes any connection.

@@ -101,6 +101,7 @@ pub(super) fn exit_code(failure: Option<&Failure>) -> i32 {
     match failure {
         None => 0,
         Some(&Failure::Exit { code: code @ 1..=255 }) => code,
+        Some(&Failure::Signal { signal: signal @ 1..=127 }) => 128 + signal,
         Some(_) => 1,
     }
 }

@@ -49,6 +49,10 @@ impl Supervisor<'_> {
             self.memory_checked = Some(Instant::now());
             self.check_memory();
         }
+        self.cut_short_if_due();
+        if self.policy.needs_kill_wait(self.now()) {
+            self.policy.kill_wait = self.allocation.kill_wait().max(TICK);
+        }
         let has_peer_failed = matches!(self.looks.first_exit, Some(Ending::Failed(_)));
         if has_peer_failed || self.forced.is_some() || self.policy.must_kill(self.now()) {
             self.kill();
@@ -63,20 +67,44 @@ impl Supervisor<'_> {
     }
 
     pub fn handle_signals(&mut self) {
+        self.signals.take_for_the_task().into_iter().for_each(|signal| self.pass_on(signal));
         let Some(signal) = self.signals.take_stop() else { return };
+        self.done.signalled = true;
         self.tell_to_stop();
         self.mark_interrupted();
         let state = self.ask();
         // A user sent it. A resumable task has just been told, and twice could break its save.
         if state == Some(AllocationState::Running)
             && self.allocation.signals_only_the_supervisor()
-            && !self.policy.is_resumable
+            && (!self.policy.is_resumable || self.has_a_batch_command())
         {
-            tree::signal_all(signal);
+            self.pass_on(signal);
+        }
+        if state == Some(AllocationState::Running) && self.may_have_been_warned() {
+            self.handle(PolicyEvent::Warned);
         }
         self.handle(PolicyEvent::Signal(state));
         // A cancel writes its marker before it has the job signalled.
         self.looks.last = None;
+    }
+
+    fn has_a_batch_command(&self) -> bool {
+        self.setup.is_batch_step && self.policy.is_command
+    }
+
+    fn pass_on(&mut self, signal: i32) {
+        match self.has_a_batch_command() {
+            true => self.tell_all(ToTask::PassOn(signal)),
+            false => tree::signal_all(signal),
+        }
+    }
+
+    fn cut_short_if_due(&mut self) {
+        if self.policy.must_terminate(self.now())
+            && !std::mem::replace(&mut self.done.cut_short, true)
+        {
+            self.tell_all(ToTask::CutShort);
+        }
     }
 
     fn tell_to_stop(&mut self) {
@@ -110,9 +138,7 @@ impl Supervisor<'_> {
             return;
         };
         self.tell_to_stop();
-        if self.policy.cut_short().is_some() && !std::mem::replace(&mut self.done.cut_short, true) {
-            self.tell_all(ToTask::CutShort);
-        }
+        self.cut_short_if_due();
         if self.policy.is_undecided(&Ending::Interrupted(cause)) {
             if !std::mem::replace(&mut self.done.logged_undecided, true) {
                 self.log(format!("attempt {attempt} was interrupted by a cancel or a preemption"));

@@ -20,7 +20,7 @@ use super::{
     link::Audience,
     state::{Supervisor, TICK, log_if_failed},
 };
-use crate::context::make_work_dir;
+use crate::{context::make_work_dir, pipes::Pipes, snapshot};
 
 /// The kernel refuses to start a program with a longer variable.
 const MAX_HANDED_BYTES: u64 = 128 << 10;
@@ -232,7 +232,12 @@ impl Supervisor<'_> {
     ) -> HookResult {
         let Some(script) = self.script(hook) else { return Ok(()) };
         let mut bash = self.describe(hook, &script)?;
-        let child = bash.env(name, value).spawn().doing("start", Path::new("bash"))?;
+        let log = |stream| files::append(&self.unit.log(stream, self.setup.rank.rank));
+        let errors = Some(self.setup.settings.error_stream()).filter(|own| *own == Stream::Stderr);
+        let (output, errors) = (vec![log(Stream::Stdout)?], errors.map(log).transpose()?);
+        let pipes = Pipes::connect(&mut bash, output, Vec::from_iter(errors));
+        let started = pipes.and_then(|pipes| Ok((pipes, bash.env(name, value).spawn()?)));
+        let (_pipes, child) = started.doing("start", Path::new("bash"))?;
         self.hooks.process = Some((child.id(), None));
         let (began, limit) = (self.now(), self.setup.settings.hook_limit());
         let fault = |what: String| Err(Ending::launch_failure(format_args!("its {hook} {what}")));
@@ -262,10 +267,10 @@ impl Supervisor<'_> {
         // A prolog stops at its first failing command. An epilog cleans up all that it can, and
         // outlives the SIGTERM that a scheduler repeats to every process.
         let preamble = if hook.ends_with("prolog") { "set -e" } else { "trap '' TERM" };
-        let (errors, mut bash) = (setup.settings.error_stream(), sendoff_backend::bash());
+        let mut bash = sendoff_backend::bash();
         bash.args(["-c", &format!("{preamble}; {script}"), hook]).process_group(0);
-        bash.stdin(Stdio::null()).stdout(files::append(&self.unit.log(Stream::Stdout, rank))?);
-        bash.stderr(files::append(&self.unit.log(errors, rank))?);
+        bash.stdin(Stdio::null()).envs(self.allocation.task_variables());
+        snapshot::enter(&mut bash, self.job, &setup.settings, std::env::var_os("PYTHONPATH"));
         bash.envs(self.hooks.variables.iter().cloned());
         bash.env(variables::JOB_ID, self.job.spec.id.to_string());
         bash.envs(setup.variables(setup.attempt.number));
@@ -276,7 +281,7 @@ impl Supervisor<'_> {
             bash.env(variables::DIR, dir);
             bash.env(variables::JOB_ID, self.job.item_id(setup.unit).to_string());
             if self.job.spec.shape.is_array() {
-                bash.env(variables::INDEX, setup.unit.to_string());
+                bash.env(variables::INDEX, self.job.number_of(setup.unit).to_string());
             }
         }
         Ok(bash)

@@ -18,6 +18,7 @@ mod requeue;
 #[cfg(test)]
 mod runs;
 mod state;
+mod unseen_signals;
 mod worker;
 
 pub(crate) use admission::next_attempt;

@@ -10,11 +10,14 @@ use std::time::{Duration, Instant};
 use sendoff_backend::AllocationState;
 use sendoff_store::{Cause, Ending};
 
-/// What a task that cannot save gets between being told and being killed.
+/// What a closure that cannot save gets between being told and being killed.
 const TIME_TO_EXIT: Duration = Duration::from_secs(2);
 /// What a resumable task gets where no scheduler will kill it.
 const PAST_THE_LIMIT: Duration = Duration::from_secs(5);
 const TIME_TO_SAVE: Duration = Duration::from_secs(60);
+const CANCEL_LAG: Duration = Duration::from_secs(1);
+/// A scheduler that says that it is ending a job, and has not done so after this, never will.
+const LONGEST_KILL_WAIT: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum PolicyEvent {
@@ -28,6 +31,8 @@ pub(super) enum PolicyEvent {
     RequeueRequested,
     /// The time limit is near.
     Late,
+    /// The scheduler has sent the stop signal for that reason, as the job asked it to.
+    Warned,
     TimeUp,
     /// Another rank has stopped, so this attempt cannot complete.
     PeerStopped(Cause),
@@ -38,6 +43,9 @@ pub(super) struct Policy {
     pub is_resumable: bool,
     /// A worker stops taking items when time is short, whether or not they can save.
     is_worker: bool,
+    /// A command has as long after SIGTERM as it has under the scheduler alone, which is `kill_wait`.
+    pub is_command: bool,
+    pub kill_wait: Duration,
     cause: Option<Cause>,
     state: AllocationState,
     /// A signal came, and the scheduler has not answered since.
@@ -49,7 +57,17 @@ pub(super) struct Policy {
 impl Policy {
     pub fn new(is_resumable: bool, is_worker: bool) -> Self {
         let state = AllocationState::Running;
-        Self { is_resumable, is_worker, cause: None, state, is_unexplained: false, must_end: None }
+        let (is_command, kill_wait, cause, is_unexplained, must_end) = Default::default();
+        Self {
+            is_resumable,
+            is_worker,
+            is_command,
+            kill_wait,
+            cause,
+            state,
+            is_unexplained,
+            must_end,
+        }
     }
 
     pub fn cause(&self) -> Option<Cause> {
@@ -82,6 +100,7 @@ impl Policy {
             PolicyEvent::RequeueRequested => (Cause::Requeued, Some(TIME_TO_SAVE)),
             PolicyEvent::Late if self.is_resumable || self.is_worker => (Cause::TimeLimit, None),
             PolicyEvent::Late => return,
+            PolicyEvent::Warned => (Cause::TimeLimit, None),
             // In the grace time the scheduler's end is the preemption's, and it sees to that itself.
             PolicyEvent::TimeUp if self.cause == Some(Cause::Preempted) => return,
             PolicyEvent::TimeUp => (Cause::TimeLimit, Some(PAST_THE_LIMIT)),
@@ -104,13 +123,34 @@ impl Policy {
         matches!(cause, Cause::Cancelled | Cause::TimeLimit).then_some(Ending::Interrupted(cause))
     }
 
+    /// Whether the scheduler has not begun to end the job, so that its signals are up to the supervisor.
+    fn is_left_running(&self) -> bool {
+        matches!(self.state, AllocationState::Running | AllocationState::Notice)
+    }
+
+    /// Whether a command has to get SIGTERM, if it has not just had one.
+    pub fn must_terminate(&self, now: Instant) -> bool {
+        // A cancel shows in the folder a moment before the scheduler's own signal comes.
+        let awaits_a_signal = self.cause == Some(Cause::Cancelled) && self.is_left_running();
+        self.must_end.is_some_and(|(since, _)| !awaits_a_signal || now >= since + CANCEL_LAG)
+    }
+
+    /// Whether `kill_wait` is about to matter. Learning it costs a query.
+    pub fn needs_kill_wait(&self, now: Instant) -> bool {
+        let is_late = self.must_end.is_some_and(|(since, _)| now >= since + TIME_TO_EXIT);
+        self.is_command && self.kill_wait.is_zero() && self.is_left_running() && is_late
+    }
+
     pub fn must_kill(&self, now: Instant) -> bool {
-        self.must_end.is_some_and(|(since, patience)| match (self.is_resumable, self.state) {
-            (false, _) => now >= since + TIME_TO_EXIT,
-            (true, AllocationState::Running | AllocationState::Notice) => now >= since + patience,
+        let Some((since, to_save)) = self.must_end else { return false };
+        let patience = match (self.is_resumable, self.is_left_running()) {
+            (true, true) => to_save.max(self.kill_wait),
             // The scheduler will kill it, and until then every second may complete the save.
-            (true, _) => false,
-        })
+            (true, false) => return false,
+            (false, false) if self.is_command => LONGEST_KILL_WAIT,
+            (false, _) => TIME_TO_EXIT.max(self.kill_wait),
+        };
+        now.saturating_duration_since(since) >= patience
     }
 
     /// What the attempt's ending is, given the task's own.

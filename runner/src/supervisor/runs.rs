@@ -48,6 +48,8 @@ fn stored_job(folder: &Folder, options: Settings, model: &Model) -> Arc<StoredJo
         shape: Shape::Closure,
         len: 1,
         command: None,
+        default_name: None,
+        submitted_in: None,
         input: nothing.clone(),
         result: nothing,
         options,

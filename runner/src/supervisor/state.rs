@@ -2,11 +2,12 @@
 
 use std::{
     io::Write,
+    path::PathBuf,
     process::ExitStatus,
     time::{Duration, Instant},
 };
 
-use sendoff_backend::{Allocation, AllocationState, tree};
+use sendoff_backend::{Allocation, AllocationState, BackendKind, tree};
 use sendoff_job::{StoredJob, UnitView};
 use sendoff_store::{
     Attempt, Cause, Ending, Entry, Failure, FirstRankExit, JournalWriter, Result, Unit, files,
@@ -19,7 +20,7 @@ use super::{
     policy::Policy,
 };
 use crate::{
-    Runs, TaskProcess,
+    Runs, TaskProcess, share,
     signals::Signals,
     wire::{TASK_ROLE, TaskSetup, ToTask},
 };
@@ -45,6 +46,8 @@ pub(super) struct Supervisor<'a> {
     pub looks: Looks,
     pub link: Option<Link>,
     pub memory_checked: Option<Instant>,
+    /// Where this attempt begins in the log of errors.
+    pub log_start: u64,
     /// How long the job has been suspended.
     paused: Duration,
     /// Why the supervisor killed the processes, if not for an interruption.
@@ -54,6 +57,7 @@ pub(super) struct Supervisor<'a> {
 /// What must happen only once in an attempt, and has.
 #[derive(Default)]
 pub(super) struct Done {
+    pub signalled: bool,
     pub stop: bool,
     pub cut_short: bool,
     pub recorded_cause: Option<Cause>,
@@ -99,11 +103,23 @@ impl<'a> Supervisor<'a> {
         let (processes, hooks, done, looks, link, memory_checked, paused, forced) =
             Default::default();
         let journal = JournalWriter::open(&view.unit.journal(attempt.number, rank.rank))?;
-        let policy =
+        let mut policy =
             Policy::new(settings.is_resumable() || view.listing.is_resumable(), job.is_packed());
+        policy.is_command = job.spec.shape.is_command();
         let clock = Clock::new(started, &settings, rank.rank == 0, allocation.limit_at_start());
         let unit = view.unit;
-        let setup = TaskSetup { folder, job: job.spec.id, unit: index, settings, attempt, rank };
+        let setup = TaskSetup {
+            cpus: share::cpus(&settings, rank.rank, allocation.cpus()),
+            folder,
+            job: job.spec.id,
+            unit: index,
+            settings,
+            attempt,
+            rank,
+            slot: 0,
+            is_in_slurm: job.spec.backend == BackendKind::Slurm,
+            is_batch_step: allocation.is_batch_step(),
+        };
         Ok(Self {
             job,
             unit,
@@ -119,6 +135,7 @@ impl<'a> Supervisor<'a> {
             looks,
             link,
             memory_checked,
+            log_start: 0,
             paused,
             forced,
         })
@@ -156,20 +173,25 @@ impl<'a> Supervisor<'a> {
         self.tell_ranks(Audience::All);
     }
 
-    /// Adds a line to the task's own log, where its user looks first.
-    pub fn log(&self, message: impl std::fmt::Display) {
-        let path = self.unit.log(self.setup.settings.error_stream(), self.setup.rank.rank);
-        let _ = files::append(&path).map(|mut log| log.write_all(log_line(message).as_bytes()));
+    pub fn error_log(&self) -> PathBuf {
+        self.unit.log(self.setup.settings.error_stream(), self.setup.rank.rank)
     }
 
-    pub fn start_process(&self) -> Result<TaskProcess> {
+    /// Adds a line to the task's own log, where its user looks first.
+    pub fn log(&self, message: impl std::fmt::Display) {
+        let _ = files::append(&self.error_log())
+            .map(|mut log| log.write_all(log_line(message).as_bytes()));
+    }
+
+    pub fn start_process(&self, slot: usize) -> Result<TaskProcess> {
         let (spec, settings) = (&self.job.spec, &self.setup.settings);
         // A command's launcher goes around the command itself.
         let launcher = settings.launcher.iter().flatten().filter(|_| !spec.shape.is_command());
         let argv: Vec<String> = launcher.cloned().chain(spec.program.argv(&[TASK_ROLE])).collect();
         let runs = if self.job.is_packed() { Runs::ManyItems } else { Runs::TheRank };
-        let mut process =
-            TaskProcess::start(self.job, &self.setup, runs, &argv, &self.hooks.variables)?;
+        let setup = TaskSetup { slot: slot as u32, ..self.setup.clone() };
+        let env = [self.allocation.task_variables(), self.hooks.variables.clone()].concat();
+        let mut process = TaskProcess::start(self.job, &setup, runs, &argv, &env)?;
         if self.clock.is_confirmed() || settings.timeout.is_some() {
             process.send(&ToTask::TimeLeft(self.clock.left(Instant::now())));
         }
@@ -236,7 +258,17 @@ impl<'a> Supervisor<'a> {
         self.clock
             .confirm(running.is_some() && (!needs_overtime || self.clock.overtime.is_some()), now);
         self.tell_all(ToTask::TimeLeft(self.clock.left(Instant::now())));
-        answer.map(|status| status.state)
+        answer.map(|status| match status.state {
+            // A command that answers SIGTERM by requeueing its job also does so when it is cancelled.
+            AllocationState::Requeueing(Cause::Requeued)
+                if self.policy.is_command
+                    && !self.done.requeue
+                    && self.allocation.was_cancelled_first() =>
+            {
+                AllocationState::Ending(Cause::Cancelled)
+            }
+            state => state,
+        })
     }
 
     /// A task that cannot save has no use for a warning.

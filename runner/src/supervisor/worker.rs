@@ -56,8 +56,8 @@ pub(super) fn run(supervisor: &mut Supervisor) -> Result<Ending> {
     let mut claims = Claims::new(supervisor.job, claim, setup.settings.clone())?;
     claims.find_abandoned()?;
     let count = claims.run.ends.len().min(setup.settings.slots.unwrap_or(1) as usize);
-    for _ in 0..count {
-        supervisor.processes.push(supervisor.start_process()?);
+    for slot in 0..count {
+        supervisor.processes.push(supervisor.start_process(slot)?);
     }
     let slots = (0..count).map(|_| SlotState::default()).collect();
     let (searched, cancelled) = (Instant::now(), (BTreeSet::new(), Instant::now()));
@@ -72,8 +72,9 @@ impl Worker<'_, '_> {
                 match message {
                     FromTask::Idle => self.on_idle(at)?,
                     // The scheduler is not asked for each of many items.
-                    FromTask::AskIfStopping => {
-                        self.supervisor.processes[at].send(&ToTask::Answered)
+                    FromTask::AskIfSignalled => {
+                        let was_signalled = self.supervisor.done.signalled;
+                        self.supervisor.processes[at].send(&ToTask::Answered(was_signalled))
                     }
                     _ => {}
                 }
@@ -219,7 +220,7 @@ impl Worker<'_, '_> {
             slot.held.map_or(Ok(()), |held| self.claims.release(held))?;
         } else {
             self.slots[at].held = slot.held;
-            self.supervisor.processes[at] = self.supervisor.start_process()?;
+            self.supervisor.processes[at] = self.supervisor.start_process(at)?;
         }
         Ok(None)
     }

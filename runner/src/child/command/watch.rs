@@ -1,0 +1,234 @@
+//! Watching a command until it has ended, and stopping it when that is due.
+
+use std::{
+    io,
+    os::unix::process::{CommandExt, ExitStatusExt},
+    process::{Command, ExitStatus},
+    time::{Duration, Instant},
+};
+
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use sendoff_backend::tree;
+use sendoff_store::{Stat, lock, notice::log};
+
+use super::{
+    control::CommandControl,
+    member::{self, Member},
+    stop::Stop,
+    warning::SaveCheck,
+};
+use crate::{Context, FromTask, child::SIGNAL_LAG};
+
+/// How often processes are looked at during a stop.
+const TICK: Duration = Duration::from_millis(50);
+/// A scheduler's SIGTERM that is younger than this makes ours needless.
+const RECENT: Duration = Duration::from_secs(5);
+/// How often a shielded command is searched for a process that it has tried to end.
+const SEARCH_EVERY: Duration = Duration::from_secs(2);
+
+pub(super) struct Ended {
+    pub status: ExitStatus,
+    /// `None` if no stop signal is known to have been sent while it ran.
+    pub was_reached: Option<bool>,
+    /// True if any other signal came, such as the warning of sbatch's `--signal`.
+    pub was_warned: bool,
+}
+
+struct Watch<'a> {
+    context: &'a Context,
+    control: &'a CommandControl,
+    signal_steps: &'a dyn Fn(Signal) -> bool,
+    pid: u32,
+    stop_signal: Signal,
+    status: Option<ExitStatus>,
+    stop: Option<Stop<'a>>,
+    /// True once the command has been sent its stop signal, or a last SIGTERM.
+    is_told: bool,
+    /// When SIGTERM last came to every process.
+    sigterm: Option<Instant>,
+    /// The signals that came to the batch process's whole group, and are yet to be passed on.
+    to_the_group: Vec<i32>,
+    was_reached: Option<bool>,
+    was_warned: bool,
+}
+
+pub(super) fn run(
+    mut command: Command,
+    context: &Context,
+    control: &CommandControl,
+    saves: &mut SaveCheck,
+) -> io::Result<Ended> {
+    let (setup, is_packed) = (&context.shared.setup, context.shared.job.is_packed());
+    let stop_signal = Signal::try_from(setup.settings.signal_to_stop().number())?;
+    // These came before the command could hear them.
+    control.take_signals();
+    let pid = spawn(command.process_group(0), stop_signal != Signal::SIGTERM)?;
+    drop(command);
+    let signal_steps = |signal: Signal| {
+        // A worker's other slots may have steps too.
+        (!is_packed).then(|| context.shared.tell(&FromTask::SignalSteps(signal as i32))).is_some()
+    };
+    let (status, stop, is_told, sigterm, to_the_group, was_reached, was_warned) =
+        Default::default();
+    let signal_steps = &signal_steps;
+    let mut watch = Watch {
+        context,
+        control,
+        signal_steps,
+        pid,
+        stop_signal,
+        status,
+        stop,
+        is_told,
+        sigterm,
+        to_the_group,
+        was_reached,
+        was_warned,
+    };
+    watch.until_the_end(saves);
+    tree::kill_all();
+    let status = watch.status.unwrap_or(ExitStatus::from_raw(Signal::SIGKILL as i32));
+    Ok(Ended { status, was_reached: watch.was_reached, was_warned: watch.was_warned })
+}
+
+/// A scheduler's SIGTERM goes to every process. Blocked, it spares even one that sets its own
+/// action, as a DataLoader's worker does: the mask passes through `fork` and `exec`.
+fn spawn(command: &mut Command, is_shielded: bool) -> io::Result<u32> {
+    let blocked = SigSet::from_iter(is_shielded.then_some(Signal::SIGTERM));
+    let before = blocked.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    let child = command.spawn();
+    before.thread_set_mask()?;
+    Ok(child?.id())
+}
+
+impl Watch<'_> {
+    fn until_the_end(&mut self, saves: &mut SaveCheck) {
+        let mut searched = Instant::now();
+        loop {
+            // Orphans become this process's children, and are reaped along the way.
+            while let Some((pid, status)) = tree::reap(false) {
+                self.status = self.status.or((pid == self.pid).then_some(status));
+            }
+            self.heed_signals();
+            let has_orders = self.status.is_none() && self.heed_orders();
+            let has_exited = self.status.is_some();
+            self.stop.iter_mut().for_each(Stop::advance);
+            if self.stop.as_mut().map_or(has_exited, |stop| stop.is_over(has_exited)) {
+                return;
+            }
+            if self.was_reached == Some(true) {
+                saves.note_stop();
+            }
+            let is_shielded = self.stop_signal != Signal::SIGTERM && self.sigterm.is_none();
+            if is_shielded && searched.elapsed() >= SEARCH_EVERY {
+                searched = Instant::now();
+                self.kill_the_terminated();
+            }
+            let is_stopping = has_orders || self.stop.is_some();
+            self.control.wakeup.sleep(Vec::new(), if is_stopping { TICK } else { SEARCH_EVERY });
+        }
+    }
+
+    fn heed_signals(&mut self) {
+        for signal in self.control.take_signals() {
+            self.was_warned = true;
+            if self.context.shared.setup.is_batch_step {
+                self.to_the_group.push(signal);
+            }
+            if signal == Signal::SIGTERM as i32 {
+                self.note_sigterm();
+            } else if signal == self.stop_signal as i32 {
+                self.was_reached = Some(true);
+            }
+        }
+    }
+
+    fn note_sigterm(&mut self) {
+        self.sigterm = Some(Instant::now());
+        if self.stop.is_some() {
+            return;
+        }
+        let stop = Stop::by_the_scheduler();
+        // A process that has gone by now may have gone for the signal.
+        let is_reached = stop.has_reached_any() || self.status.is_some() || {
+            std::thread::sleep(SIGNAL_LAG);
+            Stat::of(self.pid).is_none()
+        };
+        self.was_reached = self.was_reached.max(Some(is_reached));
+        if self.stop_signal == Signal::SIGTERM {
+            self.stop = Some(stop);
+        }
+    }
+
+    /// Says whether an order is still to be carried out.
+    fn heed_orders(&mut self) -> bool {
+        let mut orders = lock(&self.control.orders);
+        let to_pass_on = std::mem::take(&mut orders.to_pass_on);
+        let is_resumable = self.context.shared.setup.settings.is_resumable();
+        let order = if is_resumable { orders.stop } else { orders.cut_short };
+        drop(orders);
+        to_pass_on.into_iter().for_each(|signal| self.pass_on(signal));
+        let Some(since) = order.filter(|_| !self.is_told) else { return false };
+        if self.stop_signal == Signal::SIGTERM {
+            // A second SIGTERM could break into the save that the first began.
+            self.is_told = self.sigterm.is_some_and(|time| time + RECENT > since);
+            if self.is_told || since.elapsed() < SIGNAL_LAG {
+                return !self.is_told;
+            }
+        }
+        let tell = if is_resumable { Stop::savers } else { Stop::everything };
+        let stop = tell(self.stop_signal, self.signal_steps);
+        self.was_reached = self.was_reached.max(Some(stop.has_reached_any()));
+        (self.stop, self.is_told) = (Some(stop), true);
+        false
+    }
+
+    /// `scancel --batch` signals the batch process alone, and `--full` its group, which this one is in.
+    fn pass_on(&mut self, number: i32) {
+        std::thread::sleep(TICK);
+        self.heed_signals();
+        let is_for_all = self.to_the_group.extract_if(.., |own| *own == number).count() > 0;
+        let Ok(signal) = Signal::try_from(number) else { return };
+        let is_resumable = self.context.shared.setup.settings.is_resumable();
+        let is_a_stop = signal == Signal::SIGTERM || signal == self.stop_signal;
+        self.was_warned = true;
+        match is_for_all {
+            // The steps have had it from the scheduler.
+            true => {
+                let members = tree::described().into_iter().map(Member::of);
+                let others = members.filter(|member| member.kind != member::Kind::Srun);
+                others.for_each(|member| tree::send(member.stat.pid, signal));
+            }
+            // The order to stop comes with it.
+            false if signal == Signal::SIGTERM && is_resumable => return,
+            false => tree::send(self.pid, signal),
+        }
+        let is_immune = Stat::of(self.pid).is_some_and(|own| Member::of(own).is_immune_to(signal));
+        self.was_reached = self.was_reached.max(is_a_stop.then_some(!is_immune));
+    }
+
+    /// A program that ends a subprocess with SIGTERM, as Python does at its exit, would wait for ever.
+    fn kill_the_terminated(&self) {
+        let term = Stat::bit(Signal::SIGTERM as i32);
+        for process in tree::described() {
+            let has_own_action = process.blocked & !process.ignored & term != 0;
+            if has_own_action
+                && process.pid != self.pid
+                && member::has_pending(process.pid, Signal::SIGTERM)
+                && !self.may_be_the_schedulers()
+            {
+                log(format_args!(
+                    "process {} was sent SIGTERM, which stop_signal blocks, and is killed",
+                    process.pid
+                ));
+                tree::send(process.pid, Signal::SIGKILL);
+            }
+        }
+    }
+
+    /// The scheduler signals a job's processes one by one, so this one's turn may be yet to come.
+    fn may_be_the_schedulers(&self) -> bool {
+        std::thread::sleep(SIGNAL_LAG);
+        self.control.has_sigterm()
+    }
+}

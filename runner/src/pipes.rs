@@ -1,0 +1,88 @@
+//! Pipes between a program and its logs. A program that opens `/dev/stderr` by name would empty a
+//! file that stood behind it, and srun gives it pipes too.
+
+use std::{
+    fs::File,
+    io::{self, PipeReader, PipeWriter, Read, Write},
+    os::fd::AsFd,
+    process::Command,
+    thread::{self, JoinHandle},
+};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+/// A pipe holds at most 1 MiB, so after the end more than this comes from a process that lives on.
+const LAST_READS: u32 = 32;
+
+/// Copies what a program prints, until it is dropped.
+pub(crate) struct Pipes {
+    end: Option<PipeWriter>,
+    thread: Option<JoinHandle<io::Result<()>>>,
+}
+
+impl Pipes {
+    /// Gives `command` pipes as its streams. Without files for `errors`, both streams are one.
+    pub fn connect(
+        command: &mut Command,
+        output: Vec<File>,
+        errors: Vec<File>,
+    ) -> io::Result<Self> {
+        let (from_output, to_output) = io::pipe()?;
+        let mut streams = vec![(from_output, output)];
+        if errors.is_empty() {
+            command.stderr(to_output.try_clone()?);
+        } else {
+            let (from_errors, to_errors) = io::pipe()?;
+            command.stderr(to_errors);
+            streams.push((from_errors, errors));
+        }
+        command.stdout(to_output);
+        let (ended, end) = io::pipe()?;
+        let builder = thread::Builder::new().name("sendoff-logs".into());
+        Ok(Self { end: Some(end), thread: Some(builder.spawn(move || copy(streams, ended))?) })
+    }
+
+    /// Copies what has been printed so far, and gives the first error of writing it.
+    pub fn finish(&mut self) -> io::Result<()> {
+        self.end = None;
+        self.thread.take().and_then(|thread| thread.join().ok()).unwrap_or(Ok(()))
+    }
+}
+
+impl Drop for Pipes {
+    fn drop(&mut self) {
+        let _ = self.finish();
+    }
+}
+
+/// It reads on after an error, so that a full disk does not stop the program.
+fn copy(mut streams: Vec<(PipeReader, Vec<File>)>, ended: PipeReader) -> io::Result<()> {
+    let (mut buffer, mut written, mut last_reads) = ([0; 64 << 10], Ok(()), LAST_READS);
+    while last_reads > 0 && !streams.is_empty() {
+        let pipes = streams.iter().map(|(pipe, _)| pipe).chain([&ended]);
+        let mut watched =
+            Vec::from_iter(pipes.map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN)));
+        if poll(&mut watched, PollTimeout::NONE).is_err() {
+            continue;
+        }
+        let mut are_ready = Vec::from_iter(watched.iter().map(|pipe| pipe.any() == Some(true)));
+        if are_ready.pop() == Some(true) {
+            // What was printed just before the end may have come after its pipe was looked at.
+            let is_drained = last_reads < LAST_READS && !are_ready.contains(&true);
+            last_reads = if is_drained { 0 } else { last_reads - 1 };
+        }
+        let mut are_ready = are_ready.into_iter();
+        streams.retain_mut(|(pipe, files)| {
+            let Some(true) = are_ready.next() else { return true };
+            let Ok(length @ 1..) = pipe.read(&mut buffer) else { return false };
+            for file in files {
+                let result = file.write_all(&buffer[..length]);
+                if written.is_ok() {
+                    written = result;
+                }
+            }
+            true
+        });
+    }
+    written
+}
