@@ -131,7 +131,7 @@ mod tests {
     #[test]
     fn fuzz_the_orders() {
         let call = CallSpec { id: 7, attempt: 1, map: Some(2), bytes: vec![1, 2, 3].into() };
-        let run = ToWorker::Run(1, vec![call; 2]);
+        let run = ToWorker::Run((1, 1), vec![call; 2]);
         fuzz_as(&[
             run,
             ToWorker::Define(2, vec![9; 40].into()),
