@@ -7,6 +7,7 @@
 mod checkpoints;
 pub mod codec;
 pub mod error;
+pub mod error_line;
 pub mod failpoint;
 mod failure;
 pub mod files;
