@@ -95,17 +95,32 @@ pub fn title(info: &Info) -> String {
     given.or(info.command.as_ref().map(command)).unwrap_or_default()
 }
 
+fn joined(start: String, separator: &str, rest: Option<impl AsRef<str>>) -> String {
+    rest.into_iter().fold(start, |start, rest| start + separator + rest.as_ref())
+}
+
+/// Why a job has no result, with the line of its log that says more.
+pub fn failure(info: &Info) -> Option<String> {
+    Some(joined(info.failure.as_ref()?.to_string(), ": ", info.error_line.as_ref()))
+}
+
 /// The one thing worth knowing beside a job's state.
 pub fn note(info: &Info) -> String {
     let why = info.explain_reason();
-    one_line(&match (&info.counts, &info.failure, info.progress) {
-        (Some(all), ..) if all.running > 0 => counts(all),
-        (Some(all), ..) => why.into_iter().fold(counts(all), |all, why| format!("{all}: {why}")),
-        (None, Some(failure), _) if info.state == State::Failed => failure.to_string(),
-        (None, _, Some(progress)) if info.state == State::Running => {
-            format!("at {} of {}", progress.done, progress.total)
+    let usual = match (&info.counts, info.progress) {
+        (Some(all), _) if all.running > 0 => Some(counts(all)),
+        (Some(all), _) => Some(joined(counts(all), ": ", why.or(info.error_line.clone()))),
+        (None, _) if info.state == State::Failed => failure(info),
+        (None, Some(progress)) if info.state == State::Running => {
+            Some(format!("at {} of {}", progress.done, progress.total))
         }
-        _ => why.unwrap_or_default(),
+        _ => why,
+    };
+    let warning = info.warning.as_ref().filter(|_| info.state != State::Failed);
+    let warning = warning.map(|text| format!("warning: {text}"));
+    one_line(&match usual {
+        Some(usual) => joined(usual, "; ", warning),
+        None => warning.unwrap_or_default(),
     })
 }
 

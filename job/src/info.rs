@@ -29,6 +29,14 @@ pub struct Info {
     pub state: State,
     /// Why it has no result, once it has finished without one. For an array, that of the first such item.
     pub failure: Option<Failure>,
+    /// If that is an exit code or a signal, the line of standard error that best explains it, such as
+    /// `ValueError: diverged`. It is from the failed rank's last attempt. How it is chosen may change.
+    #[serde(default)]
+    pub error_line: Option<String>,
+    /// What went wrong in a command without failing it, such as a stop without a save.
+    /// For an array, that of the first item that is found to have one, after the item's id.
+    #[serde(default)]
+    pub warning: Option<String>,
     /// For an array, how many items are in each state.
     pub counts: Option<Counts>,
     /// The scheduler's id for it.

@@ -35,8 +35,8 @@ fn follow(session: &Session, job: &Handle) -> Result {
     }
     let Some(failure) = &info.failure else { return Ok(Exit::of_state(info.state)) };
     let (exit, why) = match &info.counts {
-        Some(counts) => (Exit::FAILED, show::counts(counts)),
-        None => (Exit::of_failure(failure), failure.to_string()),
+        Some(_) => (Exit::FAILED, show::note(&info)),
+        None => (Exit::of_failure(failure), show::failure(&info).unwrap_or_default()),
     };
     Err(CliError::new(exit, format!("job {}: {why}", info.id)))
 }

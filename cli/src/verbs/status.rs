@@ -46,8 +46,8 @@ fn describe(job: &Handle, info: &Info) -> Result<()> {
     text(which, info.command.as_ref().map(show::command))?;
     fact("state", Some(show::state(info.state)))?;
     text("reason", info.explain_reason())?;
-    let failure = info.failure.as_ref().filter(|_| info.state == State::Failed);
-    text("failure", failure.map(ToString::to_string))?;
+    text("failure", show::failure(info).filter(|_| info.state == State::Failed))?;
+    text("warning", info.warning.clone())?;
     text("items", info.counts.as_ref().map(show::counts))?;
     text("progress", info.progress.map(|steps| format!("{} of {}", steps.done, steps.total)))?;
     let words = info.scheduler_id.iter().chain(&info.scheduler_state);

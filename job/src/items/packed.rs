@@ -13,7 +13,7 @@ use sendoff_store::{
 };
 
 use super::storage::{
-    Encoded, ItemOutcome, Items, JobFiles, LogParts, Restart, UnitStates, VisitFinished,
+    Encoded, ItemOutcome, Items, JobFiles, LogPart, LogParts, Restart, UnitStates, VisitFinished,
     VisitState, WriteBatch,
 };
 use crate::{Batch, Counts, Info, State, UnitView};
@@ -262,6 +262,10 @@ impl Items for PackedItems {
 
     fn log_parts(&self, item: u64, stream: Stream, rank: u32) -> Result<LogParts> {
         if rank == 0 { self.reader().printed(item, stream) } else { Ok(Vec::new()) }
+    }
+
+    fn failed_log(&self, item: u64, errors: Stream) -> Result<Option<LogPart>> {
+        self.reader().printed_last(item, errors)
     }
 
     fn checkpoint_generation(&self, item: u64) -> Result<u32> {

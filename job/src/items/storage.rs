@@ -1,6 +1,6 @@
 //! What both ways of keeping items can answer.
 
-use std::{ops::Range, path::PathBuf};
+use std::{collections::HashMap, ops::Range, path::PathBuf, sync::Mutex};
 
 use jiff::Timestamp;
 use sendoff_store::{
@@ -19,8 +19,11 @@ pub enum Encoded {
 /// An item's result or its failure. The outer error means that its files cannot be read.
 pub type ItemOutcome = Result<Result<Encoded, Failure>>;
 
+/// A file, and a span of its bytes.
+pub type LogPart = (PathBuf, Range<u64>);
+
 /// The parts of files that make up an item's log, in order.
-pub type LogParts = Vec<(PathBuf, Range<u64>)>;
+pub type LogParts = Vec<LogPart>;
 
 /// Visits an item with its final state, which is `None` until it has finished.
 pub type VisitState<'a> = &'a mut dyn FnMut(u64, Result<Option<FinalState>>) -> Result<()>;
@@ -44,7 +47,7 @@ pub struct Restart {
     pub units: Vec<UnitView>,
 }
 
-/// Where a job is, and the parts of its description that never change.
+/// Where a job is, the parts of its description that never change, and which files were absent.
 pub struct JobFiles {
     pub folder: Folder,
     pub dir: JobDir,
@@ -53,13 +56,16 @@ pub struct JobFiles {
     pub is_array: bool,
     pub submitted: Timestamp,
     pub late: LateFiles,
+    /// The items that were found to have no warning, with their attempts and their state then.
+    pub without_warning: Mutex<HashMap<u64, (u32, State)>>,
 }
 
 impl JobFiles {
     pub fn new(folder: &Folder, spec: &JobSpec) -> Self {
         let (&JobSpec { id, len, submitted, .. }, dir) = (spec, folder.job_dir(spec.id));
         let (late, is_array) = (LateFiles::of(&dir), spec.shape.is_array());
-        Self { folder: folder.clone(), dir: JobDir::at(&dir), id, len, is_array, submitted, late }
+        let (folder, dir, without_warning) = (folder.clone(), JobDir::at(&dir), Mutex::default());
+        Self { folder, dir, id, len, is_array, submitted, late, without_warning }
     }
 
     /// Fails if the job has been removed, since its items would otherwise seem to wait for ever.
@@ -155,6 +161,10 @@ pub trait Items: Send + Sync {
     fn failed_at(&self, item: u64) -> Result<(u32, Option<String>)>;
 
     fn log_parts(&self, item: u64, stream: Stream, rank: u32) -> Result<LogParts>;
+
+    /// What a failed item's failed rank wrote to `errors`, its stream of errors, in the attempt that
+    /// failed. It is `None` where that cannot be told from what earlier attempts wrote.
+    fn failed_log(&self, item: u64, errors: Stream) -> Result<Option<LogPart>>;
 
     /// The number of the checkpoints and of the work folder that an item uses now.
     fn checkpoint_generation(&self, item: u64) -> Result<u32>;

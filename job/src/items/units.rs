@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use jiff::Timestamp;
 use sendoff_store::{
-    Attempt, Failure, FinalState, JobDir, Result, Sealed, Selection, Stream, Submission, Tally,
-    Unit, files::Moment, job_dir::FIRST_BATCH,
+    Attempt, Ending, Entry, Failure, FinalState, JobDir, Result, Sealed, Selection, Stream,
+    Submission, Tally, Unit, files::Moment, job_dir::FIRST_BATCH,
 };
 
 use super::storage::{
-    Encoded, ItemOutcome, Items, JobFiles, LogParts, Restart, UnitStates, VisitFinished,
+    Encoded, ItemOutcome, Items, JobFiles, LogPart, LogParts, Restart, UnitStates, VisitFinished,
     VisitState, WriteBatch,
 };
 use crate::{Batch, Info, State, UnitView, info};
@@ -140,6 +140,25 @@ impl Items for UnitItems {
 
     fn log_parts(&self, item: u64, stream: Stream, rank: u32) -> Result<LogParts> {
         Ok(vec![(self.unit(item).log(stream, rank), 0..u64::MAX)])
+    }
+
+    fn failed_log(&self, item: u64, errors: Stream) -> Result<Option<LogPart>> {
+        let view = self.read_unit(item)?;
+        let Some(outcome) = view.outcome()? else { return Ok(None) };
+        let Some((attempt, failure)) = outcome.attempt.zip(outcome.failure) else {
+            return Ok(None);
+        };
+        // A start that is killed during its setup fails the run without an attempt of its own.
+        if view.ending(attempt)?.is_some_and(|ending| ending != Ending::Failed(failure)) {
+            return Ok(None);
+        }
+        let journal = view.journal_of_rank(attempt, outcome.rank)?;
+        let recorded = journal.0.iter().find_map(|line| match line.entry {
+            Entry::LogStart { offset } => Some(offset),
+            _ => None,
+        });
+        let start = recorded.or((attempt == 1).then_some(0));
+        Ok(start.map(|start| (view.unit.log(errors, outcome.rank), start..u64::MAX)))
     }
 
     fn checkpoint_generation(&self, item: u64) -> Result<u32> {

@@ -61,7 +61,7 @@ impl StoredJob {
         if matches!(failure, Failure::Lost { .. } | Failure::Launch { .. }) {
             message.extend(self.explain_move().map(|(moved, cure)| format!("\n{moved}; {cure}")));
         }
-        let stream = self.spec.options.error_stream();
+        let stream = self.error_stream(item).unwrap_or(self.spec.options.error_stream());
         if let Some((log, part)) =
             self.storage.log_parts(item, stream, rank).unwrap_or_default().pop()
             && let Some(lines) = tail::last_lines(&log, part)

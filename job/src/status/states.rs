@@ -73,6 +73,7 @@ impl StoredJob {
             Some(latest) => self.settings(&latest.view)?,
             None => spec.options.clone(),
         };
+        let failed = self.first_failure(item, state)?;
         let mut info = Info {
             id: self.id(item),
             name: options.name.clone(),
@@ -80,7 +81,9 @@ impl StoredJob {
             executor: spec.backend.name().to_owned(),
             command: item.map_or(Ok(spec.command.clone()), |item| self.command_of(item))?,
             state,
-            failure: self.first_failure(item, state)?,
+            error_line: failed.as_ref().and_then(|(item, why)| self.error_line(*item, why)),
+            failure: failed.map(|(_, failure)| failure),
+            warning: self.warning(item, &seen),
             counts,
             scheduler_id: match item {
                 Some(item) => self.scheduler_id(item)?,
@@ -113,8 +116,8 @@ impl StoredJob {
         Ok(info)
     }
 
-    /// The failure of the first of the items that is in `state`.
-    fn first_failure(&self, item: Option<u64>, state: State) -> Result<Option<Failure>> {
+    /// The first of the items that is in `state`, and its failure.
+    fn first_failure(&self, item: Option<u64>, state: State) -> Result<Option<(u64, Failure)>> {
         let wanted = match state {
             State::Failed => FinalState::Failed,
             State::Cancelled => FinalState::Cancelled,
@@ -125,7 +128,8 @@ impl StoredJob {
             first = first.or((state? == Some(wanted)).then_some(item));
             Ok(())
         })?;
-        Ok(first.and_then(|item| self.storage.outcomes(item..item + 1, 0).pop()?.ok()?.err()))
+        let failure = |item| self.storage.outcomes(item..item + 1, 0).pop()?.ok()?.err();
+        Ok(first.and_then(|item| Some((item, failure(item)?))))
     }
 
     fn progress(&self, item: u64) -> Option<Progress> {

@@ -15,6 +15,8 @@ pub struct ItemView {
     claim: u32,
     place: u32,
     offset: u64,
+    /// True if its last attempt left a mark, which one that prints nothing need not.
+    is_marked: bool,
 }
 
 #[derive(Default)]
@@ -25,6 +27,8 @@ struct ClaimFile {
     sound: u64,
     is_sealed: bool,
     marks: Vec<(usize, [u64; 2])>,
+    /// True if the last record that was read is a mark.
+    ends_in_mark: bool,
 }
 
 /// Items are named by their *place* in the range, counted from 0.
@@ -77,7 +81,8 @@ impl RangeView {
                         _ if is_cancel() => FinalState::Cancelled,
                         _ => FinalState::Failed,
                     };
-                    *item = Some(ItemView { final_state, claim: number, place, offset });
+                    let is_marked = file.ends_in_mark;
+                    *item = Some(ItemView { final_state, claim: number, place, offset, is_marked });
                     self.tally.count(Some(final_state));
                 }
                 (tag::CLAIM, _) => file.claim = serde_json::from_slice(payload).ok(),
@@ -89,7 +94,7 @@ impl RangeView {
                 (tag::SEAL, _) => file.is_sealed = true,
                 _ => {}
             }
-            file.sound = next;
+            (file.sound, file.ends_in_mark) = (next, tag == tag::MARK);
         }
         Ok(())
     }
@@ -189,6 +194,15 @@ impl RangeView {
             }
         }
         parts
+    }
+
+    /// The part of a log that an item printed in the attempt that gave it its outcome.
+    pub fn printed_last(&self, place: usize, stream: Stream) -> Option<(PathBuf, Range<u64>)> {
+        let item = self.item(place).filter(|item| item.is_marked)?;
+        let file = self.files.get(item.claim as usize - 1)?;
+        let last = file.marks.iter().rposition(|(marked, _)| *marked == place)?;
+        let length = |mark: usize| file.marks[mark].1[stream as usize];
+        Some((Claim::log(&file.path, stream), last.checked_sub(1).map_or(0, length)..length(last)))
     }
 }
 

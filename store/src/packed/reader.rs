@@ -231,6 +231,16 @@ impl PackedReader {
         Ok(parts)
     }
 
+    /// The part of a log that the item printed in the attempt that gave it its outcome.
+    pub fn printed_last(
+        &mut self,
+        item: u64,
+        stream: Stream,
+    ) -> Result<Option<(PathBuf, Range<u64>)>> {
+        let (run, range, place) = self.locate(item)?;
+        Ok(self.range(&run, range)?.printed_last(place, stream))
+    }
+
     /// The tally of a range that is sealed and finished, from its last record alone.
     fn finished_range(&mut self, run: &PackedRun, range: usize) -> Result<Option<Tally>> {
         let key = (run.number, range);

@@ -1,0 +1,68 @@
+//! What a job said of its own failure, and what its runner warns of.
+
+use std::io::Read;
+
+use sendoff_store::{Failure, Result, Stream, error_line, files, lock};
+
+use crate::{State, StoredJob, reconcile::Observation};
+
+const MAX_WARNING_BYTES: u64 = 2048;
+/// The warnings of a packed map are looked for among this many of its first items.
+const PACKED_ITEMS_LISTED: u64 = 10_000;
+/// Of those that have a folder, this many are read.
+const PACKED_ITEMS_READ: usize = 20;
+
+impl StoredJob {
+    /// The stream that an item's errors last went to, which a restart may have changed.
+    pub(super) fn error_stream(&self, item: u64) -> Result<Stream> {
+        Ok(match self.storage.unit_of(item)? {
+            Some(unit) => self.settings(&self.read_unit(unit)?)?.error_stream(),
+            None => self.spec.options.error_stream(),
+        })
+    }
+
+    /// The line of an item's log that explains an exit code or a signal. Other failures explain themselves.
+    pub(super) fn error_line(&self, item: u64, failure: &Failure) -> Option<String> {
+        if !matches!(failure, Failure::Exit { .. } | Failure::Signal { .. }) {
+            return None;
+        }
+        let (log, part) = self.storage.failed_log(item, self.error_stream(item).ok()?).ok()??;
+        error_line::read(&log, part)
+    }
+
+    /// The warning of an item, or the first of the whole array's. `units` are those that run it.
+    pub(super) fn warning(&self, item: Option<u64>, units: &[Observation]) -> Option<String> {
+        let has_started = |unit: &Observation| unit.view.attempts() > 0;
+        if !self.spec.shape.is_command() || !units.iter().any(has_started) {
+            return None;
+        }
+        let named = |item| Some(format!("{}: {}", self.item_id(item), self.read_warning(item)?));
+        if let Some(item) = item {
+            return self.read_warning(item);
+        }
+        if self.is_packed() {
+            let listed = self.paths.items_with_folders(self.spec.len.min(PACKED_ITEMS_LISTED));
+            let mut items = Vec::from_iter(listed.ok()?);
+            items.sort_unstable();
+            return items.into_iter().take(PACKED_ITEMS_READ).find_map(named);
+        }
+        let without_warning = &self.storage.files().without_warning;
+        units.iter().filter(|unit| has_started(unit)).find_map(|unit| {
+            // Only a running item writes a warning, so a watcher need not ask about the others again.
+            let (item, state) = (unit.view.index, unit.state().ok()?);
+            let as_of = (unit.view.attempts(), state);
+            if state != State::Running && lock(without_warning).get(&item) == Some(&as_of) {
+                return None;
+            }
+            let warning = named(item);
+            lock(without_warning).extend(warning.is_none().then_some((item, as_of)));
+            warning
+        })
+    }
+
+    fn read_warning(&self, item: u64) -> Option<String> {
+        let (file, mut bytes) = (files::open(&self.item(item).warning()).ok()??, Vec::new());
+        file.take(MAX_WARNING_BYTES).read_to_end(&mut bytes).ok()?;
+        Some(String::from_utf8_lossy(&bytes).trim().to_owned()).filter(|text| !text.is_empty())
+    }
+}
