@@ -6,6 +6,7 @@ mod flags;
 mod listing;
 mod log_printer;
 mod output;
+mod parameters;
 mod rounds;
 mod session;
 mod show;

@@ -13,7 +13,10 @@ use crate::{output::one_line, show};
 const WIDTH: f64 = 1000.0;
 const LEFT: f64 = 190.0;
 const PLOT: f64 = 780.0;
-const LABEL_LETTERS: usize = 25;
+/// This many letters fit to the left of the plot. The picture grows leftwards for longer labels.
+const MARGIN_LETTERS: usize = 25;
+const LABEL_LETTERS: usize = 70;
+const LETTER_WIDTH: f64 = 6.5;
 const TITLE_LETTERS: usize = 100;
 const TOOLTIP_LETTERS: usize = 200;
 /// Up to here each lane has its label, and each span its own bar and tooltip.
@@ -63,6 +66,8 @@ struct Canvas<'a> {
     lanes: &'a [Lane],
     start: SystemTime,
     seconds: f64,
+    /// Where the picture's left edge is, which is 0 or less.
+    edge: f64,
     /// Where the first row begins.
     top: f64,
     rows: usize,
@@ -76,8 +81,12 @@ pub fn draw(title: &str, lanes: &[Lane]) -> String {
     let start = spans().map(|span| span.from).min().unwrap_or_else(SystemTime::now);
     let length = spans().filter_map(|span| span.to.duration_since(start).ok()).max();
     let (is_many, rows) = (lanes.len() > FEW_LANES, lanes.len().clamp(1, ROWS));
+    let longest = lanes.iter().map(|lane| console::measure_text_width(&lane.label)).max();
+    let letters = longest.unwrap_or(0).clamp(MARGIN_LETTERS, LABEL_LETTERS);
+    let edge = (LETTER_WIDTH * (MARGIN_LETTERS as f64 - letters as f64)).floor();
     let mut canvas = Canvas {
         lanes,
+        edge,
         start,
         seconds: length.unwrap_or_default().as_secs_f64().max(0.01),
         top: if is_many { 82.0 + LOAD_HEIGHT } else { 62.0 },
@@ -88,7 +97,12 @@ pub fn draw(title: &str, lanes: &[Lane]) -> String {
         },
         body: String::new(),
     };
-    canvas.text(12.0, 22.0, r#"font-size="15" font-weight="bold""#, &escape(title, TITLE_LETTERS));
+    canvas.text(
+        edge + 12.0,
+        22.0,
+        r#"font-size="15" font-weight="bold""#,
+        &escape(title, TITLE_LETTERS),
+    );
     canvas.legend(is_many);
     canvas.axis();
     canvas.labels(is_many);
@@ -100,11 +114,11 @@ pub fn draw(title: &str, lanes: &[Lane]) -> String {
         false => canvas.bars(),
     }
     canvas.marks(is_many);
-    let height = canvas.bottom() + 46.0;
+    let (width, height) = (WIDTH - edge, canvas.bottom() + 46.0);
     format!(
-        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{WIDTH}\" height=\"{height}\" \
-         viewBox=\"0 0 {WIDTH} {height}\" font-family=\"sans-serif\" font-size=\"11\">\n\
-         <rect width=\"100%\" height=\"100%\" fill=\"#fff\"/>\n{}</svg>\n",
+        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width}\" height=\"{height}\" \
+         viewBox=\"{edge} 0 {width} {height}\" font-family=\"sans-serif\" font-size=\"11\">\n\
+         <rect x=\"{edge}\" width=\"100%\" height=\"100%\" fill=\"#fff\"/>\n{}</svg>\n",
         canvas.body
     )
 }
@@ -150,7 +164,7 @@ impl Canvas<'_> {
         let phases =
             phases.map(|(_, name, fill)| (name, "m-6-6h12v12h-12z", format!("fill=\"{fill}\"")));
         let marks = shown_marks(is_many).filter(|(mark, ..)| marks.contains(mark));
-        let mut x = 18.0;
+        let mut x = self.edge + 18.0;
         for (name, outline, paint) in phases.chain(marks.map(|(_, a, b, c)| (a, b, c.to_owned()))) {
             self.path(&paint, &format!("M{x:.0} 42{outline}"));
             self.text(x + 10.0, 46.0, r##"fill="#222""##, name);

@@ -5,7 +5,9 @@ use sendoff::{Handle, Info, State};
 use crate::{
     Exit, Result, Session,
     listing::{PAGE, items, visit_all},
-    output, show, table,
+    output,
+    parameters::ItemLabels,
+    show, table,
 };
 
 #[derive(clap::Args)]
@@ -33,13 +35,14 @@ impl LsArgs {
         };
         let limit = if self.all { usize::MAX } else { self.limit };
         let first_page = if self.state.is_empty() { limit.saturating_add(1) } else { PAGE / 10 };
-        let (mut rows, mut matches) = (Vec::new(), 0);
+        let (mut rows, mut matches, mut labels) =
+            (Vec::new(), 0, ItemLabels::new(executor.clone()));
         let exit = visit_all(session, jobs, first_page, Handle::info, |_, info| {
             if self.state.is_empty() || self.state.contains(&info.state) {
                 matches += 1;
                 match (matches <= limit, session.json) {
                     (true, true) => output::json(&info)?,
-                    (true, false) => rows.push(row(&info)),
+                    (true, false) => rows.push(row(&info, labels.get(info.id))),
                     (false, _) => return Ok(false),
                 }
             }
@@ -62,10 +65,11 @@ pub fn print(rows: &[[String; 6]]) -> Result<()> {
     table::print(["ID", "NAME", "STATE", "SUBMITTED", "TIME", "NOTE"], rows, &[1, 5])
 }
 
-pub fn row(info: &Info) -> [String; 6] {
-    // The items of an array share its name, and differ in their commands.
+/// `label` has an item's parameters.
+pub fn row(info: &Info, label: Option<String>) -> [String; 6] {
+    // The items of an array share its name, and may differ in their commands.
     let own = info.command.as_ref().filter(|_| info.id.index().is_some());
-    let title = own.map_or_else(|| show::title(info), show::command);
+    let title = label.or(own.map(show::command)).unwrap_or_else(|| show::title(info));
     let mut note = show::note(info);
     if info.counts.is_none() && info.attempts > 1 {
         note =

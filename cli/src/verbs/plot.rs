@@ -6,7 +6,9 @@ use sendoff::{Handle, Info};
 use serde_json::json;
 
 use crate::{
-    CliError, Exit, Result, Session, output, show,
+    CliError, Exit, Result, Session, output,
+    parameters::Parameters,
+    show,
     timeline::{
         lanes::{self, LaneKind},
         svg,
@@ -35,7 +37,16 @@ impl PlotArgs {
         for job in &jobs {
             let info = job.info()?;
             let name = show::title(&info);
-            lanes.extend(lanes::lanes(info.id, &name, shape(job, &info), &job.events()?, now));
+            let shape = shape(job, &info);
+            let mut own = lanes::lanes(info.id, &name, shape, &job.events()?, now);
+            if let LaneKind::Items(_) = shape
+                && let Some(mut parameters) = Parameters::of(job)
+            {
+                for (item, lane) in (0..).zip(&mut own) {
+                    lane.label.extend(parameters.label(item).map(|label| format!(" {label}")));
+                }
+            }
+            lanes.extend(own);
             let state = info.counts.as_ref().map_or(info.state.to_string(), show::counts);
             title = format!("{} ({state}) {name}", info.id);
         }

@@ -1,8 +1,11 @@
 //! `sendoff wait`.
 
+use sendoff::Info;
+
 use super::ls;
 use crate::{
     Exit, Result, Session, output,
+    parameters::ItemLabels,
     timeout::Timeout,
     waiting::{self, JobErrors, WaitWithBars},
 };
@@ -32,9 +35,11 @@ impl WaitArgs {
         if infos.is_empty() {
             return Ok(errors.exit);
         }
+        let mut labels = ItemLabels::new(session.executor()?);
+        let row = |info: &Info| ls::row(info, labels.get(info.id));
         let printed = match session.json {
             true => infos.iter().try_for_each(output::json),
-            false => ls::print(&infos.iter().map(ls::row).collect::<Vec<_>>()),
+            false => ls::print(&infos.iter().map(row).collect::<Vec<_>>()),
         };
         let exit =
             infos.iter().map(|info| Exit::of_state(info.state)).max().unwrap_or(Exit::SUCCESS);

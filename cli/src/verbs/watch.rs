@@ -12,7 +12,9 @@ use super::ls;
 use crate::{
     CliError, Exit, Result, Session,
     listing::{PAGE, visit_all},
-    output, show,
+    output,
+    parameters::ItemLabels,
+    show,
     timeout::Timeout,
     waiting::{self, JobErrors, WaitWithBars},
 };
@@ -31,15 +33,19 @@ pub struct WatchArgs {
 /// Prints a line for a job whenever that would differ from its last.
 struct ChangePrinter {
     json: bool,
-    last: HashMap<JobId, String>,
+    labels: ItemLabels,
+    /// Each job's label, which is read only once, and its last line.
+    last: HashMap<JobId, (Option<String>, String)>,
 }
 
 impl ChangePrinter {
     fn print(&mut self, info: &Info) -> Result<()> {
-        let [id, title, state, .., note] = ls::row(info);
+        let (label, last) =
+            self.last.entry(info.id).or_insert_with(|| (self.labels.get(info.id), String::new()));
+        let [id, title, state, .., note] = ls::row(info, label.clone());
         let line = format!("{id}  {title}  {state}  {note}");
-        match self.last.insert(info.id, line.clone()) {
-            Some(last) if last == line => Ok(()),
+        match std::mem::replace(last, line.clone()) {
+            last if last == line => Ok(()),
             _ if self.json => output::json(info),
             _ => output::line(line.trim_end()),
         }
@@ -70,8 +76,9 @@ impl WatchArgs {
         let mut waiting = WaitWithBars::new(&jobs)?;
         let has_bars =
             !output::BARS.is_hidden() && console::Term::stdout().is_term() && !session.json;
+        let labels = ItemLabels::new(executor.clone());
         let (mut changes, mut exit) =
-            (ChangePrinter { json: session.json, last: HashMap::new() }, Exit::SUCCESS);
+            (ChangePrinter { json: session.json, labels, last: HashMap::new() }, Exit::SUCCESS);
         let (mut pause, mut pace, mut errors) = (Duration::ZERO, Pace::new(), JobErrors::default());
         loop {
             let next_round = Instant::now() + pause.min(deadline.left());

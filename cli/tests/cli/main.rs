@@ -2,6 +2,7 @@
 
 mod controls;
 mod jobs;
+mod reasons;
 mod streams;
 mod sweeps;
 mod upkeep;
