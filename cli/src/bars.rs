@@ -1,4 +1,5 @@
-//! Progress bars on standard error: one for each job, and for a few of an array's running items.
+//! Progress bars on standard error: one for each job, for a few of an array's running items, and
+//! those that the jobs draw in their logs.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -55,6 +56,8 @@ impl RateMeter {
 #[derive(Default)]
 pub struct Bars {
     lines: Vec<ProgressBar>,
+    /// The lines below those, for the bars from logs.
+    log_lines: Vec<ProgressBar>,
     rates: HashMap<Option<JobId>, RateMeter>,
 }
 
@@ -87,8 +90,10 @@ impl Bars {
     }
 
     fn show(&mut self, bars: Vec<BarLine>, width: usize) {
-        self.shrink_to(bars.len());
-        self.lines.resize_with(bars.len(), || BARS.add(ProgressBar::no_length()));
+        shrink(&mut self.lines, bars.len());
+        for at in self.lines.len()..bars.len() {
+            self.lines.push(BARS.insert(at, ProgressBar::no_length()));
+        }
         let longest = bars.iter().map(|bar| console::measure_text_width(&bar.label)).max();
         let label_width = longest.unwrap_or(0).min(width / 4).max(16);
         for (line, BarLine { id, label, steps, words }) in self.lines.iter().zip(bars) {
@@ -116,11 +121,35 @@ impl Bars {
         self.lines.last().into_iter().for_each(ProgressBar::force_draw);
     }
 
-    fn shrink_to(&mut self, lines: usize) {
-        for line in self.lines.drain(lines.min(self.lines.len())..) {
-            line.finish_and_clear();
-            BARS.remove(&line);
+    /// Draws bars from logs below the jobs' own. Half of the terminal is left for the logs' lines.
+    pub fn draw_from_logs(&mut self, mut bars: Vec<String>) {
+        let half = usize::from(Term::stderr().size().0) / 2;
+        let room = half.saturating_sub(self.lines.len()).max(2);
+        if bars.len() > room {
+            let hidden = bars.drain(room - 1..).count();
+            bars.push(format!("and {hidden} more"));
         }
+        shrink(&mut self.log_lines, bars.len());
+        self.log_lines.resize_with(bars.len(), || {
+            let style = ProgressStyle::with_template("{wide_msg}");
+            BARS.add(style.into_iter().fold(ProgressBar::no_length(), ProgressBar::with_style))
+        });
+        self.log_lines.iter().zip(bars).for_each(|(line, bar)| line.set_message(bar));
+        self.log_lines.last().into_iter().for_each(ProgressBar::force_draw);
+    }
+}
+
+impl Drop for Bars {
+    fn drop(&mut self) {
+        shrink(&mut self.log_lines, 0);
+        shrink(&mut self.lines, 0);
+    }
+}
+
+fn shrink(lines: &mut Vec<ProgressBar>, most: usize) {
+    for line in lines.drain(most.min(lines.len())..) {
+        line.finish_and_clear();
+        BARS.remove(&line);
     }
 }
 

@@ -4,6 +4,7 @@ mod bars;
 mod exit;
 mod flags;
 mod listing;
+mod log_lines;
 mod log_printer;
 mod output;
 mod parameters;

@@ -2,6 +2,7 @@
 
 mod controls;
 mod jobs;
+mod log_bars;
 mod reasons;
 mod streams;
 mod sweeps;
