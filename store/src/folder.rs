@@ -1,10 +1,9 @@
-//! The top of the folder: where jobs, keys and snapshots are.
+//! The top of the folder: where jobs and keys are.
 
 use std::{
     collections::BTreeMap,
-    fs::{self, DirBuilder, File},
+    fs::{self, DirBuilder},
     io::ErrorKind::{AlreadyExists, NotFound},
-    io::Seek,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     time::SystemTime,
@@ -202,32 +201,6 @@ impl Folder {
             }
         }
         Ok(jobs)
-    }
-
-    pub fn snapshots(&self) -> PathBuf {
-        self.root.join("bin")
-    }
-
-    /// The snapshots that have been written whole, each named by the hash of its bytes.
-    pub fn whole_snapshots(&self) -> Result<Vec<PathBuf>> {
-        let is_hash =
-            |name: &&String| name.len() == 32 && name.bytes().all(|b| b.is_ascii_hexdigit());
-        let dir = self.snapshots();
-        Ok(files::list(&dir)?.iter().filter(is_hash).map(|name| dir.join(name)).collect())
-    }
-
-    /// Keeps a copy of a program under `name`, unless a whole one is there.
-    pub fn keep_snapshot(&self, name: &str, mut program: &File) -> Result<PathBuf> {
-        let path = self.snapshots().join(name);
-        let length = program.metadata().doing("read the program for", &path)?.len();
-        if !files::length(&path).is_ok_and(|kept| kept == length) {
-            let pending = PendingFile::new(&path, RUNNABLE)?;
-            failpoint::step();
-            program.rewind().doing("write", &path)?;
-            std::io::copy(&mut program, &mut pending.file()).doing("write", &path)?;
-            pending.install()?;
-        }
-        Ok(path)
     }
 
     /// Whether it is on a file server, and not on a disk of this host's own.

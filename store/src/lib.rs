@@ -29,6 +29,7 @@ mod records;
 pub mod requests;
 pub mod sealed;
 mod selection;
+pub mod snapshots;
 pub mod tail;
 mod trash;
 mod turns;

@@ -11,7 +11,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{Folder, IoContext, Result, files, id};
+use crate::{Folder, IoContext, Result, files, id, snapshots};
 
 /// One collector's marks, and what it has removed. Dropping it deletes both.
 pub struct Trash(PathBuf);
@@ -62,12 +62,16 @@ impl Drop for Trash {
 
 impl Folder {
     /// Keeps every running collector from removing these. Whether one already has, the caller must look.
+    ///
+    /// A snapshot's directory has a mark of its own, since a collector may have taken the launcher
+    /// and not yet the directory. It is unmarked with the snapshot.
     pub fn unmark(&self, paths: &[PathBuf]) -> Result<()> {
         let home = Trash::home(self);
         for collector in files::list(&home)? {
             // A mark that is listed is one that this host no longer remembers as missing.
             let marks = files::list(&home.join(&collector))?;
-            let names = paths.iter().map(|path| files::name_of(path));
+            let names = paths.iter().flat_map(|path| [path.clone(), snapshots::dir_of(path)]);
+            let names = names.map(|path| files::name_of(&path));
             for name in names.filter(|name| marks.contains(name)) {
                 let _ = fs::remove_dir(home.join(&collector).join(name));
             }
@@ -100,6 +104,18 @@ mod tests {
             assert!(is_kept != is_taken && (is_kept || round > 0));
             assert_eq!(path.exists(), is_kept);
         }
+    }
+
+    #[test]
+    fn a_snapshots_directory_is_spared_after_its_launcher_has_gone() {
+        let dir = tempfile::tempdir().unwrap();
+        let (folder, launcher) = (Folder::new(dir.path()).unwrap(), dir.path().join("snapshot"));
+        let (trash, rest) = (Trash::new(&folder).unwrap(), snapshots::dir_of(&launcher));
+        files::touch(&launcher).and(files::make_dir(&rest)).unwrap();
+        trash.mark(&launcher).and(trash.mark(&rest)).unwrap();
+        assert!(trash.remove(&launcher).unwrap());
+        folder.unmark(&[launcher]).unwrap();
+        assert!(!trash.remove(&rest).unwrap() && rest.exists());
     }
 
     #[test]

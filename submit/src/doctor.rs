@@ -7,7 +7,7 @@ use sendoff_backend::{
     Control, Finding, Settings, Severity, Span,
     finding::{ok, problem, warning},
 };
-use sendoff_job::{StoredJob, Work};
+use sendoff_job::{StoredJob, Work, build};
 use sendoff_runner::{Closure, task::task};
 use sendoff_store::{Error, Failure, Folder, IoContext, Label, Result, Stream, files, process};
 
@@ -41,6 +41,7 @@ pub(crate) fn examine(executor: &LocalExecutor, probe: Option<Duration>) -> Resu
         problem("folder", error.to_string(), advice)
     }));
     findings.extend(examine_move(&folder));
+    findings.extend(examine_libraries());
     if findings.iter().all(|finding| finding.severity != Severity::Problem) {
         findings.push(match (executor.check(), probe) {
             (Err(error), _) => refused(&error),
@@ -89,6 +90,17 @@ fn examine_move(folder: &Folder) -> Option<Finding> {
         folder.ids("").flatten().flatten().find_map(|id| StoredJob::open(folder, id).ok())?;
     let (found, cure) = newest.explain_move()?;
     Some(warning("folder", format!("job {} cannot run again: {found}", newest.spec.id), cure))
+}
+
+/// Most programs have no shared libraries of their own, and get no finding.
+fn examine_libraries() -> Option<Finding> {
+    match build::libraries() {
+        Ok(names) if names.is_empty() => None,
+        Ok(names) => Some(ok("libraries", format!("a job runs copies of {}", names.join(", ")))),
+        Err(error) => {
+            Some(problem("libraries", error.to_string(), "correct that, and run the doctor again"))
+        }
+    }
 }
 
 /// The user's settings, without those that would delay the probe, repeat it or send mail about it.

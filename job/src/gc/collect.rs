@@ -9,7 +9,8 @@ use std::{
 
 use sendoff_store::{
     Folder, JobId, Result, Trash,
-    files::{self, children, name_of},
+    files::{self, children},
+    snapshots::{self, StoredSnapshot},
 };
 use serde::{Deserialize, Serialize};
 
@@ -26,7 +27,7 @@ pub struct Garbage {
     pub abandoned: Vec<JobId>,
     /// Keys whose jobs are gone.
     pub keys: Vec<String>,
-    /// Copies of programs that no remaining job runs.
+    /// Copies of programs, with their libraries, that no remaining job runs.
     pub snapshots: Vec<PathBuf>,
     /// The size of all these files.
     pub bytes: u64,
@@ -71,7 +72,8 @@ impl GcPlan {
     fn paths(&self, folder: &Folder) -> impl Iterator<Item = PathBuf> {
         let ids = self.jobs.iter().map(|(id, _)| id).chain(&self.abandoned);
         let records = self.keys.iter().flatten().map(|(path, _)| path);
-        ids.map(|id| folder.job_dir(*id)).chain(records.chain(&self.snapshots).cloned())
+        let snapshots = self.snapshots.iter().flat_map(StoredSnapshot::paths);
+        ids.map(|id| folder.job_dir(*id)).chain(records.chain(snapshots).cloned())
     }
 
     fn carry_out(self, folder: &Folder, remove: impl Fn(&Path) -> Result<bool>) -> Result<Garbage> {
@@ -109,9 +111,15 @@ impl GcPlan {
             }
             garbage.keys.extend(freed);
         }
-        for path in self.snapshots {
-            if !needed.contains(&name_of(&path)) && remove(&path)? {
-                garbage.snapshots.push(path);
+        for snapshot in self.snapshots {
+            let mut paths = snapshot.paths();
+            // Whoever spares the launcher spares the directory, even a build that knows of none.
+            if let Some(first) = paths.next()
+                && !needed.contains(&snapshots::name_of(first))
+                && remove(first)?
+            {
+                garbage.snapshots.push(first.clone());
+                paths.try_for_each(|path| remove(path).map(drop))?;
             }
         }
         Ok(Garbage { bytes, ..garbage })
@@ -126,7 +134,10 @@ fn tidy(folder: &Folder, now: SystemTime) -> Result<()> {
     for trash in children(&Trash::home(folder)).filter(is_abandoned) {
         let _ = fs::remove_dir_all(trash);
     }
-    let unfinished = children(&folder.snapshots()).filter(|path| files::is_pending(path));
+    let dirs = folder.stored_snapshots()?.into_iter().filter_map(|snapshot| snapshot.dir);
+    let dirs =
+        dirs.flat_map(|dir| [dir.join(snapshots::LIBRARIES), dir]).chain([folder.snapshots()]);
+    let unfinished = dirs.flat_map(|dir| children(&dir)).filter(|path| files::is_pending(path));
     unfinished.filter(is_abandoned).for_each(|path| drop(fs::remove_file(path)));
     folder.remove_empty_shards()
 }

@@ -14,6 +14,7 @@ use sendoff_store::{
     ErrorKind, Folder, JobDir, JobId, KeyRecord, Result, err,
     files::{self, children, name_of},
     local_queue,
+    snapshots::{self, StoredSnapshot},
 };
 
 use crate::{
@@ -39,7 +40,7 @@ pub(super) struct GcPlan {
     pub abandoned: Vec<JobId>,
     /// The last records of each key, from its end.
     pub keys: Vec<Vec<(PathBuf, KeyRecord)>>,
-    pub snapshots: Vec<PathBuf>,
+    pub snapshots: Vec<StoredSnapshot>,
     pub kept: u64,
 }
 
@@ -182,7 +183,7 @@ impl<'a> Survey<'a> {
         Ok(stale)
     }
 
-    fn unused_snapshots(&self, mut needed: HashSet<String>) -> Result<Vec<PathBuf>> {
+    fn unused_snapshots(&self, mut needed: HashSet<String>) -> Result<Vec<StoredSnapshot>> {
         // Other folders may share it, and their jobs cannot be seen from here.
         if self.folder.snapshots().is_symlink() {
             return Ok(Vec::new());
@@ -196,9 +197,21 @@ impl<'a> Survey<'a> {
             |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
         let programs = children(Path::new("/proc")).map(|process| process.join("exe"));
         let running: HashSet<_> = programs.filter_map(|program| identity(&program)).collect();
-        let mut unused = self.folder.whole_snapshots()?;
-        unused.retain(|path| !needed.contains(&name_of(path)) && self.is_due(path));
-        unused.retain(|path| identity(path).is_some_and(|file| !running.contains(&file)));
+        let mut unused = self.folder.stored_snapshots()?;
+        unused.retain(|snapshot| {
+            let Some(path) = snapshot.paths().next() else { return false };
+            // A directory without its launcher may still be being written.
+            let is_written =
+                || snapshot.file.is_some() || self.idle(measure(path).1) >= ABANDONED_AFTER;
+            let is_running = || {
+                let program = snapshot.program().and_then(|program| identity(&program));
+                program.is_some_and(|file| running.contains(&file))
+            };
+            !needed.contains(&snapshots::name_of(path))
+                && self.is_due(path)
+                && is_written()
+                && !is_running()
+        });
         Ok(unused)
     }
 }

@@ -15,11 +15,11 @@ use nix::{
     unistd::Pid,
 };
 use sendoff_backend::Program;
-use sendoff_job::build;
+use sendoff_job::build::{self, Content, Snapshot};
 use sendoff_store::{
     Error,
     ErrorKind::{Invalid, Unreachable},
-    Folder, IoContext, Result, bail, err, error,
+    Folder, Result, bail, err, error,
 };
 
 use super::wire::{AGENT_ROLE, GREETING};
@@ -78,12 +78,16 @@ fn architecture() -> &'static str {
     }
 }
 
-/// The script that uploads the program if need be, and starts it as the agent.
+/// The script that uploads the parts of the snapshot that are missing, and starts it as the agent.
 ///
-/// It is one compound command, so that the shell has read all of it before the program's bytes follow.
-fn script(program: &Program, folder: &Path, length: u64) -> Result<String> {
+/// It is one compound command, so that the shell has read all of it before their bytes follow.
+/// A draft is named as a pending file is, so that gc removes one that is left behind.
+fn script(program: &Program, snapshot: &Snapshot, folder: &Path) -> Result<String> {
     let quote = |word: &str| {
         shlex::try_quote(word).map(String::from).map_err(|why| error::invalid(why.to_string()))
+    };
+    let quote_path = |path: &Path| {
+        quote(path.to_str().ok_or_else(|| err!("the path {path:?} is not UTF-8; rename it"))?)
     };
     let words: Vec<String> =
         program.argv(&[AGENT_ROLE])[1..].iter().map(|word| quote(word)).collect::<Result<_>>()?;
@@ -93,19 +97,31 @@ fn script(program: &Program, folder: &Path, length: u64) -> Result<String> {
     // The program's path is that in a folder at the root, and only the agent knows the real one.
     let snapshots: PathBuf = program.path.parent().into_iter().flatten().skip(1).collect();
     let dir = quote(&Path::new(".").join(folder).join(snapshots).to_string_lossy())?;
-    let name = program.path.file_name().unwrap_or_default().to_string_lossy();
+    let mut steps = String::new();
+    for (number, part) in snapshot.parts.iter().enumerate() {
+        let path = quote_path(&part.path)?;
+        steps += &match &part.content {
+            Content::Link(target) => format!("keep_link \"$dir\"/{path} {}\n", quote_path(target)?),
+            file => format!("keep_file \"$dir\"/{path} {} {number}\n", file.length()?),
+        };
+    }
+    let name = &snapshot.name;
     let (architecture, words) = (architecture(), words.join(" "));
     Ok(format!(
         r#"{{
 PATH=$PATH:$SENDOFF_PATH; unset SENDOFF_PATH; umask go-w
 case $(uname -m) in {architecture}) ;; *) echo "sendoff-architecture $(uname -m)"; exit ;; esac
-dir={dir}; program=$dir/{name}
-if ! [ -f "$program" ] || [ "$(wc -c <"$program")" != {length} ]; then
-  mkdir -p "$dir" && draft=$(mktemp "$dir/.upload-XXXXXX") || exit
-  echo sendoff-upload
-  head -c {length} >"$draft" && [ "$(wc -c <"$draft")" = {length} ] && chmod +rx "$draft" && sync "$draft" && mv "$draft" "$program" || {{ rm -f "$draft"; exit 1; }}
-fi
-{variables}exec "$program" {words}
+keep_file() {{
+  [ -f "$1" ] && [ "$(wc -c <"$1")" = "$2" ] && return
+  mkdir -p "${{1%/*}}" && draft=$(mktemp "${{1%/*}}/.tmp.upload.XXXXXX") || exit
+  echo "sendoff-upload $3"
+  head -c "$2" >"$draft" && [ "$(wc -c <"$draft")" = "$2" ] && chmod +rx "$draft" && sync "$draft" && mv "$draft" "$1" || {{ rm -f "$draft"; exit 1; }}
+}}
+keep_link() {{
+  [ -L "$1" ] || {{ mkdir -p "${{1%/*}}" && ln -sn -- "$2" "$1"; }} || [ -L "$1" ] || exit
+}}
+dir={dir}
+{steps}{variables}exec "$dir/{name}" {words}
 }}
 "#
     ))
@@ -121,15 +137,19 @@ pub(super) fn start_agent(
     from: impl BufRead,
 ) -> Result<bool> {
     let program = build::program(&Folder::new(Path::new("/"))?)?;
-    let mut bytes = build::open()?;
-    let script = script(&program, folder, bytes.metadata().doing("read", &program.path)?.len())?;
+    let snapshot = Snapshot::get()?;
+    let (script, mut is_announced) = (script(&program, snapshot, folder)?, false);
     for line in from.take(MAX_BANNER_BYTES).split(b'\n').map_while(io::Result::ok) {
         let line = String::from_utf8_lossy(&line);
         let sent = match line.trim_end().split(' ').collect::<Vec<_>>().as_slice() {
             ["sendoff-shell"] => to.write_all(script.as_bytes()),
-            ["sendoff-upload"] => {
-                sendoff_store::info!("uploading this build to {login}");
-                io::copy(&mut bytes, &mut to).map(drop)
+            ["sendoff-upload", number] => {
+                let part = number.parse().ok().and_then(|number: usize| snapshot.parts.get(number));
+                let Some(part) = part else { continue };
+                if !std::mem::replace(&mut is_announced, true) {
+                    sendoff_store::info!("uploading this build to {login}");
+                }
+                part.content.write_to(&mut to)?
             }
             ["sendoff-architecture", theirs] => {
                 let (ours, target) = (std::env::consts::ARCH, theirs.replace("ppc64", "powerpc64"));
