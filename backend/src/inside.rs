@@ -90,11 +90,6 @@ pub trait Allocation: Send + Sync {
         None
     }
 
-    /// Variables that the task needs in order to call the scheduler.
-    fn task_variables(&self) -> Vec<(String, String)> {
-        Vec::new()
-    }
-
     /// Whether the scheduler leaves it to the supervisor to hold the job to its memory.
     fn leaves_memory_unwatched(&self) -> bool {
         false

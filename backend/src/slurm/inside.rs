@@ -155,12 +155,6 @@ impl Allocation for SlurmAllocation {
         count("SLURM_CPUS_PER_TASK").or_else(of_the_node)
     }
 
-    /// Our own step has all of the job's CPUs, and a task's srun would wait for them for ever.
-    fn task_variables(&self) -> Vec<(String, String)> {
-        let is_needed = !self.is_batch_step() && env::var_os("SLURM_OVERLAP").is_none();
-        Vec::from_iter(is_needed.then(|| ("SLURM_OVERLAP".into(), "1".into())))
-    }
-
     fn holds_successor(&self) -> bool {
         self.is_held.load(SeqCst)
     }

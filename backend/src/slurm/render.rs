@@ -96,6 +96,10 @@ fn srun(settings: &Settings, group: Option<usize>) -> String {
         // The component also has a variable for the site's default, and srun refuses to choose.
         line += &format!(" --mem-per-gpu=$SLURM_MEM_PER_GPU{suffix}");
     }
+    // The step has all of the job's CPUs and memory, for which a task's own srun would wait for ever.
+    if !settings.srun_args.iter().flatten().any(|word| word.starts_with("--exclus")) {
+        line += " --overlap";
+    }
     line += " --export=ALL --kill-on-bad-exit=1 --wait=0";
     for word in settings.srun_args.iter().flatten() {
         line += &format!(" {}", script::quote(word));
@@ -227,7 +231,7 @@ mod tests {
 #SBATCH --requeue
 
 exec srun --nodes=1 --ntasks=1 ${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK} \
---export=ALL --kill-on-bad-exit=1 --wait=0 \\
+--overlap --export=ALL --kill-on-bad-exit=1 --wait=0 \\
   /j/program sendoff-role supervisor
 ";
         assert_eq!(script(&launch(Options::new())).unwrap(), expected);

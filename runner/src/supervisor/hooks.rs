@@ -269,7 +269,7 @@ impl Supervisor<'_> {
         let preamble = if hook.ends_with("prolog") { "set -e" } else { "trap '' TERM" };
         let mut bash = sendoff_backend::bash();
         bash.args(["-c", &format!("{preamble}; {script}"), hook]).process_group(0);
-        bash.stdin(Stdio::null()).envs(self.allocation.task_variables());
+        bash.stdin(Stdio::null());
         snapshot::enter(&mut bash, self.job, &setup.settings, std::env::var_os("PYTHONPATH"));
         bash.envs(self.hooks.variables.iter().cloned());
         bash.env(variables::JOB_ID, self.job.spec.id.to_string());

@@ -190,8 +190,7 @@ impl<'a> Supervisor<'a> {
         let argv: Vec<String> = launcher.cloned().chain(spec.program.argv(&[TASK_ROLE])).collect();
         let runs = if self.job.is_packed() { Runs::ManyItems } else { Runs::TheRank };
         let setup = TaskSetup { slot: slot as u32, ..self.setup.clone() };
-        let env = [self.allocation.task_variables(), self.hooks.variables.clone()].concat();
-        let mut process = TaskProcess::start(self.job, &setup, runs, &argv, &env)?;
+        let mut process = TaskProcess::start(self.job, &setup, runs, &argv, &self.hooks.variables)?;
         if self.clock.is_confirmed() || settings.timeout.is_some() {
             process.send(&ToTask::TimeLeft(self.clock.left(Instant::now())));
         }

@@ -51,10 +51,16 @@ pub(super) fn describe(
 
 fn words(line: &CommandLine, context: &Context) -> Vec<OsString> {
     let (job, settings) = (&context.shared.job, &context.shared.setup.settings);
+    let given = Vec::from_iter(line.argv());
+    let is_in_the_copy = settings.run_in_snapshot == Some(true)
+        && settings.cwd.as_deref().is_some_and(|cwd| snapshot::copy_of(job, cwd).is_some());
     let argv = line.argv().enumerate().map(|(at, word)| match at {
         0 if line.is_script => job.paths.user_script().into(),
         // A bare program name is looked up in PATH, not in the directory.
         0 if !word.as_encoded_bytes().contains(&b'/') => word,
+        // A module's name is no path, though its folder has that name.
+        1.. if given[at - 1] == "-m" => word,
+        _ if is_in_the_copy && Path::new(&word).is_relative() => word,
         _ => snapshot::copy_of(job, Path::new(&word)).map_or(word, PathBuf::into_os_string),
     });
     // Where a program clears the mask that blocks SIGTERM, this still shields it.
