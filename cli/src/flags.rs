@@ -2,12 +2,7 @@
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use sendoff::{
-    __private::{
-        FlagValue,
-        FlagValue::*,
-        OPTIONS, OptionFlag, OptionRow, is_reserved,
-        spellings::{self, Spelling, Takes},
-    },
+    __private::{FlagValue, FlagValue::*, OPTIONS, OptionFlag, OptionRow},
     Executor, Options, Value,
 };
 use serde_json::{Map, json};
@@ -16,32 +11,6 @@ use crate::{CliError, Result};
 
 fn flags() -> impl Iterator<Item = (&'static OptionRow, OptionFlag)> {
     OPTIONS.iter().filter_map(|row| Some((row, row.flag?)))
-}
-
-/// sbatch's other options. Each is a hidden flag, which stands for `--sbatch NAME=VALUE`.
-fn raw_flags() -> impl Iterator<Item = Spelling> {
-    // `--profile` is a flag of every verb, and the others are about sbatch's own talk.
-    const TAKEN: [&str; 3] = ["profile", "verbose", "external"];
-    let has_a_row = |long: &str| {
-        flags().any(|(row, flag)| {
-            row.name.replace('_', "-") == long || flag.spellings.split(' ').any(|own| own == long)
-        })
-    };
-    spellings::all().filter(move |option| {
-        !has_a_row(option.long) && !is_reserved(option.long) && !TAKEN.contains(&option.long)
-    })
-}
-
-fn raw_argument(Spelling { long, short, takes }: Spelling) -> Arg {
-    let parse = move |text: &str| Ok::<_, String>(json!({ "sbatch": { long: text } }));
-    let argument = Arg::new(long).long(long).short(short).hide(true).action(ArgAction::Append);
-    match (takes, argument.value_parser(parse)) {
-        (Takes::Value, argument) => argument,
-        (Takes::Nothing, argument) => argument.num_args(0).default_missing_value(""),
-        (Takes::OptionalValue, it) => {
-            it.num_args(0..=1).require_equals(true).default_missing_value("")
-        }
-    }
 }
 
 /// The options that were given as flags.
@@ -156,7 +125,7 @@ fn argument((row, flag): (&'static OptionRow, OptionFlag)) -> Arg {
 
 impl Args for OptionFlags {
     fn augment_args(command: Command) -> Command {
-        command.args(flags().map(argument)).args(raw_flags().map(raw_argument))
+        command.args(flags().map(argument))
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -172,8 +141,7 @@ impl FromArgMatches for OptionFlags {
 
     /// Lists and maps grow with each use. For any other flag the last use counts.
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        let names = flags().map(|(row, _)| row.name).chain(raw_flags().map(|option| option.long));
-        let uses = names.filter_map(|name| matches.get_many::<Value>(name)).flatten();
+        let uses = flags().filter_map(|(row, _)| matches.get_many::<Value>(row.name)).flatten();
         for (field, value) in uses.filter_map(Value::as_object).flatten() {
             let is_joined =
                 flags().any(|(row, flag)| row.name == field && matches!(flag.value, Joined(_)));
@@ -238,12 +206,9 @@ mod tests {
     }
 
     #[test]
-    fn sbatchs_other_options_are_flags_too() {
-        let line =
-            "--mail-type BEGIN --mail-type FAIL -n 4 --nice -O --exclusive=user -t UNLIMITED";
-        let expected =
-            Options::new().mail_type("BEGIN,FAIL").sbatch("ntasks", "4").sbatch("nice", "");
-        let expected = expected.sbatch("overcommit", "").sbatch("exclusive", "user");
+    fn a_value_that_sbatch_takes_means_the_same() {
+        let line = "--mail-type BEGIN --mail-type FAIL --exclusive=user -t UNLIMITED";
+        let expected = Options::new().mail_type("BEGIN,FAIL").sbatch("exclusive", "user");
         assert_eq!(read(line).unwrap(), expected.timeout(Duration::MAX));
     }
 

@@ -8,6 +8,7 @@ mod log_lines;
 mod log_printer;
 mod output;
 mod parameters;
+mod raw_flags;
 mod rounds;
 mod session;
 mod show;

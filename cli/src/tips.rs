@@ -1,11 +1,10 @@
-//! What to use instead of the flags of sbatch that sendoff lacks.
+//! What to use instead of the flags of sbatch that sendoff lacks, or takes only with a script.
 
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 
 const INSTEAD: &[(&str, &str)] = &[
-    ("-n --ntasks", "give the ranks as --nodes and --ntasks-per-node"),
-    ("-o --output -e --error", "the logs are in the job's folder, and `sendoff logs` prints them"),
-    ("-d --dependency", "use --after or --after-any"),
+    ("--ntasks", "give the ranks as --nodes and --ntasks-per-node"),
+    ("--dependency", "use --after or --after-any"),
     ("--wrap", "put the command last, as in -- sh -c 'LINE'"),
     ("--export", "a job has your environment, and --env adds to it"),
     ("--signal", "use --resumable, with --stop-signal and --warning-lead"),
@@ -13,18 +12,22 @@ const INSTEAD: &[(&str, &str)] = &[
 ];
 const OTHERWISE: &str = "any other option of sbatch goes in as --sbatch NAME=VALUE";
 
+pub fn instead_of(flag: &str) -> Option<&'static str> {
+    INSTEAD.iter().find(|(known, _)| *known == flag).map(|(_, tip)| *tip)
+}
+
 /// Replaces clap's tip for an unknown flag of `submit` or `run`, which is to run it as the command.
 pub fn improve(mut error: clap::Error) -> clap::Error {
     let text = |kind| error.get(kind).map(ToString::to_string).unwrap_or_default();
     let (flag, usage) = (text(ContextKind::InvalidArg), text(ContextKind::Usage));
-    if error.kind() != ErrorKind::UnknownArgument || !usage.contains("<COMMAND>...") {
+    if error.kind() != ErrorKind::UnknownArgument || !usage.contains("COMMAND") {
         return error;
     }
-    let known = INSTEAD.iter().find(|(flags, _)| flags.split(' ').any(|known| known == flag));
+    let known = instead_of(&flag);
     if known.is_some() {
         error.remove(ContextKind::SuggestedArg);
     }
-    let tip = known.map_or(OTHERWISE, |(_, tip)| tip);
+    let tip = known.unwrap_or(OTHERWISE);
     error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
     error
 }

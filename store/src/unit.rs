@@ -220,6 +220,7 @@ impl Numbered for Replay {
 }
 
 const RESUMABLE: &str = "resumable";
+const WARNING: &str = "warning";
 
 #[derive(Clone, Debug)]
 pub struct Unit {
@@ -335,7 +336,7 @@ impl Unit {
 
     /// The text of what went wrong in a command without failing it, such as a stop without a save.
     pub fn warning(&self) -> PathBuf {
-        self.dir.join("warning")
+        self.dir.join(WARNING)
     }
 
     /// Replaces the progress file without a sync, since losing it costs nothing.
@@ -424,6 +425,10 @@ impl Listing {
     /// Whether a rank has stopped, and will post its [`FirstRankExit`] once it knows why.
     pub fn is_exiting(&self, attempt: u32) -> bool {
         self.0.contains(&format!("halting.{attempt}"))
+    }
+
+    pub fn has_warning(&self) -> bool {
+        self.0.iter().any(|name| name == WARNING)
     }
 
     pub fn is_resumable(&self) -> bool {

@@ -66,7 +66,10 @@ fn passing_by(words: &[String], script: &str, cwd: &Path, settings: &Settings) -
     let originals = settings.snapshot.iter().flatten().filter_map(|it| path::absolute(it).ok());
     let originals: Vec<PathBuf> = originals.map(|path| path.components().collect()).collect();
     let is_frozen = |path: &Path| path.exists() && frozen::place_of(path, &originals).is_some();
-    let is_pointed = |word: &&String| !word.is_empty() && is_frozen(&cwd.join(word));
+    let is_module =
+        |word: &String| words.windows(2).any(|pair| pair[0] == "-m" && pair[1] == *word);
+    let is_pointed =
+        |word: &&String| !word.is_empty() && !is_module(word) && is_frozen(&cwd.join(word));
     let texts =
         || words.iter().filter(|word| !is_pointed(word)).map(String::as_str).chain([script]);
     if originals.is_empty() || texts().any(|text| text.contains(variables::SNAPSHOT)) {
@@ -130,6 +133,7 @@ mod tests {
             (".", false, "sh -c 'cd $SENDOFF_SNAPSHOT/*; python train.py'", None),
             (".", false, "python -m tool.fit train.py", Some("-m tool.fit")),
             (".", false, "sh -c 'python train.py | tee log'", Some("train.py is not an argument")),
+            (".", false, "python -m tool", Some("-m tool")),
             (".", false, "make", Some("no argument")),
             ("train.py", false, "python train.py", Some("tool is imported")),
         ] {

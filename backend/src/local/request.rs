@@ -16,7 +16,7 @@ const MAX_RANKS: u32 = 1024;
 pub fn accept(settings: &Settings, now: i64) -> Result<()> {
     let (ranks, components) = (settings.ranks(), settings.each_component());
     if settings.is_stepless() && (components.len() > 1 || settings.nodes > Some(1)) {
-        bail!("a script or a command without srun has one node here; set nodes to 1, or use Slurm");
+        bail!("a script, or a job with no_srun, has one node here; set nodes to 1, or use Slurm");
     }
     if ranks > MAX_RANKS {
         bail!(

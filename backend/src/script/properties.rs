@@ -16,7 +16,7 @@ use crate::{Backend, Launch, ROLE_MARKER, Settings, Slurm, flux::Flux, local::Lo
 /// The job's program, as `bash -c`: it writes down what it was given.
 const PROGRAM: &str = r#"printf '%s\0' "$@" "$SET_UP" "$(pwd -P; echo .)" >"$TOLD""#;
 const SRUN: &str = r#"#!/bin/bash
-shift 5; for ((at = 0; at < SRUN_ARGS; at++)); do printf '%s\0' "$1"; shift; done >"$TOLD.srun"; exec "$@""#;
+shift 6; for ((at = 0; at < SRUN_ARGS; at++)); do printf '%s\0' "$1"; shift; done >"$TOLD.srun"; exec "$@""#;
 
 fn words(random: &mut Rng) -> Vec<String> {
     (0..random.usize(..3)).map(|_| text(random)).collect()

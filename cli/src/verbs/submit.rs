@@ -8,7 +8,9 @@ use serde_json::json;
 use crate::{
     CliError, Exit, Result, Session,
     flags::OptionFlags,
-    output, show,
+    output,
+    raw_flags::RawFlags,
+    show,
     sweep::{Sweep, SweepFlags},
     waiting,
 };
@@ -43,6 +45,8 @@ pub struct JobArgs {
     #[command(flatten)]
     options: OptionFlags,
     #[command(flatten)]
+    raw: RawFlags,
+    #[command(flatten)]
     sweep: SweepFlags,
 }
 
@@ -67,6 +71,7 @@ impl JobArgs {
         let sweep = self.sweep.read(&self.command)?;
         let executor = session.executor()?;
         let options = sweep.as_ref().map(Sweep::options).unwrap_or_default();
+        let options = options.merge(self.raw.options(self.script.is_some())?);
         let flags = options.merge(self.options.resolve(&executor)?);
         let executor = self.key.iter().fold(executor, |executor, key| executor.with_key(key));
         let Some(path) = &self.script else {

@@ -1,6 +1,6 @@
 //! What both ways of keeping items can answer.
 
-use std::{collections::HashMap, ops::Range, path::PathBuf, sync::Mutex};
+use std::{ops::Range, path::PathBuf};
 
 use jiff::Timestamp;
 use sendoff_store::{
@@ -56,16 +56,13 @@ pub struct JobFiles {
     pub is_array: bool,
     pub submitted: Timestamp,
     pub late: LateFiles,
-    /// The items that were found to have no warning, with their attempts and their state then.
-    pub without_warning: Mutex<HashMap<u64, (u32, State)>>,
 }
 
 impl JobFiles {
     pub fn new(folder: &Folder, spec: &JobSpec) -> Self {
         let (&JobSpec { id, len, submitted, .. }, dir) = (spec, folder.job_dir(spec.id));
         let (late, is_array) = (LateFiles::of(&dir), spec.shape.is_array());
-        let (folder, dir, without_warning) = (folder.clone(), JobDir::at(&dir), Mutex::default());
-        Self { folder, dir, id, len, is_array, submitted, late, without_warning }
+        Self { folder: folder.clone(), dir: JobDir::at(&dir), id, len, is_array, submitted, late }
     }
 
     /// Fails if the job has been removed, since its items would otherwise seem to wait for ever.

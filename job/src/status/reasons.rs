@@ -2,9 +2,9 @@
 
 use std::io::Read;
 
-use sendoff_store::{Failure, Result, Stream, error_line, files, lock};
+use sendoff_store::{Failure, Result, Stream, error_line, files};
 
-use crate::{State, StoredJob, reconcile::Observation};
+use crate::{StoredJob, reconcile::Observation};
 
 const MAX_WARNING_BYTES: u64 = 2048;
 /// The warnings of a packed map are looked for among this many of its first items.
@@ -37,27 +37,18 @@ impl StoredJob {
             return None;
         }
         let named = |item| Some(format!("{}: {}", self.item_id(item), self.read_warning(item)?));
-        if let Some(item) = item {
-            return self.read_warning(item);
-        }
-        if self.is_packed() {
-            let listed = self.paths.items_with_folders(self.spec.len.min(PACKED_ITEMS_LISTED));
-            let mut items = Vec::from_iter(listed.ok()?);
-            items.sort_unstable();
-            return items.into_iter().take(PACKED_ITEMS_READ).find_map(named);
-        }
-        let without_warning = &self.storage.files().without_warning;
-        units.iter().filter(|unit| has_started(unit)).find_map(|unit| {
-            // Only a running item writes a warning, so a watcher need not ask about the others again.
-            let (item, state) = (unit.view.index, unit.state().ok()?);
-            let as_of = (unit.view.attempts(), state);
-            if state != State::Running && lock(without_warning).get(&item) == Some(&as_of) {
-                return None;
+        let mut listed = units.iter().filter(|unit| unit.view.listing.has_warning());
+        match (item, self.is_packed()) {
+            (Some(item), true) => self.read_warning(item),
+            (Some(item), false) => listed.next().and_then(|_| self.read_warning(item)),
+            (None, false) => listed.find_map(|unit| named(unit.view.index)),
+            (None, true) => {
+                let items = self.paths.items_with_folders(self.spec.len.min(PACKED_ITEMS_LISTED));
+                let mut items = Vec::from_iter(items.ok()?);
+                items.sort_unstable();
+                items.into_iter().take(PACKED_ITEMS_READ).find_map(named)
             }
-            let warning = named(item);
-            lock(without_warning).extend(warning.is_none().then_some((item, as_of)));
-            warning
-        })
+        }
     }
 
     fn read_warning(&self, item: u64) -> Option<String> {

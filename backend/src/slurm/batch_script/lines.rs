@@ -92,7 +92,10 @@ fn options(words: Vec<(usize, String)>) -> Result<Vec<Directive>, Fault> {
                 last
             }
             _ => {
-                return Err((line, format!("{word:?} is no option; quote a value that has spaces")));
+                return Err((
+                    line,
+                    format!("{word:?} is no option; quote a value that has spaces"),
+                ));
             }
         };
         let value = match (takes, attached) {
