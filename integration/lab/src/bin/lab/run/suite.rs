@@ -16,7 +16,12 @@ use crate::exit::{Failed, say};
 
 /// Tests that need what a throwaway cluster may lack: the setting that announces it, the pattern of
 /// their names, and the notice that they are left out.
-const OPTIONAL: [(&str, &str, &str); 6] = [
+const OPTIONAL: [(&str, &str, &str); 7] = [
+    (
+        "PYTORCH",
+        "with_pytorch::",
+        "SENDOFF_IT_PYTORCH names no environment, so the tests of real PyTorch are left out.",
+    ),
     (
         "ACCOUNTING",
         "with_accounting::",

@@ -1,0 +1,36 @@
+//! Other people's programs on a real Slurm: sbatch scripts, wrappers and PyTorch.
+
+/// Makes each function a test that `integration/run` runs.
+macro_rules! on_slurm {
+    ($(fn $test:ident() $body:block)*) => {$(
+        #[test]
+        #[ignore = "needs Slurm: run integration/run"]
+        fn $test() -> anyhow::Result<()> $body
+    )*};
+}
+
+mod differential;
+mod requeues;
+mod scripts;
+mod training;
+
+use std::fs;
+
+use anyhow::Result;
+use sendoff::{Script, State};
+use sendoff_integration::{Bed, Nodes, probe::Probe, until};
+
+/// Writes a bash script that has these directives, and reads it.
+fn script(bed: &Bed, directives: &str, body: &str) -> Result<Script> {
+    fs::write(bed.path("job.sh"), format!("#!/bin/bash\n#SBATCH {directives}\n{body}\n"))?;
+    Ok(Script::read(bed.path("job.sh"))?)
+}
+
+/// Takes the first of the nodes from what runs there, and gives it back.
+fn preempt(bed: &Bed, nodes: &Nodes) -> Result<()> {
+    let probe = Probe::new(bed, "high");
+    probe.open();
+    let high = bed.with(nodes.high()).submit(probe.plain())?;
+    until("the preemptor has run", || high.state().unwrap() == State::Completed);
+    Ok(())
+}
