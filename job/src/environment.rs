@@ -12,6 +12,7 @@ use sendoff_backend::{Settings, Variables, parse_variables, without_parent_job};
 use sendoff_store::{
     IoContext, PendingFile, Result, bail,
     files::{self, RUNNABLE, SECRET},
+    unit::BASH_START_FILE,
 };
 
 use crate::variables;
@@ -23,6 +24,11 @@ pub(crate) fn inherited() -> Variables {
         let is_the_jobs =
             |name: &str| variables::is_set_by_jobs(name) || variables::is_default(name);
         variables.retain(|(name, _)| !name.to_str().is_some_and(is_the_jobs));
+        variables.retain(|(name, file)| {
+            name != "BASH_ENV" || !Path::new(file).ends_with(BASH_START_FILE)
+        });
+        let users = variables.iter_mut().filter(|(name, _)| name == variables::BASH_ENV);
+        users.for_each(|(name, _)| *name = "BASH_ENV".into());
     }
     variables
 }

@@ -14,6 +14,8 @@ pub const SLOT: &str = "SENDOFF_SLOT";
 pub const CPUS: &str = "SENDOFF_CPUS";
 /// The `NAME=VALUE` of each count of threads that sendoff has set, with spaces between.
 pub const THREADS: &str = "SENDOFF_THREADS";
+/// The user's own `BASH_ENV`, where a command has sendoff's.
+pub const BASH_ENV: &str = "SENDOFF_BASH_ENV";
 /// For a prolog, the file that takes the variables it hands on.
 pub const ENV: &str = "SENDOFF_ENV";
 /// For an epilog, how the task ended.

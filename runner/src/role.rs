@@ -37,6 +37,7 @@ fn play(words: &[String]) -> Result<i32> {
     match words.split_first().map(|(role, args)| (role.as_str(), args)) {
         Some((sendoff_job::SUPERVISOR_ROLE, args)) => supervisor::main(args),
         Some((TASK_ROLE, _)) => child::main(),
+        Some((child::shield::SHIELD_ROLE, args)) => child::shield::main(args.len()),
         Some((LOCAL_ROLE, args)) => local::main(args),
         _ => Err(err!("{words:?} is no role of this build")),
     }

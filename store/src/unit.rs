@@ -221,6 +221,7 @@ impl Numbered for Replay {
 
 const RESUMABLE: &str = "resumable";
 const WARNING: &str = "warning";
+pub const BASH_START_FILE: &str = "sendoff-shield.sh";
 
 #[derive(Clone, Debug)]
 pub struct Unit {
@@ -332,6 +333,11 @@ impl Unit {
 
     pub fn progress(&self) -> PathBuf {
         self.dir.join("progress")
+    }
+
+    /// What every bash reads first in a command that is shielded from SIGTERM.
+    pub fn bash_start_file(&self) -> PathBuf {
+        self.dir.join(BASH_START_FILE)
     }
 
     /// The text of what went wrong in a command without failing it, such as a stop without a save.

@@ -110,7 +110,11 @@ fn passing_by(words: &[String], script: &str, cwd: &Path, settings: &Settings) -
     } else if let Some(part) = parts.iter().find(is_missed) {
         Some(format!("{part} is not an argument of its own, and names the original"))
     } else {
-        let is_unused = stays && !words.iter().any(|word| is_pointed(&word));
+        let own = settings.env.as_ref().and_then(|env| env.get("PYTHONPATH").map(Into::into));
+        let imported = own.or_else(|| std::env::var_os("PYTHONPATH")).unwrap_or_default();
+        let is_imported =
+            std::env::split_paths(&imported).any(|dir| dir.is_absolute() && is_frozen(&dir));
+        let is_unused = stays && !is_imported && !words.iter().any(|word| is_pointed(&word));
         is_unused.then(|| "no argument of the command names a copied path".into())
     }
 }

@@ -155,8 +155,9 @@ table! {
     an_exit_trap: Script "", "trap 'echo leaving with $?' EXIT; exit 7", shows "leaving with 7";
     a_signal_for_the_batch_process: Script "", "trap 'echo heard; kill -0 $helper && echo spared; exit 0' USR1; sleep 600 & helper=$!; wait_for_signals",
         scancel "--batch --signal=USR1", shows r"heard\nspared";
-    a_signal_for_all_of_it: Script "", "trap 'wait $helper 2>/dev/null; echo helper $?; exit 0' USR1; sleep 600 & helper=$!; exec 2>/dev/null; wait_for_signals",
-        scancel "--full --signal=USR1", shows "helper 138";
+    a_signal_for_all_of_it: Script "", r#"trap 'until [ -e heard ]; do sleep 0.1; done; echo both; exit 0' USR1
+            bash -c 'trap "touch heard; exit" USR1; touch ready; sleep 600 & wait' 2>/dev/null & sleep 600 & exec 2>/dev/null; wait"#,
+        scancel "--full --signal=USR1", shows "both";
     a_signal_for_the_steps: Script "", r#"trap 'echo batch' USR2; srun bash -c 'trap "echo step; exit" USR2; touch ready; sleep 600 & wait' 2>/dev/null"#,
         scancel "--signal=USR2", shows r#"out": "step\n""#;
     a_warning_before_the_limit: Script "-t 5 --signal=B:USR1@290", "trap 'echo warned; exit 2' USR1; wait_for_signals", shows "warned";
@@ -170,8 +171,9 @@ table! {
     a_steps_variables: Step "-c 2 --mem=50 -J x", "env | grep -E '^SLURM_(NTASKS|CPUS_PER|MEM_PER|JOB_NAME|PROCID|LOCALID|STEP_ID)' | sort", shows "SLURM_CPUS_PER_TASK=2";
     a_steps_array: Step "--array=4", "env | grep ^SLURM_ARRAY_TASK | sort", shows "SLURM_ARRAY_TASK_ID=4";
     a_steps_signal_actions: Step "", "umask; grep -E '^Sig(Blk|Ign)' /proc/self/status | cut -c1-7,18-", shows "SigIgn";
-    a_steps_signal: Step "", "trap 'wait $helper; echo helper $?; exit 0' USR1; setsid sleep 600 & helper=$!; exec 2>/dev/null; wait_for_signals",
-        scancel "--signal=USR1", shows "helper 138";
+    a_steps_signal: Step "", r#"trap 'until [ -e heard ]; do sleep 0.1; done; echo both; exit 0' USR1
+            setsid bash -c 'trap "touch heard; exit" USR1; touch ready; sleep 600 & wait' 2>/dev/null & sleep 600 & exec 2>/dev/null; wait"#,
+        scancel "--signal=USR1", shows "both";
     a_cancelled_step_has_the_kill_wait: Step "", "exec 2>/dev/null; trap 'echo TERM >>seen; sleep 4; echo alive >>seen; sleep 600; echo never >>seen' TERM; wait_for_signals",
         scancel "", shows r#""TERM\nalive\n""#;
 }

@@ -11,6 +11,7 @@ use sendoff_backend::{Settings, Signal};
 use sendoff_job::{CommandLine, environment, variables};
 use sendoff_store::{Result, err, files};
 
+use super::shield;
 use crate::{Context, share, snapshot, wire::TaskSetup};
 
 /// These start several processes, and set or need counts of threads of their own.
@@ -46,6 +47,9 @@ pub(super) fn describe(
     add_array_variables(&mut command, line, context);
     add_torch_variables(&mut command, context);
     command.envs(line.env());
+    if setup.settings.signal_to_stop() != Signal::TERM && !is_inline {
+        shield::restore_behind_mamba(&mut command, context)?;
+    }
     Ok(command)
 }
 
@@ -63,8 +67,7 @@ fn words(line: &CommandLine, context: &Context) -> Vec<OsString> {
         _ if is_in_the_copy && Path::new(&word).is_relative() => word,
         _ => snapshot::copy_of(job, Path::new(&word)).map_or(word, PathBuf::into_os_string),
     });
-    // Where a program clears the mask that blocks SIGTERM, this still shields it.
-    let shield = ["bash", "-c", "trap '' TERM; exec -- \"$@\"", "sendoff"].map(OsString::from);
+    let shield = shield::IGNORING.map(OsString::from);
     let shield = shield.into_iter().filter(|_| settings.signal_to_stop() != Signal::TERM);
     shield.chain(settings.launcher.iter().flatten().map(OsString::from)).chain(argv).collect()
 }

@@ -4,6 +4,7 @@ mod control;
 mod describe;
 mod member;
 mod plan;
+pub(crate) mod shield;
 mod stop;
 mod streams;
 mod warning;

@@ -7,15 +7,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use nix::sys::signal::Signal;
 use sendoff_backend::tree;
 use sendoff_store::{Stat, lock, notice::log};
 
 use super::{
     control::CommandControl,
-    member::{self, Member},
+    member::Member,
+    shield,
     stop::Stop,
-    warning::SaveCheck,
+    warning::{self, SaveCheck},
 };
 use crate::{Context, FromTask, child::SIGNAL_LAG};
 
@@ -23,6 +24,8 @@ use crate::{Context, FromTask, child::SIGNAL_LAG};
 const TICK: Duration = Duration::from_millis(50);
 /// A scheduler's SIGTERM that is younger than this makes ours needless.
 const RECENT: Duration = Duration::from_secs(5);
+/// A shell that is the batch process passes on a signal that its whole group has just had.
+const ECHO: Duration = Duration::from_secs(1);
 /// How often a shielded command is searched for a process that it has tried to end.
 const SEARCH_EVERY: Duration = Duration::from_secs(2);
 
@@ -48,6 +51,8 @@ struct Watch<'a> {
     sigterm: Option<Instant>,
     /// The signals that came to the batch process's whole group, and are yet to be passed on.
     to_the_group: Vec<i32>,
+    passed_to_all: Option<(i32, Instant)>,
+    has_told_of_a_gap: bool,
     was_reached: Option<bool>,
     was_warned: bool,
 }
@@ -62,7 +67,7 @@ pub(super) fn run(
     let stop_signal = Signal::try_from(setup.settings.signal_to_stop().number())?;
     // These came before the command could hear them.
     control.take_signals();
-    let pid = spawn(command.process_group(0), stop_signal != Signal::SIGTERM)?;
+    let pid = shield::spawn(command.process_group(0), stop_signal != Signal::SIGTERM)?;
     drop(command);
     let signal_steps = |signal: Signal| {
         // A worker's other slots may have steps too.
@@ -82,6 +87,8 @@ pub(super) fn run(
         is_told,
         sigterm,
         to_the_group,
+        passed_to_all: None,
+        has_told_of_a_gap: false,
         was_reached,
         was_warned,
     };
@@ -91,19 +98,9 @@ pub(super) fn run(
     Ok(Ended { status, was_reached: watch.was_reached, was_warned: watch.was_warned })
 }
 
-/// A scheduler's SIGTERM goes to every process. Blocked, it spares even one that sets its own
-/// action, as a DataLoader's worker does: the mask passes through `fork` and `exec`.
-fn spawn(command: &mut Command, is_shielded: bool) -> io::Result<u32> {
-    let blocked = SigSet::from_iter(is_shielded.then_some(Signal::SIGTERM));
-    let before = blocked.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-    let child = command.spawn();
-    before.thread_set_mask()?;
-    Ok(child?.id())
-}
-
 impl Watch<'_> {
     fn until_the_end(&mut self, saves: &mut SaveCheck) {
-        let mut searched = Instant::now();
+        let mut next_search = Instant::now() + SEARCH_EVERY;
         loop {
             // Orphans become this process's children, and are reaped along the way.
             while let Some((pid, status)) = tree::reap(false) {
@@ -120,9 +117,12 @@ impl Watch<'_> {
                 saves.note_stop();
             }
             let is_shielded = self.stop_signal != Signal::SIGTERM && self.sigterm.is_none();
-            if is_shielded && searched.elapsed() >= SEARCH_EVERY {
-                searched = Instant::now();
-                self.kill_the_terminated();
+            if is_shielded && next_search <= Instant::now() {
+                let began = Instant::now();
+                self.check_the_shield();
+                // A search reads all of /proc, which takes long on a large node.
+                next_search = Instant::now()
+                    + (began.elapsed() * 1000).clamp(SEARCH_EVERY, 10 * SEARCH_EVERY);
             }
             let is_stopping = has_orders || self.stop.is_some();
             self.control.wakeup.sleep(Vec::new(), if is_stopping { TICK } else { SEARCH_EVERY });
@@ -192,13 +192,13 @@ impl Watch<'_> {
         let is_resumable = self.context.shared.setup.settings.is_resumable();
         let is_a_stop = signal == Signal::SIGTERM || signal == self.stop_signal;
         self.was_warned = true;
+        let is_an_echo = |(own, time): (i32, Instant)| own == number && time.elapsed() < ECHO;
         match is_for_all {
-            // The steps have had it from the scheduler.
             true => {
-                let members = tree::described().into_iter().map(Member::of);
-                let others = members.filter(|member| member.kind != member::Kind::Srun);
-                others.for_each(|member| tree::send(member.stat.pid, signal));
+                tree::signal_all(number);
+                self.passed_to_all = Some((number, Instant::now()));
             }
+            false if self.passed_to_all.is_some_and(is_an_echo) => return,
             // The order to stop comes with it.
             false if signal == Signal::SIGTERM && is_resumable => return,
             false => tree::send(self.pid, signal),
@@ -207,22 +207,22 @@ impl Watch<'_> {
         self.was_reached = self.was_reached.max(is_a_stop.then_some(!is_immune));
     }
 
-    /// A program that ends a subprocess with SIGTERM, as Python does at its exit, would wait for ever.
-    fn kill_the_terminated(&self) {
-        let term = Stat::bit(Signal::SIGTERM as i32);
-        for process in tree::described() {
-            let has_own_action = process.blocked & !process.ignored & term != 0;
-            if has_own_action
-                && process.pid != self.pid
-                && member::has_pending(process.pid, Signal::SIGTERM)
-                && !self.may_be_the_schedulers()
-            {
+    fn check_the_shield(&mut self) {
+        let processes = tree::described();
+        // A program that ends a subprocess with SIGTERM, as Python does at its exit, would wait for ever.
+        for Stat { pid, .. } in processes.iter().filter(|it| shield::holds_back_sigterm(it)) {
+            if *pid != self.pid && !self.may_be_the_schedulers() {
                 log(format_args!(
-                    "process {} was sent SIGTERM, which stop_signal blocks, and is killed",
-                    process.pid
+                    "process {pid} was sent SIGTERM, which stop_signal blocks, and is killed"
                 ));
-                tree::send(process.pid, Signal::SIGKILL);
+                tree::send(*pid, Signal::SIGKILL);
             }
+        }
+        if !self.has_told_of_a_gap && shield::is_undone_by_a_shell(&processes) {
+            self.has_told_of_a_gap = true;
+            let message = "a shell, such as dash, has unblocked SIGTERM, so the scheduler can kill \
+                           subprocesses before the save; use bash, or start the program with `exec`";
+            warning::warn(self.context, message);
         }
     }
 
