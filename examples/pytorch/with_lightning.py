@@ -5,7 +5,6 @@ sendoff submit --resumable --stop-signal USR1 -- python with_lightning.py --step
 
 import argparse
 import os
-from typing import Any
 
 import lightning
 import torch
@@ -24,9 +23,6 @@ class Model(lightning.LightningModule):  # type: ignore[misc]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters())
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        print(f"saved {checkpoint['global_step']}")
 
 
 def main() -> None:

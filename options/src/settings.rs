@@ -121,6 +121,16 @@ impl Settings {
         self.no_srun == Some(true)
     }
 
+    /// Whether srun is asked to put each rank's number before its lines.
+    pub fn labels_lines(&self) -> bool {
+        let is_label = |word: &String| {
+            let letters = word.strip_prefix('-').unwrap_or_default();
+            word.len() > 3 && "--label".starts_with(word)
+                || letters.trim_start_matches(['u', 'v', 'Q']).starts_with('l')
+        };
+        self.srun_args.iter().flatten().any(is_label)
+    }
+
     /// What tells a command to stop.
     pub fn signal_to_stop(&self) -> Signal {
         self.stop_signal.filter(|_| self.is_resumable()).unwrap_or(Signal::TERM)

@@ -2,6 +2,7 @@
 //! file that stood behind it, and srun gives it pipes too.
 
 use std::{
+    borrow::Cow,
     fs::File,
     io::{self, PipeReader, PipeWriter, Read, Write},
     os::fd::AsFd,
@@ -20,26 +21,53 @@ pub(crate) struct Pipes {
     thread: Option<JoinHandle<io::Result<()>>>,
 }
 
+struct Stream {
+    pipe: PipeReader,
+    files: Vec<File>,
+    is_within_a_line: bool,
+}
+
+impl Stream {
+    fn labelled<'a>(&mut self, bytes: &'a [u8], label: &str) -> Cow<'a, [u8]> {
+        if label.is_empty() {
+            return bytes.into();
+        }
+        let mut labelled = Vec::new();
+        for line in bytes.split_inclusive(|byte| *byte == b'\n') {
+            labelled.extend(label.bytes().filter(|_| !self.is_within_a_line));
+            labelled.extend(line);
+            self.is_within_a_line = !line.ends_with(b"\n");
+        }
+        labelled.into()
+    }
+}
+
 impl Pipes {
     /// Gives `command` pipes as its streams. Without files for `errors`, both streams are one.
+    /// Each line gets `label` before it.
     pub fn connect(
         command: &mut Command,
         output: Vec<File>,
         errors: Vec<File>,
+        label: String,
     ) -> io::Result<Self> {
         let (from_output, to_output) = io::pipe()?;
-        let mut streams = vec![(from_output, output)];
+        let mut streams =
+            vec![Stream { pipe: from_output, files: output, is_within_a_line: false }];
         if errors.is_empty() {
             command.stderr(to_output.try_clone()?);
         } else {
             let (from_errors, to_errors) = io::pipe()?;
             command.stderr(to_errors);
-            streams.push((from_errors, errors));
+            streams.push(Stream { pipe: from_errors, files: errors, is_within_a_line: false });
         }
         command.stdout(to_output);
         let (ended, end) = io::pipe()?;
         let builder = thread::Builder::new().name("sendoff-logs".into());
-        Ok(Self { end: Some(end), thread: Some(builder.spawn(move || copy(streams, ended))?) })
+        Ok(Self {
+            end: Some(end),
+            thread: Some(builder.spawn(move || copy(streams, ended, &label))?),
+        })
     }
 
     /// Copies what has been printed so far, and gives the first error of writing it.
@@ -56,10 +84,10 @@ impl Drop for Pipes {
 }
 
 /// It reads on after an error, so that a full disk does not stop the program.
-fn copy(mut streams: Vec<(PipeReader, Vec<File>)>, ended: PipeReader) -> io::Result<()> {
+fn copy(mut streams: Vec<Stream>, ended: PipeReader, label: &str) -> io::Result<()> {
     let (mut buffer, mut written, mut last_reads) = ([0; 64 << 10], Ok(()), LAST_READS);
     while last_reads > 0 && !streams.is_empty() {
-        let pipes = streams.iter().map(|(pipe, _)| pipe).chain([&ended]);
+        let pipes = streams.iter().map(|stream| &stream.pipe).chain([&ended]);
         let mut watched =
             Vec::from_iter(pipes.map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN)));
         if poll(&mut watched, PollTimeout::NONE).is_err() {
@@ -72,11 +100,12 @@ fn copy(mut streams: Vec<(PipeReader, Vec<File>)>, ended: PipeReader) -> io::Res
             last_reads = if is_drained { 0 } else { last_reads - 1 };
         }
         let mut are_ready = are_ready.into_iter();
-        streams.retain_mut(|(pipe, files)| {
+        streams.retain_mut(|stream| {
             let Some(true) = are_ready.next() else { return true };
-            let Ok(length @ 1..) = pipe.read(&mut buffer) else { return false };
-            for file in files {
-                let result = file.write_all(&buffer[..length]);
+            let Ok(length @ 1..) = stream.pipe.read(&mut buffer) else { return false };
+            let bytes = stream.labelled(&buffer[..length], label);
+            for file in &mut stream.files {
+                let result = file.write_all(&bytes);
                 if written.is_ok() {
                     written = result;
                 }

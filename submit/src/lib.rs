@@ -19,6 +19,7 @@
 //! | Choose where jobs run | [`Executor::auto`], [`Executor::slurm`], [`Executor::flux`], [`Executor::local`], [`Executor::inline`] |
 //! | Ask for resources | [`Options`], or [`Executor::profile`] for those in `sendoff.toml` |
 //! | Run a closure, or a program | [`task!`] and [`Executor::submit`]; [`Executor::command`] |
+//! | Run an sbatch script | [`Script`] and [`Executor::submit_script`] |
 //! | Survive preemption and time limits | [`Context::restore`] and [`Context::checkpoint`] |
 //! | Run many items | [`Executor::map`], [`Options::workers`], [`Array`] |
 //! | Wait for many jobs | [`as_completed`] for their results; [`WaitSet`] for the states of any jobs and arrays |

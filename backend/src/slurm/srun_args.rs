@@ -9,12 +9,8 @@ const REFUSED: &[(&str, &str, &str)] = &[
     ("error", "e", "set the option error"),
     ("input", "i", "set the option input"),
     ("open-mode", "", "set the option open_mode"),
-    ("label", "l", "remove it: each rank has a log of its own, and `logs` labels their lines"),
     ("pty", "", "run srun by hand for a terminal"),
     ("multi-prog", "", "branch on $SENDOFF_RANK, or call srun in a script"),
-    ("ntasks", "n", "set nodes and tasks_per_node"),
-    ("ntasks-per-node", "", "set tasks_per_node"),
-    ("nodes", "N", "set nodes"),
     ("jobid", "", "remove it"),
     ("no-allocate", "Z", "remove it"),
     ("async", "", "remove it"),
@@ -25,7 +21,7 @@ const REFUSED: &[(&str, &str, &str)] = &[
 ];
 
 /// The short options that take no value, and so may have another behind them in one word.
-const FLAGS: &str = "EHOQsuvX";
+const FLAGS: &str = "EHlOQsuvX";
 
 pub(super) fn check(words: &[String]) -> Result<()> {
     for word in words {
@@ -60,7 +56,7 @@ mod tests {
     fn what_would_pass_the_task_by_is_refused_in_any_spelling() {
         let check = |line: &str| check(&Vec::from_iter(line.split(' ').map(String::from)));
         for (line, said) in
-            [("-o x", "--output"), ("--err=x", "--error"), ("-ul", "--label"), ("-K0", "-K0")]
+            [("-o x", "--output"), ("--err=x", "--error"), ("-lix", "--input"), ("-K0", "-K0")]
         {
             assert!(check(line).unwrap_err().to_string().contains(said), "{line}");
         }

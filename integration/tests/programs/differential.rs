@@ -46,14 +46,18 @@ fn submit(case: &Case, dir: &Path, bed: &Bed, is_bare: bool) -> Result<String> {
     for (name, flag) in [("PARTITION", "--partition"), ("ACCOUNT", "--account")] {
         command.args(setting(name).map(|value| format!("{flag}={value}")));
     }
-    let flags = ["-o", "out", "-e", "err"].into_iter().chain(case.options.split_whitespace());
+    let for_srun = case.options.strip_prefix("--srun-args=");
+    let own = case.options.split_whitespace().filter(|_| !is_bare || for_srun.is_none());
+    let flags = ["-o", "out", "-e", "err"].into_iter().chain(own);
+    command.env("FOR_SRUN", for_srun.unwrap_or_default());
     command.args(flags.filter(|_| case.mode == Mode::Step));
     command.args(match (case.mode, is_bare) {
         (Mode::Script, true) => &["job.sh", "a b", "-c"][..],
         (Mode::Script, false) => &["--script", "job.sh", "--", "a b", "-c"],
-        (Mode::Step, true) => {
-            &["--wrap", "exec srun ${SLURM_CPUS_PER_TASK:+-c $SLURM_CPUS_PER_TASK} bash job.sh"]
-        }
+        (Mode::Step, true) => &[
+            "--wrap",
+            "exec srun $FOR_SRUN ${SLURM_CPUS_PER_TASK:+-c $SLURM_CPUS_PER_TASK} bash job.sh",
+        ],
         (Mode::Step, false) => &["--", "bash", "job.sh"],
     });
     let said = output(&mut command);
@@ -166,6 +170,7 @@ table! {
     a_cancelled_script_runs_its_exit_trap: Script "-o /dev/null", "trap 'touch cleaned' EXIT; wait_for_signals", scancel "", shows "cleaned";
 
     a_steps_streams: Step "", "echo a; echo b >&2; echo c >/dev/stdout; echo d | tee /dev/stderr; cat; [ -p /dev/stdout ] && printf pipe", shows r"a\nc\nd\npipe";
+    a_steps_labels: Step "--srun-args=-l", "echo a; echo b >&2; echo; printf c; sleep 0.1; echo d", shows r"0: a\n0: \n0: cd\n";
     a_steps_input: Step "-i in", "cat", shows r#"out": "from a file"#;
     a_steps_exit_code: Step "", "exit 42", shows "10752";
     a_steps_variables: Step "-c 2 --mem=50 -J x", "env | grep -E '^SLURM_(NTASKS|CPUS_PER|MEM_PER|JOB_NAME|PROCID|LOCALID|STEP_ID)' | sort", shows "SLURM_CPUS_PER_TASK=2";

@@ -65,8 +65,8 @@ def train():
         path.with_suffix(".new").replace(path)
 
     def save_and_requeue(*_):
+        os.write(2, b"Handling auto-requeue signal\n")
         save()
-        os.write(1, f"saved {step}\n".encode())
         array = os.environ.get("SLURM_ARRAY_JOB_ID")
         job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}" if array else os.environ["SLURM_JOB_ID"]
         subprocess.call(["scontrol", "requeue", job])

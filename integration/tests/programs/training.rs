@@ -59,7 +59,8 @@ fn resumes_at_the_right_step(bed: &Bed, form: &Form) -> Result<Job<Output>> {
     let nodes = Nodes::take(form.nodes);
     let (short, steps) = (Duration::from_secs(600), bed.path("steps"));
     let mut options = nodes.low().nodelist(nodes.0.join(",")).env("OMP_NUM_THREADS", "1");
-    options = options.resumable(true).stop_signal(Signal::USR1).max_timeouts(100);
+    options =
+        options.resumable(true).stop_signal(Signal::USR1).max_timeouts(100).merge_stderr(true);
     options = options.timeout(HOUR).warning_lead(short - form.time);
     options =
         (form.nodes > 1).then_some(form.nodes as u32).into_iter().fold(options, Options::nodes);
@@ -94,19 +95,17 @@ fn loses_no_step(bed: &Bed, form: &Form) -> Result<Job<Output>> {
 /// Lightning trains on after its save, until the job is ended. Each attempt begins at that save.
 fn resumes_as_lightning(bed: &Bed, form: &Form) -> Result<()> {
     let job = resumes_at_the_right_step(bed, form)?;
-    let (mut saves, mut last, mut resumed) = (Vec::new(), 0, 0);
+    let (mut told_in, mut last, mut resumed) = (0, 0, 0);
     for line in job.stdout()?.lines() {
-        saves.extend(numbers(line, "saved "));
         for step in numbers(line, "step ") {
             if step != last + 1 {
-                assert!(
-                    saves.contains(&(step - 1)),
-                    "step {step} after {last}; saved at {saves:?}"
-                );
+                // The save may come before or after the update of the step that it breaks into.
+                assert!([told_in, told_in + 1].contains(&step), "step {step}; told in {told_in}");
                 resumed += 1;
             }
             last = step;
         }
+        told_in = if line.contains("Handling auto-requeue signal") { last } else { told_in };
     }
     assert!(resumed >= 3, "it resumed {resumed} times");
     Ok(())

@@ -13,7 +13,14 @@ cases!([Single, Array, Packed] on [local, slurm]: the_released_build_reads_each_
 cases!([Single] on [local]: an_option_that_the_release_lacks_is_refused_by_name);
 
 /// Each flag that `restart` has gained since the first release, as `--NAME=VALUE` or `--NAME`.
-const ADDED_FLAGS: &[&str] = &[];
+const ADDED_FLAGS: &[&str] = &[
+    "--output=a",
+    "--error=a",
+    "--input=a",
+    "--open-mode=append",
+    "--run-in-snapshot",
+    "--gpus-per-slot=1",
+];
 
 /// Text, counts, switches, times, sizes, signals, lists and maps. A restart cannot change the codec.
 const EACH_KIND: &str = "--name renamed --comment 'two words' --cpus 2 --mem 0.5G --time 1h30m \

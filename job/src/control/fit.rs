@@ -26,6 +26,11 @@ pub(super) fn check(options: &Settings, shape: Shape, len: u64) -> Result<()> {
              for a closure; unset it"
         );
     }
+    if options.labels_lines() && !shape.is_command() {
+        sendoff_store::warn!(
+            "srun's --label does not reach a closure; each rank has a log of its own"
+        );
+    }
     match numbers(options).map(|numbers| numbers.len as u64) {
         Some(count) if !shape.is_array() || count != len => bail!(
             "the option array has {count} numbers, and the job has {len} commands; give an array \

@@ -8,6 +8,7 @@ use std::{
 use sendoff_backend::Settings;
 use sendoff_store::{ErrorKind, FinalState, Result, Selection, bail, job_dir};
 
+use super::fit;
 use crate::{
     Batch, StoredJob,
     dependencies::check_references,
@@ -125,8 +126,11 @@ impl StoredJob {
     fn batch_for(&self, group: &RestartGroup) -> Result<Batch> {
         sendoff_backend::validate(&group.options)?;
         self.backend.accept(&group.options)?;
-        let units = Batch::units_to_run(&group.restart.items, &group.options);
-        let mut batch = group.earlier.again(units, group.options.clone());
+        let mut options = group.options.clone();
+        fit::check(&options, self.spec.shape, self.spec.len)?;
+        fit::complete(&mut options, self.spec.shape);
+        let units = Batch::units_to_run(&group.restart.items, &options);
+        let mut batch = group.earlier.again(units, options);
         check_job_count(batch.units.len(), &batch.options)?;
         if batch.options.env.is_some() {
             let earlier = environment::read(&self.dir().join(&batch.environment))?;

@@ -45,7 +45,9 @@ pub(super) fn describe(
         add_batch_variables(&mut command, context);
     }
     add_array_variables(&mut command, line, context);
-    add_torch_variables(&mut command, context);
+    if !line.is_script {
+        add_torch_variables(&mut command, context);
+    }
     command.envs(line.env());
     if setup.settings.signal_to_stop() != Signal::TERM && !is_inline {
         shield::restore_behind_mamba(&mut command, context)?;
@@ -158,7 +160,7 @@ fn add_torch_variables(command: &mut Command, context: &Context) {
     let TaskSetup { settings, rank, .. } = &context.shared.setup;
     // Some libraries go distributed as soon as these are set, so a plain job has none.
     let has_ranks = settings.nodes.is_some() || settings.tasks_per_node.is_some();
-    if !(has_ranks && !settings.is_stepless() || context.world_size() > 1) {
+    if !(has_ranks && settings.tasks() == settings.ranks() || context.world_size() > 1) {
         return;
     }
     // Programs take `LOCAL_RANK` for the number of their device among those that they see.

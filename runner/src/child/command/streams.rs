@@ -48,7 +48,10 @@ pub(super) fn connect(command: &mut Command, context: &Context, is_inline: bool)
     let input =
         path(&settings.input).map(|path| File::open(&path).doing("read the job's input", &path));
     command.stdin(input.transpose()?.map_or(Stdio::null(), Stdio::from));
-    Pipes::connect(command, output, errors).doing("make pipes for", unit.dir())
+    let (rank, width) = (context.rank(), (context.world_size() - 1).to_string().len());
+    let is_labelled = settings.labels_lines() && context.shared.setup.is_in_slurm;
+    let label = if is_labelled { format!("{rank:width$}: ") } else { String::new() };
+    Pipes::connect(command, output, errors, label).doing("make pipes for", unit.dir())
 }
 
 fn own(stream: impl AsFd) -> Result<File> {
