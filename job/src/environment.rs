@@ -27,6 +27,12 @@ pub(crate) fn inherited() -> Variables {
         variables.retain(|(name, file)| {
             name != "BASH_ENV" || !Path::new(file).ends_with(BASH_START_FILE)
         });
+        let shims = std::env::var_os(variables::SHIMS).map(PathBuf::from);
+        for (_, path) in variables.iter_mut().filter(|(name, _)| name == "PATH" && shims.is_some())
+        {
+            let kept = std::env::split_paths(path).filter(|dir| Some(dir) != shims.as_ref());
+            *path = std::env::join_paths(kept).unwrap_or(path.clone());
+        }
         let users = variables.iter_mut().filter(|(name, _)| name == variables::BASH_ENV);
         users.for_each(|(name, _)| *name = "BASH_ENV".into());
     }

@@ -16,6 +16,8 @@ pub const CPUS: &str = "SENDOFF_CPUS";
 pub const THREADS: &str = "SENDOFF_THREADS";
 /// The user's own `BASH_ENV`, where a command has sendoff's.
 pub const BASH_ENV: &str = "SENDOFF_BASH_ENV";
+/// The folder at the start of a shielded script's `PATH`, which holds its stand-in for srun.
+pub const SHIMS: &str = "SENDOFF_SHIMS";
 /// For a prolog, the file that takes the variables it hands on.
 pub const ENV: &str = "SENDOFF_ENV";
 /// For an epilog, how the task ended.
@@ -37,7 +39,7 @@ pub fn is_set_by_jobs(name: &str) -> bool {
     let own =
         [JOB_ID, INDEX, ATTEMPT, DIR, RESULT, PROGRESS, RANK, WORLD_SIZE, COMPONENT, ENV, ENDING];
     own.contains(&name)
-        || [SLOT, CPUS, THREADS].contains(&name)
+        || [SLOT, CPUS, THREADS, SHIMS].contains(&name)
         || TORCH.contains(&name)
         || name.starts_with("SLURM_ARRAY_")
 }

@@ -38,6 +38,7 @@ fn play(words: &[String]) -> Result<i32> {
         Some((sendoff_job::SUPERVISOR_ROLE, args)) => supervisor::main(args),
         Some((TASK_ROLE, _)) => child::main(),
         Some((child::shield::SHIELD_ROLE, args)) => child::shield::main(args.len()),
+        Some((child::step::STEP_ROLE, args)) => child::step::main(args),
         Some((LOCAL_ROLE, args)) => local::main(args),
         _ => Err(err!("{words:?} is no role of this build")),
     }

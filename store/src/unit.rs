@@ -340,6 +340,11 @@ impl Unit {
         self.dir.join(BASH_START_FILE)
     }
 
+    /// Holds the stand-in for srun of a script that is stopped by this signal.
+    pub fn shim_dir(&self, signal: &str) -> PathBuf {
+        self.dir.join(format!("shims.{signal}"))
+    }
+
     /// The text of what went wrong in a command without failing it, such as a stop without a save.
     pub fn warning(&self) -> PathBuf {
         self.dir.join(WARNING)

@@ -4,6 +4,7 @@ mod controls;
 mod jobs;
 mod log_bars;
 mod reasons;
+mod scripts;
 mod streams;
 mod sweeps;
 mod upkeep;

@@ -20,6 +20,8 @@ struct Form {
     /// The command, up to its count of steps.
     line: String,
     nodes: usize,
+    /// True if the line is an sbatch script's.
+    is_script: bool,
     /// How long an attempt works before it is stopped for its time limit.
     time: Duration,
 }
@@ -65,8 +67,14 @@ fn resumes_at_the_right_step(bed: &Bed, form: &Form) -> Result<Job<Output>> {
     options =
         (form.nodes > 1).then_some(form.nodes as u32).into_iter().fold(options, Options::nodes);
     fs::write(&steps, "1000000000")?;
-    let job =
-        bed.with(options).command(bash(&format!("exec {} --steps $(cat steps)", form.line)))?;
+    let line = format!("exec {} --steps $(cat steps)", form.line);
+    let job = match form.is_script {
+        true => {
+            let job = bed.submit_script(&crate::script(bed, "", &line)?.with(options))?;
+            bed.attach(job.id())?
+        }
+        false => bed.with(options).command(bash(&line))?,
+    };
 
     let attempt = await_work(&job, 0);
     crate::preempt(bed, &nodes)?;
@@ -115,7 +123,12 @@ fn stand_in(bed: &Bed, line: &str, nodes: usize) -> Result<Form> {
     for name in ["train.py", "torchrun"] {
         fs::write(bed.path(name), include_str!("stand_in.py"))?;
     }
-    Ok(Form { line: line.into(), nodes, time: Duration::from_secs(6) })
+    Ok(Form {
+        line: line.into(),
+        nodes,
+        is_script: line.starts_with("srun"),
+        time: Duration::from_secs(6),
+    })
 }
 
 on_slurm! {
@@ -134,6 +147,11 @@ on_slurm! {
         loses_no_step(&bed, &stand_in(&bed, "python3 torchrun train.py", 1)?).map(drop)
     }
 
+    fn a_step_of_a_script() {
+        let bed = Bed::new("slurm");
+        loses_no_step(&bed, &stand_in(&bed, "srun -n 1 python3 torchrun train.py", 1)?).map(drop)
+    }
+
     fn lightning() {
         let bed = Bed::new("slurm");
         resumes_as_lightning(&bed, &stand_in(&bed, "python3 train.py --lightning", 1)?)
@@ -149,9 +167,10 @@ mod with_pytorch {
         fs::write(bed.path("lit.py"), include_str!("../../../examples/pytorch/with_lightning.py"))?;
         let prefix = setting("PYTORCH").expect("SENDOFF_IT_PYTORCH names an environment");
         let bin = Path::new(&prefix).join("bin");
-        let start = format!("env HOME=$PWD PATH={}:$PATH", bin.display());
+        let (start, is_script) =
+            (format!("env HOME=$PWD PATH={}:$PATH", bin.display()), line.starts_with("srun"));
         let line = format!("{start} {}", line.replace("PREFIX", &prefix));
-        Ok(Form { line, nodes, time: Duration::from_secs(45) })
+        Ok(Form { line, nodes, is_script, time: Duration::from_secs(45) })
     }
 
     /// It also has the weights of a run that nothing has stopped.
@@ -184,6 +203,15 @@ mod with_pytorch {
         fn lightning() {
             let bed = Bed::new("slurm");
             resumes_as_lightning(&bed, &real(&bed, "python lit.py", 1)?)
+        }
+
+        fn a_step_of_a_script() {
+            trains_the_same_model("srun torchrun --standalone --nproc-per-node 2 train.py", 1)
+        }
+
+        fn lightning_in_a_script() {
+            let bed = Bed::new("slurm");
+            resumes_as_lightning(&bed, &real(&bed, "srun python lit.py", 1)?)
         }
 
         fn behind_uv() {

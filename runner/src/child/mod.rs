@@ -9,7 +9,7 @@ mod start;
 mod supervised;
 mod work;
 
-pub(crate) use command::shield;
+pub(crate) use command::{shield, step};
 pub use outcome::{SIGNAL_LAG, await_late_signal, catch, run_body};
 pub(crate) use slot::record_failed_attempt;
 pub use start::{Reporter, receive, start};

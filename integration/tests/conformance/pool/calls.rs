@@ -30,6 +30,7 @@ on_every_back_end!(
     a_map_is_ordered_and_its_captures_are_decoded_once,
     calls_share_a_worker_within_its_cpus_and_memory,
     each_call_sees_only_its_own_gpus,
+    each_call_knows_its_own_cpus,
     a_cancelled_call_ends_and_stays_ended,
     no_call_is_stuck_behind_a_slow_one,
 );
@@ -40,6 +41,16 @@ impl Wake for Ring {
     fn wake(self: Arc<Self>) {
         let _ = self.0.send(());
     }
+}
+
+fn each_call_knows_its_own_cpus(bed: &Bed) -> Result<()> {
+    let pool = open(bed, [single(4)])?;
+    for cpus in [1, 3, 1] {
+        let call = task!(|ctx| Ok((ctx.cpus(), std::env::var("RAYON_NUM_THREADS").ok())));
+        let (own, threads) = pool.submit(call, Needs::new().cpus(cpus))?.result()?;
+        assert_eq!((own, threads.unwrap_or(own.to_string())), (cpus, cpus.to_string()));
+    }
+    Ok(())
 }
 
 fn results_come_back_from_one_warm_process(bed: &Bed) -> Result<()> {

@@ -50,6 +50,16 @@ fn submit_logs_cancel_and_attach_share_one_connection() -> Result<()> {
         let refused =
             executor.with(Options::new().partition("nowhere")).command(["true"]).unwrap_err();
         assert_eq!((refused.kind(), executor.jobs().count()), (ErrorKind::Refused, 3), "{refused}");
+
+        let script = tempfile::NamedTempFile::new()?;
+        fs::write(
+            &script,
+            "#!/bin/sh\n#SBATCH -c 2 -o /dev/null\nsrun test $SLURM_CPUS_PER_TASK = 2",
+        )?;
+        assert_eq!(
+            executor.submit_script(&sendoff::Script::read(script)?)?.wait()?,
+            State::Completed
+        );
         assert_eq!(login.connections().len(), 1);
         assert_eq!(login.run("ls logs/bin | wc -l"), "1");
         Ok(())

@@ -11,7 +11,7 @@ use sendoff_backend::{Settings, Signal};
 use sendoff_job::{CommandLine, environment, variables};
 use sendoff_store::{Result, err, files};
 
-use super::shield;
+use super::{shield, step};
 use crate::{Context, share, snapshot, wire::TaskSetup};
 
 /// These start several processes, and set or need counts of threads of their own.
@@ -51,6 +51,15 @@ pub(super) fn describe(
     command.envs(line.env());
     if setup.settings.signal_to_stop() != Signal::TERM && !is_inline {
         shield::restore_behind_mamba(&mut command, context)?;
+        if setup.is_batch_step && !job.is_packed() {
+            let shims = step::write_shim(context)?;
+            let path = env::var_os("PATH").unwrap_or("/usr/bin:/bin".into());
+            let path = env::join_paths([shims.clone()].into_iter().chain(env::split_paths(&path)));
+            command.envs(
+                path.into_iter()
+                    .flat_map(|path| [("PATH", path), (variables::SHIMS, shims.clone().into())]),
+            );
+        }
     }
     Ok(command)
 }

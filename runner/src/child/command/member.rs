@@ -15,6 +15,11 @@ const MPI_LAUNCHERS: &str = "mpirun mpiexec orterun prterun prte mpiexec.hydra";
 /// PyTorch gives this name to a DataLoader's workers.
 const LOADER: &str = "pt_data_worker";
 
+/// This word is among srun's if each of its tasks has a parent of ours.
+pub(super) const STEP_MARKER: &str = "sendoff-step";
+/// Tells those parents to stop their tasks. Slurm sends it to every process, and others ignore it.
+pub(super) const STEP_STOP: Signal = Signal::SIGWINCH;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     Program,
@@ -24,6 +29,8 @@ pub(super) enum Kind {
     Mpi,
     /// It stands for a step, whose processes are not below this one.
     Srun,
+    /// The same, where each of the step's tasks has a parent of ours.
+    ShieldedSrun,
     /// Its handlers are its trainer's, or end it.
     Loader,
 }
@@ -77,6 +84,7 @@ fn kind(name: &str, program: &str, line: &str) -> Kind {
     let is_in = |list: &str| list.split(' ').any(|known| known == program);
     match program {
         _ if name == LOADER => Kind::Loader,
+        "srun" if line.split('\0').any(|word| word == STEP_MARKER) => Kind::ShieldedSrun,
         "srun" => Kind::Srun,
         _ if is_in(SHELLS) => Kind::Shell,
         _ if is_in(WRAPPERS) => Kind::Wrapper,

@@ -5,6 +5,7 @@ mod describe;
 mod member;
 mod plan;
 pub(crate) mod shield;
+pub(crate) mod step;
 mod stop;
 mod streams;
 mod warning;

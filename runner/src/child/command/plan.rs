@@ -46,7 +46,7 @@ impl Planner<'_> {
         let add_children = |plan: &mut Plan| self.children(pid).for_each(|it| self.add(it, plan));
         match member.kind {
             Kind::Loader => {}
-            Kind::Srun => plan.told.push(pid),
+            Kind::Srun | Kind::ShieldedSrun => plan.told.push(pid),
             Kind::Mpi if !is_sigterm => plan.told.push(pid),
             Kind::Program if member.catches(signal) => {
                 plan.told.push(pid);

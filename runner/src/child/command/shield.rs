@@ -11,19 +11,25 @@ use std::{
     os::unix::process::CommandExt,
     path::Path,
     process::Command,
+    time::{Duration, Instant},
 };
 
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use sendoff_backend::tree;
 use sendoff_job::variables;
 use sendoff_store::{
     IoContext, PendingFile, Result, Stat, err,
     files::{self, READABLE},
+    notice::log,
 };
 
 use super::member::{self, Kind, Member};
-use crate::Context;
+use crate::{Context, child::SIGNAL_LAG};
 
 pub(crate) const SHIELD_ROLE: &str = "shield";
+
+/// How often a shielded command's processes are searched, at most.
+pub(super) const SEARCH_EVERY: Duration = Duration::from_secs(2);
 
 /// The words before the command. Where a program clears the mask, this part still holds.
 pub(super) const IGNORING: [&str; 4] = ["bash", "-c", "trap '' TERM; exec -- \"$@\"", "sendoff"];
@@ -56,6 +62,8 @@ pub(super) fn restore_behind_mamba(command: &mut Command, context: &Context) -> 
   exec {role} "${{sendoff_words[@]}}"
 fi
 unset sendoff_parent
+# A login shell has set its PATH anew.
+if [[ ${{SENDOFF_SHIMS-}} && $PATH != "$SENDOFF_SHIMS":* ]]; then PATH=$SENDOFF_SHIMS:$PATH; fi
 if [[ -f ${{SENDOFF_BASH_ENV-}} ]]; then . "$SENDOFF_BASH_ENV"; fi
 "#
         );
@@ -81,13 +89,47 @@ fn has(mask: u64) -> bool {
     mask & Stat::bit(Signal::SIGTERM as i32) != 0
 }
 
-/// Whether the process would have obeyed a SIGTERM that the shield is holding back.
-pub(super) fn holds_back_sigterm(process: &Stat) -> bool {
-    has(process.blocked & !process.ignored) && member::has_pending(process.pid, Signal::SIGTERM)
+/// Mends what the shield breaks below `root`. It gives the time for the next search, and the words for
+/// a gap in the shield if there is one.
+pub(super) fn search(root: u32, has_sigterm: &dyn Fn() -> bool) -> (Instant, Option<&'static str>) {
+    let began = Instant::now();
+    let processes = tree::described();
+    // A search reads all of /proc, which takes long on a large node.
+    let next = Instant::now() + (began.elapsed() * 1000).clamp(SEARCH_EVERY, 10 * SEARCH_EVERY);
+    // A program that ends a subprocess with SIGTERM, as Python does at its exit, would wait for ever.
+    for Stat { pid, .. } in
+        processes.iter().filter(|it| it.pid != root && has(it.blocked & !it.ignored))
+    {
+        if member::has_pending(*pid, Signal::SIGTERM) {
+            // The scheduler signals a job's processes one by one, so this one's turn may be yet to come.
+            std::thread::sleep(SIGNAL_LAG);
+            if !has_sigterm() {
+                log(format_args!(
+                    "process {pid} was sent SIGTERM, which stop_signal blocks, and is killed"
+                ));
+                tree::send(*pid, Signal::SIGKILL);
+            }
+        }
+    }
+    let is_bare_step = |process: &Stat| {
+        let is_of_mpi =
+            || Stat::of(process.parent).is_some_and(|it| Member::of(it).kind == Kind::Mpi);
+        Member::of(*process).kind == Kind::Srun && !process.is_fork() && !is_of_mpi()
+    };
+    let gap = if processes.iter().any(is_bare_step) {
+        Some(
+            "a step of srun's is not shielded from SIGTERM, and gets no stop signal when it is preempted; \
+              submit a script that calls srun by its bare name, with options as --NAME=VALUE",
+        )
+    } else {
+        is_undone_by_a_shell(&processes).then_some("a shell, such as dash, has unblocked SIGTERM, so the \
+              scheduler can kill subprocesses before the save; use bash, or start the program with `exec`")
+    };
+    (next, gap)
 }
 
 /// Whether a shell has cleared the mask, as dash does, of a subprocess that SIGTERM would then reach.
-pub(super) fn is_undone_by_a_shell(processes: &[Stat]) -> bool {
+fn is_undone_by_a_shell(processes: &[Stat]) -> bool {
     let parent = |child: &Stat| processes.iter().find(|it| it.pid == child.parent).copied();
     let is_shell = |process: &Stat| Member::of(*process).kind == Kind::Shell;
     let mut exposed = processes.iter().filter(|it| it.is_fork() && !has(it.blocked | it.ignored));

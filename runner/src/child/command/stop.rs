@@ -11,6 +11,8 @@ use super::{
     plan::{Plan, Planner},
 };
 
+/// How often processes are looked at during a stop.
+pub(super) const TICK: Duration = Duration::from_millis(50);
 /// A program that was told, and does nothing for this long, is waiting for its subprocesses.
 const IDLE: Duration = Duration::from_secs(6);
 /// The same, where the kernel says that it waits for a child. A shell's command gets as long to end.
@@ -29,7 +31,8 @@ pub(super) struct Stop<'a> {
     plan: Plan,
     /// Has the scheduler signal the job's steps, and says whether it will.
     signal_steps: &'a dyn Fn(Signal) -> bool,
-    has_signalled_steps: bool,
+    /// The signals that the steps have been sent in that way.
+    sent_to_steps: Vec<Signal>,
     /// False if everything got the signal, as it does from a scheduler.
     is_aimed: bool,
     began: Instant,
@@ -42,14 +45,14 @@ pub(super) struct Stop<'a> {
 impl<'a> Stop<'a> {
     fn new(signal: Signal, signal_steps: &'a dyn Fn(Signal) -> bool) -> Self {
         let members = tree::described().into_iter().map(Member::of).collect();
-        let (plan, has_signalled_steps, is_aimed, idle, first_end, last_end) = Default::default();
+        let (plan, sent_to_steps, is_aimed, idle, first_end, last_end) = Default::default();
         let began = Instant::now();
         Self {
             signal,
             members,
             plan,
             signal_steps,
-            has_signalled_steps,
+            sent_to_steps,
             is_aimed,
             began,
             idle,
@@ -106,15 +109,19 @@ impl<'a> Stop<'a> {
     }
 
     fn tell(&mut self, pid: u32) {
-        let is_srun = self.member(pid).is_some_and(|member| member.kind == Kind::Srun);
-        // srun passes only these on. To SIGTERM it answers by killing its tasks.
-        let needs_the_scheduler =
-            is_srun && !matches!(self.signal, Signal::SIGUSR1 | Signal::SIGUSR2);
-        if needs_the_scheduler && !self.has_signalled_steps {
-            self.has_signalled_steps = (self.signal_steps)(self.signal);
-        }
-        if !(needs_the_scheduler && self.has_signalled_steps) && self.living(pid).is_some() {
-            tree::send(pid, self.signal);
+        let through_the_scheduler = match self.member(pid).map(|member| member.kind) {
+            Some(Kind::ShieldedSrun) => Some(member::STEP_STOP),
+            // srun passes only these two on. To SIGTERM it answers by killing its tasks.
+            Some(Kind::Srun) => {
+                Some(self.signal).filter(|it| !matches!(it, Signal::SIGUSR1 | Signal::SIGUSR2))
+            }
+            _ => None,
+        };
+        let is_sent = |signal| self.sent_to_steps.contains(&signal) || (self.signal_steps)(signal);
+        match through_the_scheduler.filter(|signal| is_sent(*signal)) {
+            Some(signal) => self.sent_to_steps.push(signal),
+            None if self.living(pid).is_some() => tree::send(pid, self.signal),
+            None => {}
         }
         self.plan.told.push(pid);
     }

@@ -9,25 +9,21 @@ use std::{
 
 use nix::sys::signal::Signal;
 use sendoff_backend::tree;
-use sendoff_store::{Stat, lock, notice::log};
+use sendoff_store::{Stat, lock};
 
 use super::{
     control::CommandControl,
     member::Member,
-    shield,
-    stop::Stop,
+    shield::{self, SEARCH_EVERY},
+    stop::{Stop, TICK},
     warning::{self, SaveCheck},
 };
 use crate::{Context, FromTask, child::SIGNAL_LAG};
 
-/// How often processes are looked at during a stop.
-const TICK: Duration = Duration::from_millis(50);
 /// A scheduler's SIGTERM that is younger than this makes ours needless.
 const RECENT: Duration = Duration::from_secs(5);
 /// A shell that is the batch process passes on a signal that its whole group has just had.
 const ECHO: Duration = Duration::from_secs(1);
-/// How often a shielded command is searched for a process that it has tried to end.
-const SEARCH_EVERY: Duration = Duration::from_secs(2);
 
 pub(super) struct Ended {
     pub status: ExitStatus,
@@ -118,11 +114,12 @@ impl Watch<'_> {
             }
             let is_shielded = self.stop_signal != Signal::SIGTERM && self.sigterm.is_none();
             if is_shielded && next_search <= Instant::now() {
-                let began = Instant::now();
-                self.check_the_shield();
-                // A search reads all of /proc, which takes long on a large node.
-                next_search = Instant::now()
-                    + (began.elapsed() * 1000).clamp(SEARCH_EVERY, 10 * SEARCH_EVERY);
+                let gap;
+                (next_search, gap) = shield::search(self.pid, &|| self.control.has_sigterm());
+                if let Some(gap) = gap.filter(|_| !self.has_told_of_a_gap) {
+                    self.has_told_of_a_gap = true;
+                    warning::warn(self.context, gap);
+                }
             }
             let is_stopping = has_orders || self.stop.is_some();
             self.control.wakeup.sleep(Vec::new(), if is_stopping { TICK } else { SEARCH_EVERY });
@@ -205,30 +202,5 @@ impl Watch<'_> {
         }
         let is_immune = Stat::of(self.pid).is_some_and(|own| Member::of(own).is_immune_to(signal));
         self.was_reached = self.was_reached.max(is_a_stop.then_some(!is_immune));
-    }
-
-    fn check_the_shield(&mut self) {
-        let processes = tree::described();
-        // A program that ends a subprocess with SIGTERM, as Python does at its exit, would wait for ever.
-        for Stat { pid, .. } in processes.iter().filter(|it| shield::holds_back_sigterm(it)) {
-            if *pid != self.pid && !self.may_be_the_schedulers() {
-                log(format_args!(
-                    "process {pid} was sent SIGTERM, which stop_signal blocks, and is killed"
-                ));
-                tree::send(*pid, Signal::SIGKILL);
-            }
-        }
-        if !self.has_told_of_a_gap && shield::is_undone_by_a_shell(&processes) {
-            self.has_told_of_a_gap = true;
-            let message = "a shell, such as dash, has unblocked SIGTERM, so the scheduler can kill \
-                           subprocesses before the save; use bash, or start the program with `exec`";
-            warning::warn(self.context, message);
-        }
-    }
-
-    /// The scheduler signals a job's processes one by one, so this one's turn may be yet to come.
-    fn may_be_the_schedulers(&self) -> bool {
-        std::thread::sleep(SIGNAL_LAG);
-        self.control.has_sigterm()
     }
 }
