@@ -42,7 +42,7 @@ struct Cli {
 #[derive(clap::Subcommand)]
 enum AnyVerb {
     #[command(flatten)]
-    OnJobs(verbs::Verb),
+    OnJobs(Box<verbs::Verb>),
     /// Print a shell's completion script
     Completions {
         /// The shell; for bash, put `source <(sendoff completions bash)` in ~/.bashrc

@@ -190,3 +190,13 @@ macro_rules! on_every_back_end {
         }
     )*};
 }
+
+/// Makes each function a test that `integration/run` runs.
+#[macro_export]
+macro_rules! on_slurm {
+    ($(fn $test:ident() $body:block)*) => {$(
+        #[test]
+        #[ignore = "needs Slurm: run integration/run"]
+        fn $test() -> anyhow::Result<()> $body
+    )*};
+}

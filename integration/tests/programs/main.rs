@@ -1,13 +1,7 @@
 //! Other people's programs on a real Slurm: sbatch scripts, wrappers and PyTorch.
 
-/// Makes each function a test that `integration/run` runs.
-macro_rules! on_slurm {
-    ($(fn $test:ident() $body:block)*) => {$(
-        #[test]
-        #[ignore = "needs Slurm: run integration/run"]
-        fn $test() -> anyhow::Result<()> $body
-    )*};
-}
+#[macro_use]
+extern crate sendoff_integration;
 
 mod differential;
 mod requeues;

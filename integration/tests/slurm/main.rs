@@ -2,14 +2,8 @@
 
 use sendoff_integration::{slurm, until_some};
 
-/// Makes each function a test that `integration/run` runs.
-macro_rules! on_slurm {
-    ($(fn $test:ident() $body:block)*) => {$(
-        #[test]
-        #[ignore = "needs Slurm: run integration/run"]
-        fn $test() -> anyhow::Result<()> $body
-    )*};
-}
+#[macro_use]
+extern crate sendoff_integration;
 
 mod cli;
 mod deadlines;

@@ -5,7 +5,7 @@ use std::path::Path;
 use sendoff_backend::{Numbers, Settings};
 use sendoff_store::{Result, bail};
 
-use crate::{JobSpec, Shape};
+use crate::{Contents, Shape};
 
 /// squeue shows 8 characters unless it is asked for more.
 const MAX_NAME_CHARACTERS: usize = 64;
@@ -60,10 +60,13 @@ pub(super) fn complete(options: &mut Settings, shape: Shape) {
 }
 
 /// The job's key, or what its command runs, or the name of the program that holds its closure.
-pub(super) fn default_name(spec: &JobSpec) -> Option<String> {
-    let own = || Some(file_name(&std::env::args_os().next()?.to_string_lossy()).to_owned());
-    let subject = || spec.command.as_deref().map_or_else(own, subject);
-    let name = spec.key.clone().or_else(subject)?;
+pub(super) fn default_name(key: Option<&str>, contents: &Contents) -> Option<String> {
+    // Inside a job, the program is a snapshot and has a hash for its name.
+    let is_a_name =
+        |name: &&str| name.len() != 32 || name.contains(|c: char| !c.is_ascii_hexdigit());
+    let own = || Some(contents.program.as_deref().map(file_name).filter(is_a_name)?.to_owned());
+    let subject = || contents.command.as_deref().map_or_else(own, subject);
+    let name = key.map(String::from).or_else(subject)?;
     let name = name.chars().filter(|c| !c.is_control()).take(MAX_NAME_CHARACTERS);
     Some(name.collect()).filter(|name: &String| !name.trim().is_empty())
 }

@@ -71,7 +71,6 @@ impl NewJob {
     fn into_job(mut self, shape: Shape, len: u64) -> (StoredJob, Variables) {
         (self.spec.shape, self.spec.len, self.spec.submitted) = (shape, len, Timestamp::now());
         fit::complete(&mut self.spec.options, shape);
-        self.spec.default_name = fit::default_name(&self.spec);
         let variables = environment::extract(environment::inherited(), &mut self.spec.options);
         (StoredJob::new(&self.folder, self.spec), variables)
     }
@@ -130,6 +129,7 @@ impl NewJob {
         if has_files && options.open_mode.is_none() && backend.appends_to_output()? {
             self.spec.options.open_mode = Some("append".into());
         }
+        self.spec.default_name = fit::default_name(self.spec.key.as_deref(), &contents);
         self.spec.command = contents.command;
         build::snapshot(&self.folder, self.spec.backend)?;
         let (job, mut variables) = self.into_job(contents.shape, contents.len);

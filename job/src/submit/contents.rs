@@ -34,6 +34,8 @@ pub struct Contents {
     pub(crate) shape: Shape,
     pub(crate) len: u64,
     pub(crate) command: Option<Vec<String>>,
+    /// The first word that the submitting program was started with.
+    pub(crate) program: Option<String>,
 }
 
 /// Refuses a batch of more scheduler jobs than `max_jobs` allows.
@@ -93,6 +95,7 @@ impl Work<'_> {
         if let Some(paths) = &options.snapshot {
             environment::freeze(paths, &dir.frozen(), root)?;
         }
-        Ok(Contents { shape, len, command })
+        let program = std::env::args_os().next().map(|word| word.to_string_lossy().into_owned());
+        Ok(Contents { shape, len, command, program })
     }
 }

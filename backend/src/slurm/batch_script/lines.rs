@@ -1,6 +1,6 @@
 //! Finding a script's `#SBATCH` options by sbatch's rules for lines, words and option names.
 
-use super::super::spellings::{self, Takes};
+use crate::slurm::spellings::{self, Takes};
 
 /// This is several times what the most components can use.
 const MAX_WORDS: usize = 4096;

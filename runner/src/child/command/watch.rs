@@ -18,7 +18,10 @@ use super::{
     stop::{Stop, TICK},
     warning::{self, SaveCheck},
 };
-use crate::{Context, FromTask, child::SIGNAL_LAG};
+use crate::{
+    Context, FromTask,
+    child::outcome::{SIGNAL_LAG, wait_for},
+};
 
 /// A scheduler's SIGTERM that is younger than this makes ours needless.
 const RECENT: Duration = Duration::from_secs(5);
@@ -102,8 +105,17 @@ impl Watch<'_> {
             while let Some((pid, status)) = tree::reap(false) {
                 self.status = self.status.or((pid == self.pid).then_some(status));
             }
+            if self.status.is_some()
+                && self.sigterm.is_none()
+                && self.stop.is_none()
+                && tree::has_children()
+            {
+                // A wrapper may have died of a signal that is still on its way here, and left a saver.
+                wait_for(SIGNAL_LAG, || self.control.has_sigterm());
+            }
             self.heed_signals();
-            let has_orders = self.status.is_none() && self.heed_orders();
+            let may_have_a_saver = self.status.is_none() || self.sigterm.is_some();
+            let has_orders = may_have_a_saver && self.heed_orders();
             let has_exited = self.status.is_some();
             self.stop.iter_mut().for_each(Stop::advance);
             if self.stop.as_mut().map_or(has_exited, |stop| stop.is_over(has_exited)) {
@@ -154,6 +166,9 @@ impl Watch<'_> {
         self.was_reached = self.was_reached.max(Some(is_reached));
         if self.stop_signal == Signal::SIGTERM {
             self.stop = Some(stop);
+        } else {
+            // The supervisor's order may come only after the command has exited.
+            self.control.stop();
         }
     }
 
