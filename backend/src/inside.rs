@@ -75,11 +75,6 @@ pub trait Allocation: Send + Sync {
         false
     }
 
-    /// Whether a task's errors show that the scheduler has sent SIGTERM to one of its steps.
-    fn tells_of_a_stopped_step(&self, _errors: &str) -> bool {
-        false
-    }
-
     /// The time that the scheduler leaves between SIGTERM and SIGKILL.
     fn kill_wait(&self) -> Duration {
         Duration::from_secs(5)

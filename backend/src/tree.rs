@@ -214,7 +214,7 @@ fn uptime() -> Option<f64> {
     fs::read_to_string("/proc/uptime").ok()?.split(' ').next()?.parse().ok()
 }
 
-pub(crate) fn everyone() -> Vec<Stat> {
+pub fn everyone() -> Vec<Stat> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| Stat::of(entry.file_name().to_str()?.parse().ok()?)).collect()
 }

@@ -8,6 +8,8 @@ const INSTEAD: &[(&str, &str)] = &[
     ("--wrap", "put the command last, as in -- sh -c 'LINE'"),
     ("--export", "a job has your environment, and --env adds to it"),
     ("--signal", "use --resumable, with --stop-signal and --warning-lead"),
+    ("--parsable", "only the id is printed anyway"),
+    ("--wait", "use `sendoff run`"),
     ("--requeue", "a job that is preempted is requeued anyway"),
 ];
 const OTHERWISE: &str = "any other option of sbatch goes in as --sbatch NAME=VALUE";

@@ -136,6 +136,15 @@ impl Settings {
         self.stop_signal.filter(|_| self.is_resumable()).unwrap_or(Signal::TERM)
     }
 
+    /// Whether a command that exits after this signal may have done so without finishing.
+    pub fn is_a_stop(&self, signal: i32) -> bool {
+        let warning = self.scheduler_warning().filter(|_| self.is_resumable()).map(|it| it.0);
+        [Signal::TERM, self.signal_to_stop()]
+            .into_iter()
+            .chain(warning)
+            .any(|it| it.number() == signal)
+    }
+
     /// The signal that sbatch's `--signal` asks for, and how long before the time limit.
     pub fn scheduler_warning(&self) -> Option<(Signal, Duration)> {
         let request = self.by_name("signal")?.rsplit(':').next()?;

@@ -44,12 +44,13 @@ impl Stream {
 
 impl Pipes {
     /// Gives `command` pipes as its streams. Without files for `errors`, both streams are one.
-    /// Each line gets `label` before it.
+    /// Each line gets `label` before it, and `overhear` is shown all that passes.
     pub fn connect(
         command: &mut Command,
         output: Vec<File>,
         errors: Vec<File>,
         label: String,
+        overhear: impl FnMut(&[u8]) + Send + 'static,
     ) -> io::Result<Self> {
         let (from_output, to_output) = io::pipe()?;
         let mut streams =
@@ -66,7 +67,7 @@ impl Pipes {
         let builder = thread::Builder::new().name("sendoff-logs".into());
         Ok(Self {
             end: Some(end),
-            thread: Some(builder.spawn(move || copy(streams, ended, &label))?),
+            thread: Some(builder.spawn(move || copy(streams, ended, &label, overhear))?),
         })
     }
 
@@ -84,7 +85,12 @@ impl Drop for Pipes {
 }
 
 /// It reads on after an error, so that a full disk does not stop the program.
-fn copy(mut streams: Vec<Stream>, ended: PipeReader, label: &str) -> io::Result<()> {
+fn copy(
+    mut streams: Vec<Stream>,
+    ended: PipeReader,
+    label: &str,
+    mut overhear: impl FnMut(&[u8]),
+) -> io::Result<()> {
     let (mut buffer, mut written, mut last_reads) = ([0; 64 << 10], Ok(()), LAST_READS);
     while last_reads > 0 && !streams.is_empty() {
         let pipes = streams.iter().map(|stream| &stream.pipe).chain([&ended]);
@@ -103,6 +109,7 @@ fn copy(mut streams: Vec<Stream>, ended: PipeReader, label: &str) -> io::Result<
         streams.retain_mut(|stream| {
             let Some(true) = are_ready.next() else { return true };
             let Ok(length @ 1..) = stream.pipe.read(&mut buffer) else { return false };
+            overhear(&buffer[..length]);
             let bytes = stream.labelled(&buffer[..length], label);
             for file in &mut stream.files {
                 let result = file.write_all(&bytes);

@@ -70,6 +70,8 @@ pub enum FromTask<P = ()> {
     Voted,
     /// A command has exited, perhaps of a signal that has not yet reached the job's other processes.
     AskIfSignalled,
+    /// A command's output shows that one of its steps has had SIGTERM.
+    StepStopped,
     /// The steps that a command has started with srun are to get this signal.
     SignalSteps(i32),
     /// A thread has panicked. If the process then aborts, this is why.

@@ -184,7 +184,8 @@ fn is_noise(line: &str) -> bool {
         line.trim_start_matches('[').strip_prefix(['W', 'I']).and_then(|it| it.split_once(' '));
     !line.contains(char::is_alphanumeric)
         || date.is_some_and(|(date, _)| matches!(date.len(), 3 | 4) && is_number(date))
-        || STARTS.iter().any(|start| line.starts_with(start))
+        // Slurm says in this way that a step's program is missing.
+        || STARTS.iter().any(|start| line.starts_with(start)) && !line.contains(" execve(): ")
         || PARTS.iter().any(|part| line.contains(part))
 }
 

@@ -87,7 +87,7 @@ impl fmt::Display for Failure {
             Self::TimedOut => f.write_str(
                 "it reached its time limit; restart it with a longer timeout, or with a higher max_timeouts if it checkpoints",
             ),
-            Self::Preempted => f.write_str("it was preempted more often than max_requeues allows"),
+            Self::Preempted => f.write_str("it was preempted more often than max_requeues allows; a script with --no-requeue allows none"),
             Self::Cancelled => f.write_str("it was cancelled"),
             Self::NodeFailure => f.write_str("its node failed"),
             Self::Launch { message } => write!(f, "it could not start: {message}"),

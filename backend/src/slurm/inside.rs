@@ -141,10 +141,6 @@ impl Allocation for SlurmAllocation {
         self.is_batch_step() && self.calls.next_step().ok() != Some(0)
     }
 
-    fn tells_of_a_stopped_step(&self, errors: &str) -> bool {
-        errors.lines().any(|line| line.contains("*** STEP ") && line.contains(" CANCELLED AT "))
-    }
-
     fn kill_wait(&self) -> Duration {
         self.calls.kill_wait().unwrap_or(DEFAULT_KILL_WAIT)
     }

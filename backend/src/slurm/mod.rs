@@ -27,5 +27,6 @@ pub(crate) use options::require_features;
 pub use options::{is_reserved, validate, validate_values};
 pub use outside::Slurm;
 pub use srun_shim::srun_shim;
+pub use step_log::tells_of_a_stopped_step;
 pub(crate) use variables::{JOB_ID_VARIABLES, OWN_VARIABLES, is_set_by_job};
 pub use words::{HELD_BY_USER, explain_reason};

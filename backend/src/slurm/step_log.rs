@@ -93,6 +93,13 @@ fn is_preempted(text: &str) -> Option<bool> {
     has_no_reason(text).map(|_| text.contains(PREEMPTION))
 }
 
+/// Whether a script's output shows that Slurm has sent SIGTERM to one of its steps.
+pub fn tells_of_a_stopped_step(text: &str) -> bool {
+    text.split("*** STEP ")
+        .skip(1)
+        .any(|rest| rest.lines().next().is_some_and(|it| it.contains(" CANCELLED AT ")))
+}
+
 fn is_cancelled(text: &str) -> Option<bool> {
     if text.contains(" DUE TO JOB REQUEUE ***") { Some(false) } else { has_no_reason(text) }
 }

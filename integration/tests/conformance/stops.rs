@@ -13,6 +13,7 @@ use sendoff_integration::{
 
 on_every_back_end!(
     a_polite_exit_is_no_success,
+    a_save_inside_a_handler_is_no_success_either,
     a_command_that_the_signal_never_reached_runs_once,
     a_command_has_its_time_after_sigterm_at_the_limit,
     a_saver_keeps_its_wrapper_its_loader_and_its_pipeline,
@@ -79,6 +80,24 @@ fn a_polite_exit_is_no_success(bed: &Bed) -> Result<()> {
     job.requeue()?;
     child.result()?;
     assert_eq!((interruptions(&job), job.info()?.attempts), (vec![Cause::Requeued], 2));
+    Ok(())
+}
+
+/// The kernel blocks a signal while its handler runs, which must not pass for immunity.
+fn a_save_inside_a_handler_is_no_success_either(bed: &Bed) -> Result<()> {
+    let program = "
+import ctypes, os, pathlib, time
+libc, working = ctypes.CDLL(None), pathlib.Path('working')
+handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(lambda _: (time.sleep(1), os._exit(0)))
+libc.signal(15, handler)
+if not working.exists():
+    working.touch()
+    time.sleep(1000)";
+    let job = bed.command(["python3", "-c", program])?;
+    until("it works", || bed.path("working").exists());
+    job.requeue()?;
+    job.result()?;
+    assert_eq!(job.info()?.attempts, 2);
     Ok(())
 }
 

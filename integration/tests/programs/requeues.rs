@@ -97,6 +97,37 @@ on_slurm! {
         Ok(())
     }
 
+    fn a_resumable_script_does_not_run_on_past_a_step_that_was_preempted() {
+        let (bed, node) = (Bed::new("slurm"), Nodes::take(1));
+        let step = format!("trap \"echo told >>seen; sleep 3; exit\" TERM; {WORK}");
+        let body = format!("{SECOND_TIME}\nsrun bash -c '{step}'\necho 1 >$SENDOFF_RESULT");
+        let job = submit(&bed, script(&bed, "", &body)?.with(node.low().resumable(true)))?;
+        await_work(&bed);
+        preempt(&bed, &node)?;
+        assert_ran_again(&bed, &job, Cause::Preempted);
+        assert_eq!(fs::read_to_string(bed.path("seen"))?, "told\n");
+        Ok(())
+    }
+
+    fn a_cancelled_script_ends_only_when_its_step_has_saved() {
+        let bed = Bed::new("slurm");
+        let step = format!("trap \"sleep 2; touch $SENDOFF_DIR/saved; exit\" TERM; {WORK}");
+        let job = submit(&bed, script(&bed, "", &format!("srun bash -c '{step}'"))?.with(Options::new().resumable(true)))?;
+        await_work(&bed);
+        job.cancel()?;
+        assert_eq!((job.wait()?, job.info()?.warning), (State::Cancelled, None));
+        assert!(job.paths()?.work.join("saved").exists());
+        Ok(())
+    }
+
+    fn a_resumable_script_that_exits_at_slurms_own_warning_goes_on() {
+        let bed = Bed::new("slurm");
+        let body = format!("{SECOND_TIME}\ntrap 'exit 0' USR1; {WORK}");
+        let job = submit(&bed, script(&bed, "-t 5 --signal=B:USR1@260", &body)?.with(Options::new().resumable(true)))?;
+        assert_ran_again(&bed, &job, Cause::TimeLimit);
+        Ok(())
+    }
+
     fn a_script_without_steps_that_finishes_in_the_grace_time_runs_once() {
         let (bed, node) = (Bed::new("slurm"), Nodes::take(1));
         let body = "touch working

@@ -5,12 +5,12 @@ use std::{
     sync::Arc,
 };
 
-use sendoff_backend::Settings;
-use sendoff_store::{ErrorKind, FinalState, Result, Selection, bail, job_dir};
+use sendoff_backend::{SchedulerId, Settings};
+use sendoff_store::{ErrorKind, Failure, FinalState, Result, Selection, bail, job_dir};
 
 use super::fit;
 use crate::{
-    Batch, StoredJob,
+    Batch, StoredJob, UnitView,
     dependencies::check_references,
     environment,
     items::Restart,
@@ -67,6 +67,7 @@ impl StoredJob {
             if batch.options.max_running.is_some() {
                 batch.behind = previous;
             }
+            batch.behind.extend(self.may_have_steps_left(&group.restart.units));
             let _sending = self.begin_sending(&batch.name);
             let is_any_taken =
                 self.storage.restart(group.restart, batch, &|batch| self.write_batch(batch));
@@ -79,6 +80,16 @@ impl StoredJob {
             previous = self.accepted(batch)?.1;
         }
         Ok(batches)
+    }
+
+    /// The scheduler jobs of stopped scripts, whose steps on other nodes may be saving still.
+    fn may_have_steps_left(&self, units: &[UnitView]) -> Vec<SchedulerId> {
+        let job_of = |view: &UnitView| {
+            let was_stopped = view.outcome().ok()??.failure == Some(Failure::Cancelled);
+            let has_steps = self.settings(view).ok()?.is_stepless() && view.attempts() > 0;
+            Some(self.queued(view).ok()??.id).filter(|_| was_stopped && has_steps)
+        };
+        units.iter().filter_map(job_of).collect()
     }
 
     /// Refuses what no restart can change, and makes the paths absolute.

@@ -5,14 +5,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use sendoff_backend::tree;
+use sendoff_backend::{AllocationState, tree};
 use sendoff_job::{NextStep, StoredJob};
 use sendoff_store::{Cause, Ending, Entry, Failure, Folder, Result, bail, err, files};
+use signal_hook::consts::SIGTERM;
 
 use super::{
     admission::{Admission, Candidate},
     conclusion::{exit_code, failure_delay},
     link::{self, Link},
+    policy::PolicyEvent,
     state::{Supervisor, TICK, log_if_failed},
     worker,
 };
@@ -85,6 +87,10 @@ impl Supervisor<'_> {
                         let answer = self.may_have_signalled_the_command();
                         self.tell_all(ToTask::Answered(answer));
                     }
+                    FromTask::StepStopped => self.ask_and_handle(),
+                    // The notice has been the steps' SIGTERM, and a second could break into their save.
+                    FromTask::SignalSteps(SIGTERM)
+                        if self.policy.state() == AllocationState::Notice => {}
                     FromTask::SignalSteps(signal) => {
                         log_if_failed(self.allocation.signal_steps(signal));
                     }
@@ -174,6 +180,9 @@ impl Supervisor<'_> {
                 self.ask_and_handle();
             }
             self.handle_signals();
+            if own == Ending::Interrupted(Cause::Yielded) && self.may_have_been_warned() {
+                self.handle(PolicyEvent::Warned);
+            }
         }
         self.policy.judge(own)
     }

@@ -235,7 +235,8 @@ impl Supervisor<'_> {
         let log = |stream| files::append(&self.unit.log(stream, self.setup.rank.rank));
         let errors = Some(self.setup.settings.error_stream()).filter(|own| *own == Stream::Stderr);
         let (output, errors) = (vec![log(Stream::Stdout)?], errors.map(log).transpose()?);
-        let pipes = Pipes::connect(&mut bash, output, Vec::from_iter(errors), String::new());
+        let pipes =
+            Pipes::connect(&mut bash, output, Vec::from_iter(errors), String::new(), |_| {});
         let started = pipes.and_then(|pipes| Ok((pipes, bash.env(name, value).spawn()?)));
         let (_pipes, child) = started.doing("start", Path::new("bash"))?;
         self.hooks.process = Some((child.id(), None));

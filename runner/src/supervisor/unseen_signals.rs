@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use sendoff_backend::{AllocationState, Signal};
+use sendoff_backend::{AllocationState, slurm};
 use sendoff_store::tail;
 
 use super::{
@@ -65,7 +65,7 @@ impl Supervisor<'_> {
     /// The time until the stop signal is due, if the job has asked the scheduler for one before its limit.
     fn time_to_the_warning(&self) -> Option<Duration> {
         let (signal, lead) = self.setup.settings.scheduler_warning()?;
-        let is_a_stop = signal == Signal::TERM || signal == self.setup.settings.signal_to_stop();
+        let is_a_stop = self.setup.settings.is_a_stop(signal.number());
         Some(self.clock.left(Instant::now()).filter(|_| is_a_stop)?.saturating_sub(lead))
     }
 
@@ -87,6 +87,8 @@ impl Supervisor<'_> {
 
     fn has_a_stopped_step(&self) -> bool {
         let errors = tail::last_bytes(&self.error_log(), self.log_start..u64::MAX, 1 << 20);
-        errors.is_some_and(|errors| self.allocation.tells_of_a_stopped_step(&errors))
+        errors.is_some_and(|errors| {
+            self.setup.is_batch_step && slurm::tells_of_a_stopped_step(&errors)
+        })
     }
 }

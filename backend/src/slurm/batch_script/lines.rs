@@ -80,6 +80,12 @@ fn split(line: &str) -> Result<Vec<String>, String> {
 fn options(words: Vec<(usize, String)>) -> Result<Vec<Directive>, Fault> {
     let (mut words, mut found) = (words.into_iter().peekable(), Vec::new());
     while let Some((line, word)) = words.next() {
+        if word.starts_with(['–', '—', '−']) {
+            return Err((
+                line,
+                format!("{word:?} is no option; it begins with a dash that is no hyphen"),
+            ));
+        }
         let (name, takes, attached) = match (word.strip_prefix("--"), word.strip_prefix('-')) {
             (Some(long), _) if !long.is_empty() => long_option(long).map_err(|why| (line, why))?,
             (None, Some(shorts)) if !shorts.is_empty() => {

@@ -96,7 +96,10 @@ impl BatchScript {
     pub fn line_with_srun(&self) -> Option<usize> {
         let text = String::from_utf8_lossy(&self.bytes);
         let starts_a_step = |line: &str| {
-            line.split_whitespace().find(|word| !matches!(*word, "time" | "exec")) == Some("srun")
+            let is_program = |word: &&str| !matches!(*word, "time" | "exec" | "do" | "then");
+            let mut commands =
+                line.split('#').next().unwrap_or_default().split([';', '&', '|', '(']);
+            commands.any(|command| command.split_whitespace().find(is_program) == Some("srun"))
         };
         text.lines().position(starts_a_step).map(|at| at + 1)
     }
@@ -248,6 +251,7 @@ mod tests {
         for (header, said) in [
             ("-H;--wait", "job.sh, line 3: --wait cannot be honoured; use `sendoff run"),
             ("--time=soon", "line 2: --time has a wrong value"),
+            ("--mem=1G;--mem-per-cpu=1G", "line 2: --mem conflicts with --mem-per-cpu"),
             ("-c 0", "line 2: the option cpus is zero"),
             ("--array=3-1", "line 2: the option array is wrong"),
             ("-t 5;hetjob;-t 6", "line 4: --time holds for the whole job"),

@@ -72,6 +72,12 @@ fn of_directive(directive: &Directive, beside: &[Directive]) -> Result<Settings,
     } else if let Some((_, cure)) = REFUSED.iter().find(|(refused, _)| *refused == name) {
         return Err(format!("cannot be honoured; {cure}"));
     }
+    let is_memory = |name: &str| ["mem", "mem-per-cpu", "mem-per-gpu"].contains(&name);
+    let is_rival =
+        |other: &&Directive| other.line > 0 && other.name != name && is_memory(&other.name);
+    if let Some(rival) = beside.iter().find(is_rival).filter(|_| is_memory(name)) {
+        return Err(format!("conflicts with --{}; give only one", rival.name));
+    }
     let is_typed = set_typed(&mut settings, name, value, beside);
     if !is_typed.map_err(|why| format!("has a wrong value: {why}"))? {
         settings.sbatch.get_or_insert_default().insert(name.into(), value.into());

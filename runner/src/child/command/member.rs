@@ -5,6 +5,7 @@
 use std::{fs, os::unix::fs::PermissionsExt, path::Path};
 
 use nix::sys::signal::Signal;
+use sendoff_backend::tree;
 use sendoff_store::{Stat, files::name_of};
 
 const SHELLS: &str = "sh bash dash ash zsh ksh mksh csh tcsh fish busybox";
@@ -58,9 +59,8 @@ impl Member {
         self.stat.ignored & Stat::bit(signal as i32) != 0
     }
 
-    /// Whether the signal would do nothing to it now.
-    pub fn is_immune_to(&self, signal: Signal) -> bool {
-        self.ignores(signal) || self.stat.blocked & Stat::bit(signal as i32) != 0
+    pub fn blocks(&self, signal: Signal) -> bool {
+        self.stat.blocked & Stat::bit(signal as i32) != 0
     }
 
     /// Whether a shell's user has written a trap for the signal. For an EXIT trap, bash catches all.
@@ -91,6 +91,17 @@ fn kind(name: &str, program: &str, line: &str) -> Kind {
         _ if is_in(MPI_LAUNCHERS) => Kind::Mpi,
         _ => Kind::Program,
     }
+}
+
+/// The processes of Slurm's steps on this node that have all of these `NAME=VALUE` entries.
+pub(super) fn tasks_of_steps(entries: &[String]) -> Vec<Stat> {
+    let is_wanted = |process: &Stat| {
+        let environment = fs::read(format!("/proc/{}/environ", process.pid)).unwrap_or_default();
+        let own = || environment.split(|byte| *byte == 0);
+        own().any(|entry| entry.starts_with(b"SLURM_STEP_NODELIST="))
+            && entries.iter().all(|wanted| own().any(|entry| entry == wanted.as_bytes()))
+    };
+    tree::everyone().into_iter().filter(is_wanted).collect()
 }
 
 pub(super) fn waits_for_a_child(pid: u32) -> bool {

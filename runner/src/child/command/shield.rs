@@ -121,6 +121,11 @@ pub(super) fn search(root: u32, has_sigterm: &dyn Fn() -> bool) -> (Instant, Opt
             "a step of srun's is not shielded from SIGTERM, and gets no stop signal when it is preempted; \
               submit a script that calls srun by its bare name, with options as --NAME=VALUE",
         )
+    } else if processes.iter().any(|process| Member::of(*process).kind == Kind::Mpi) {
+        Some(
+            "mpirun ends its ranks at the scheduler's SIGTERM, so they can save only before the time limit; \
+              start them with srun to have them save at a preemption too",
+        )
     } else {
         is_undone_by_a_shell(&processes).then_some("a shell, such as dash, has unblocked SIGTERM, so the \
               scheduler can kill subprocesses before the save; use bash, or start the program with `exec`")

@@ -22,7 +22,7 @@ const TIME_TO_FLUSH: Duration = Duration::from_secs(1);
 /// What a wrapper gets to exit after the last save, before it is taken to have gone on to more work.
 const TIME_TO_WRAP_UP: Duration = Duration::from_secs(5);
 /// A service in the background may catch the signal and live on, so it is not awaited for ever.
-const LONGEST_SAVE: Duration = Duration::from_secs(600);
+pub(super) const LONGEST_SAVE: Duration = Duration::from_secs(600);
 
 pub(super) struct Stop<'a> {
     signal: Signal,
@@ -64,9 +64,18 @@ impl<'a> Stop<'a> {
     /// The scheduler has sent SIGTERM to every process, so those that are left may be saving.
     pub fn by_the_scheduler() -> Self {
         let mut stop = Self::new(Signal::SIGTERM, &|_| false);
-        let reached = stop.members.iter().filter(|member| !member.is_immune_to(stop.signal));
-        stop.plan.told = reached.map(|member| member.stat.pid).collect();
+        stop.note_who_has_had_sigterm();
         stop
+    }
+
+    /// A process also blocks a signal while its handler runs, but the signal is then no longer pending.
+    pub fn note_who_has_had_sigterm(&mut self) {
+        let is_spared = |member: &Member| {
+            member.ignores(self.signal)
+                || member.blocks(self.signal) && member::has_pending(member.stat.pid, self.signal)
+        };
+        let reached = self.members.iter().filter(|member| !is_spared(member));
+        self.plan.told = reached.map(|member| member.stat.pid).collect();
     }
 
     /// Signals every process, as a scheduler does.

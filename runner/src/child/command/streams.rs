@@ -8,13 +8,17 @@ use std::{
     os::fd::AsFd,
     path::{Path, PathBuf},
     process::{Command, Stdio},
+    time::{Duration, Instant},
 };
 
 use nix::unistd::{User, getuid};
+use sendoff_backend::slurm;
 use sendoff_store::{IoContext, Result, Stream, files};
 
-use crate::{Context, pipes::Pipes};
+use crate::{Context, FromTask, pipes::Pipes};
 
+/// A script may end many steps itself, and each could be a notice.
+const BETWEEN_QUERIES: Duration = Duration::from_secs(10);
 /// What Slurm puts for the number of a job that is in no array.
 const NO_NUMBER: u64 = 4_294_967_294;
 
@@ -37,7 +41,7 @@ pub(super) fn connect(command: &mut Command, context: &Context, is_inline: bool)
     let with_file = |log: File, path: Option<PathBuf>| -> Result<Vec<File>> {
         let named =
             path.map(|path| open(&path, truncates).doing("write the job's output to", &path));
-        Ok([log].into_iter().chain(named.transpose()?).collect())
+        Ok(named.transpose()?.into_iter().chain([log]).collect())
     };
     let output = with_file(log(Stream::Stdout)?, path(&settings.output))?;
     let errors = match settings.error_stream() {
@@ -51,7 +55,19 @@ pub(super) fn connect(command: &mut Command, context: &Context, is_inline: bool)
     let (rank, width) = (context.rank(), (context.world_size() - 1).to_string().len());
     let is_labelled = settings.labels_lines() && context.shared.setup.is_in_slurm;
     let label = if is_labelled { format!("{rank:width$}: ") } else { String::new() };
-    Pipes::connect(command, output, errors, label).doing("make pipes for", unit.dir())
+    let (shared, mut told) = (context.shared.clone(), None::<Instant>);
+    // This line is all that the batch step learns of a preemption's notice.
+    let overhear = move |bytes: &[u8]| {
+        let is_due = told.is_none_or(|time| time.elapsed() >= BETWEEN_QUERIES);
+        if shared.setup.is_batch_step
+            && is_due
+            && slurm::tells_of_a_stopped_step(&String::from_utf8_lossy(bytes))
+        {
+            told = Some(Instant::now());
+            shared.tell(&FromTask::StepStopped);
+        }
+    };
+    Pipes::connect(command, output, errors, label, overhear).doing("make pipes for", unit.dir())
 }
 
 fn own(stream: impl AsFd) -> Result<File> {

@@ -87,7 +87,7 @@ impl<'a> SaveCheck<'a> {
             Signal::TERM => {
                 "if SIGTERM ends its subprocesses or its pipeline first, catch USR1 and set stop_signal to that"
             }
-            _ => "if it ran out of time, raise warning_lead or save less",
+            _ => "if it does so and ran out of time, have it save sooner or less",
         };
         format!(
             "attempt {} was stopped and saved nothing in $SENDOFF_DIR, so its work is lost unless \

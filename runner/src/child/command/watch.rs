@@ -9,13 +9,14 @@ use std::{
 
 use nix::sys::signal::Signal;
 use sendoff_backend::tree;
+use sendoff_job::variables;
 use sendoff_store::{Stat, lock};
 
 use super::{
     control::CommandControl,
-    member::Member,
+    member,
     shield::{self, SEARCH_EVERY},
-    stop::{Stop, TICK},
+    stop::{LONGEST_SAVE, Stop, TICK},
     warning::{self, SaveCheck},
 };
 use crate::{
@@ -92,9 +93,26 @@ pub(super) fn run(
         was_warned,
     };
     watch.until_the_end(saves);
+    let was_terminated = watch.status.is_some_and(|it| it.signal() == Some(Signal::SIGTERM as i32));
+    if setup.is_batch_step && (watch.sigterm.is_some() || was_terminated) {
+        await_steps(context);
+    }
     tree::kill_all();
     let status = watch.status.unwrap_or(ExitStatus::from_raw(Signal::SIGKILL as i32));
     Ok(Ended { status, was_reached: watch.was_reached, was_warned: watch.was_warned })
+}
+
+/// srun exits when its job is ended, while its tasks still have their time to save.
+fn await_steps(context: &Context) {
+    let own = [
+        format!("{}={}", variables::JOB_ID, context.job_id()),
+        format!("{}={}", variables::ATTEMPT, context.attempt),
+    ];
+    let mut tasks = member::tasks_of_steps(&own);
+    wait_for(LONGEST_SAVE, || {
+        tasks.retain(|task| Stat::of(task.pid).is_some_and(|now| now.started == task.started));
+        tasks.is_empty()
+    });
 }
 
 impl Watch<'_> {
@@ -146,7 +164,7 @@ impl Watch<'_> {
             }
             if signal == Signal::SIGTERM as i32 {
                 self.note_sigterm();
-            } else if signal == self.stop_signal as i32 {
+            } else if self.context.shared.setup.settings.is_a_stop(signal) {
                 self.was_reached = Some(true);
             }
         }
@@ -157,11 +175,12 @@ impl Watch<'_> {
         if self.stop.is_some() {
             return;
         }
-        let stop = Stop::by_the_scheduler();
+        let mut stop = Stop::by_the_scheduler();
         // A process that has gone by now may have gone for the signal.
         let is_reached = stop.has_reached_any() || self.status.is_some() || {
             std::thread::sleep(SIGNAL_LAG);
-            Stat::of(self.pid).is_none()
+            stop.note_who_has_had_sigterm();
+            stop.has_reached_any() || Stat::of(self.pid).is_none()
         };
         self.was_reached = self.was_reached.max(Some(is_reached));
         if self.stop_signal == Signal::SIGTERM {
@@ -202,7 +221,8 @@ impl Watch<'_> {
         let is_for_all = self.to_the_group.extract_if(.., |own| *own == number).count() > 0;
         let Ok(signal) = Signal::try_from(number) else { return };
         let is_resumable = self.context.shared.setup.settings.is_resumable();
-        let is_a_stop = signal == Signal::SIGTERM || signal == self.stop_signal;
+        let is_a_stop = self.context.shared.setup.settings.is_a_stop(number);
+        let is_ignored = Stat::of(self.pid).is_some_and(|own| own.ignored & Stat::bit(number) != 0);
         self.was_warned = true;
         let is_an_echo = |(own, time): (i32, Instant)| own == number && time.elapsed() < ECHO;
         match is_for_all {
@@ -215,7 +235,6 @@ impl Watch<'_> {
             false if signal == Signal::SIGTERM && is_resumable => return,
             false => tree::send(self.pid, signal),
         }
-        let is_immune = Stat::of(self.pid).is_some_and(|own| Member::of(own).is_immune_to(signal));
-        self.was_reached = self.was_reached.max(is_a_stop.then_some(!is_immune));
+        self.was_reached = self.was_reached.max(is_a_stop.then_some(!is_ignored));
     }
 }
