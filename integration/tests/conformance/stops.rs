@@ -74,7 +74,7 @@ fn saved(job: &Job<Output>) -> Result<String> {
 }
 
 fn a_polite_exit_is_no_success(bed: &Bed) -> Result<()> {
-    let line = "[ -e working ] && exec touch finished; trap 'exit 0' TERM; touch working; sleep 1000 & wait";
+    let line = "[ -e working ] && exec touch finished; trap 'exit 0' TERM; : >working; while :; do sleep 0.1 & wait; done";
     let job = start(bed, Options::new(), line)?;
     let child = bed.with(Options::new().after(&job)).command(["test", "-e", "finished"])?;
     job.requeue()?;

@@ -33,7 +33,7 @@ fn submit(case: &Case, dir: &Path, bed: &Bed, is_bare: bool) -> Result<String> {
     fs::write(dir.join("in"), "from a file\n")?;
     let lines = case.options.split(';').filter(|_| case.mode == Mode::Script);
     let header: String = lines.map(|line| format!("#SBATCH {line}\n")).collect();
-    let wait = "wait_for_signals() { touch ready; while :; do sleep 0.1 & wait $!; done; }";
+    let wait = "wait_for_signals() { : >ready; while :; do sleep 0.1 & wait $!; done; }";
     fs::write(dir.join("job.sh"), format!("#!/bin/bash\n{header}{wait}\n{}\n", case.body))?;
     let mut command = Command::new(if is_bare { "sbatch".into() } else { setting("CLI").unwrap() });
     command.current_dir(dir).env("KEPT", "kept").env("DROPPED", "inherited");
@@ -160,9 +160,9 @@ table! {
     a_signal_for_the_batch_process: Script "", "trap 'echo heard; kill -0 $helper && echo spared; exit 0' USR1; sleep 600 & helper=$!; wait_for_signals",
         scancel "--batch --signal=USR1", shows r"heard\nspared";
     a_signal_for_all_of_it: Script "", r#"trap 'until [ -e heard ]; do sleep 0.1; done; echo both; exit 0' USR1
-            bash -c 'trap "touch heard; exit" USR1; touch ready; sleep 600 & wait' 2>/dev/null & sleep 600 & exec 2>/dev/null; wait"#,
+            bash -c 'trap ": >heard; exit" USR1; : >ready; while :; do sleep 0.1 & wait; done' 2>/dev/null & exec 2>/dev/null; while :; do sleep 0.1 & wait $!; done"#,
         scancel "--full --signal=USR1", shows "both";
-    a_signal_for_the_steps: Script "", r#"trap 'echo batch' USR2; srun bash -c 'trap "echo step; exit" USR2; touch ready; sleep 600 & wait' 2>/dev/null"#,
+    a_signal_for_the_steps: Script "", r#"trap 'echo batch' USR2; srun bash -c 'trap "echo step; exit" USR2; : >ready; while :; do sleep 0.1 & wait; done' 2>/dev/null"#,
         scancel "--signal=USR2", shows r#"out": "step\n""#;
     a_warning_before_the_limit: Script "-t 5 --signal=B:USR1@290", "trap 'echo warned; exit 2' USR1; wait_for_signals", shows "warned";
     a_cancelled_script_has_the_kill_wait: Script "-o /dev/null", "trap 'echo TERM >>seen; sleep 4; echo alive >>seen; sleep 600; echo never >>seen' TERM; wait_for_signals",
@@ -177,7 +177,7 @@ table! {
     a_steps_array: Step "--array=4", "env | grep ^SLURM_ARRAY_TASK | sort", shows "SLURM_ARRAY_TASK_ID=4";
     a_steps_signal_actions: Step "", "umask; grep -E '^Sig(Blk|Ign)' /proc/self/status | cut -c1-7,18-", shows "SigIgn";
     a_steps_signal: Step "", r#"trap 'until [ -e heard ]; do sleep 0.1; done; echo both; exit 0' USR1
-            setsid bash -c 'trap "touch heard; exit" USR1; touch ready; sleep 600 & wait' 2>/dev/null & sleep 600 & exec 2>/dev/null; wait"#,
+            setsid bash -c 'trap ": >heard; exit" USR1; : >ready; while :; do sleep 0.1 & wait; done' 2>/dev/null & exec 2>/dev/null; while :; do sleep 0.1 & wait $!; done"#,
         scancel "--signal=USR1", shows "both";
     a_cancelled_step_has_the_kill_wait: Step "", "exec 2>/dev/null; trap 'echo TERM >>seen; sleep 4; echo alive >>seen; sleep 600; echo never >>seen' TERM; wait_for_signals",
         scancel "", shows r#""TERM\nalive\n""#;

@@ -14,7 +14,8 @@ use sendoff_integration::{
 
 use crate::{preempt, script};
 
-const WORK: &str = "touch working; sleep 1000 & wait";
+/// It loops, since Slurm may signal a child before its shell, which would then end without its trap.
+const WORK: &str = ": >working; while :; do sleep 0.1 & wait; done";
 const SECOND_TIME: &str = "[ $SENDOFF_ATTEMPT -gt 1 ] && exec touch finished";
 
 fn submit(bed: &Bed, script: Script) -> Result<Job<Value>> {

@@ -60,7 +60,7 @@ on_slurm! {
     fn a_signal_reaches_a_script_and_its_step_once_each() {
         let bed = Bed::new("slurm");
         let body = r#"trap 'echo batch >>seen' USR1
-            srun bash -c 'trap "echo step >>seen; exit" USR1; touch working; sleep 1000 & wait' &
+            srun bash -c 'trap "echo step >>seen; exit" USR1; : >working; while :; do sleep 0.1 & wait; done' &
             until wait; do :; done"#;
         let job = bed.submit_script(&script(&bed, "", body)?.with(Options::new().teardown("true")))?;
         until("it works", || bed.path("working").exists());

@@ -104,6 +104,13 @@ pub(super) fn tasks_of_steps(entries: &[String]) -> Vec<Stat> {
     tree::everyone().into_iter().filter(is_wanted).collect()
 }
 
+/// A number that grows while the process computes or writes.
+pub(super) fn work_done(process: &Stat) -> u64 {
+    let counts = fs::read_to_string(format!("/proc/{}/io", process.pid)).unwrap_or_default();
+    let written = counts.lines().find_map(|line| line.strip_prefix("wchar: ")?.parse().ok());
+    process.ticks.wrapping_add(written.unwrap_or(0))
+}
+
 pub(super) fn waits_for_a_child(pid: u32) -> bool {
     fs::read(format!("/proc/{pid}/wchan")).is_ok_and(|place| place == b"do_wait")
 }

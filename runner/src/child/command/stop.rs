@@ -36,7 +36,7 @@ pub(super) struct Stop<'a> {
     /// False if everything got the signal, as it does from a scheduler.
     is_aimed: bool,
     began: Instant,
-    /// For each program with postponed subprocesses: its CPU time, and since when that has stood still.
+    /// For each program with postponed subprocesses: the work that it has done, and since when that has stood still.
     idle: Vec<(u32, u64, Instant)>,
     first_end: Option<Instant>,
     last_end: Option<Instant>,
@@ -158,11 +158,12 @@ impl<'a> Stop<'a> {
     }
 
     fn is_waiting(&mut self, program: Stat) -> bool {
-        self.idle.retain(|(pid, ticks, _)| {
-            *pid != program.pid || *ticks == program.ticks && !program.is_active
+        let work = member::work_done(&program);
+        self.idle.retain(|(pid, before, _)| {
+            *pid != program.pid || *before == work && !program.is_active
         });
         let Some((.., since)) = self.idle.iter().find(|(pid, ..)| *pid == program.pid) else {
-            self.idle.push((program.pid, program.ticks, Instant::now()));
+            self.idle.push((program.pid, work, Instant::now()));
             return false;
         };
         since.elapsed() >= if member::waits_for_a_child(program.pid) { WAITING } else { IDLE }
