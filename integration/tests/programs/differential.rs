@@ -96,7 +96,9 @@ fn finish(case: &Case, dir: &Path, id: &str) -> Result<Outcome> {
             unvisited.extend(fs::read_dir(path)?.map(|entry| entry.unwrap().path()));
         } else if !path.ends_with("job.sh") {
             let text = String::from_utf8_lossy(&fs::read(&path)?).into_owned();
-            let is_slurms = |line: &&str| line.contains("srun: ") || line.contains("error: *** ");
+            // The last of these is a race in Slurm between its signal and the script's end.
+            let slurms = ["srun: ", "error: *** ", "error: _handle_signal_container"];
+            let is_slurms = |line: &&str| slurms.iter().any(|words| line.contains(words));
             let text: String = text.split_inclusive('\n').filter(|line| !is_slurms(line)).collect();
             files.insert(plain(path.to_str().unwrap()), plain(&text));
         }
@@ -144,6 +146,12 @@ table! {
     the_allocation: Script "-N 2 --ntasks-per-node=2 -c 3 --mem=50 -t 1:30;--comment=\"a # b\" --nice=7",
         "env | grep -E '^SLURM_(NTASKS|NNODES|CPUS_PER|MEM_PER|JOB_NAME|TASKS_PER|PROCID)' | sort; squeue -h -j $SLURM_JOB_ID -o '%l %k %y %C'; echo ${RANK-none}",
         shows "2:00 a # b 7 12";
+    options_that_go_to_sbatch_as_they_are: Script "--contiguous --core-spec=0 --cores-per-socket 1 --cpu-freq=low --deadline=2035-01-01 -m block;\
+        --dependency=singleton -J raw --hint=nomultithread --kill-on-invalid-dep=yes -k --mail-type=BEGIN --mail-type=END --mail-user=nobody;\
+        --mem-per-cpu=10 --mincpus=2 --network=x -N 1-1 --ntasks-per-core=1 -O --profile=none --propagate=STACK --spread-job;\
+        --switches=1 -t 9 --time-min=9 --tmp=0 --use-min-nodes --wait-all-nodes=1 --wckey=key -L solo:1 --gres-flags=enforce-binding",
+        "scontrol show job $SLURM_JOB_ID | grep -v Command= | tr ' ' '\\n' | grep -vE '^$|Id=|Time=|Eval=|Std|Sid=|NodeList=|Host=|Priority=|Scheduler=|Reason=|Dependency='",
+        shows "Contiguous=1";
     directives_that_are_not_read: Script "-c 2 # -c 3\n ##SBATCH -c 4\ntrue\n#SBATCH -c 5", "echo $SLURM_CPUS_PER_TASK", shows r#"out": "2"#;
     steps: Script "-N 2 -n 3", "srun -l printenv SLURM_STEP_ID | sort; srun -N1 -n1 --exact sh -c 'exit 4' & wait $!", shows "2: 0";
     an_array: Script "--array=3-9:3%2;-o %A.out -o a-%A_%a.out",

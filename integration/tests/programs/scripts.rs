@@ -40,6 +40,16 @@ on_slurm! {
         Ok(())
     }
 
+    fn every_option_of_this_sbatch_is_known() {
+        let help = slurm(&["sbatch", "--help"]);
+        let rows = help.lines().filter_map(|line| line.get(6..)?.strip_prefix("--"));
+        let names = rows.filter_map(|row| row.split(['=', '[', ' ']).next());
+        let (known, unknown): (Vec<_>, Vec<_>) =
+            names.partition(|name| sendoff::__private::spellings::all().any(|it| it.long.starts_with(name)));
+        assert!(known.len() > 70 && unknown.is_empty(), "{unknown:?} of {}", known.len());
+        Ok(())
+    }
+
     fn what_slurm_refuses_has_its_line() {
         let bed = Bed::new("slurm");
         for directive in ["--no-such-thing=1", "--partition=nowhere"] {
