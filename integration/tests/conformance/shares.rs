@@ -14,23 +14,23 @@ on_every_back_end!(
 const COUNTS: &str = "echo $SENDOFF_SLOT $SENDOFF_CPUS $OMP_NUM_THREADS ${MKL_NUM_THREADS-no} \
                       ${OPENBLAS_NUM_THREADS-no} $RAYON_NUM_THREADS :$PYTHONUNBUFFERED";
 
-/// Where a scheduler confines a task, its libraries count the CPUs themselves.
-fn is_confined(cpus: usize) -> bool {
-    let machine = std::fs::read_to_string("/proc/cpuinfo").unwrap().matches("processor\t").count();
-    std::thread::available_parallelism().is_ok_and(|own| own.get() <= cpus && own.get() < machine)
-}
-
-fn printed(bed: &Bed, options: Options) -> Result<String> {
-    let job = bed.with(options).command(bash(COUNTS))?;
+/// Where a scheduler confines a task, its libraries count the CPUs themselves. That can differ
+/// from job to job, so the job says which of the two lines is right.
+fn assert_prints(bed: &Bed, options: Options, [free, confined]: [&str; 2]) -> Result<()> {
+    let line = format!(
+        "{COUNTS}; own=$(env -u OMP_NUM_THREADS nproc); echo $((own <= SENDOFF_CPUS && own < $(nproc --all)))"
+    );
+    let job = bed.with(options).command(bash(&line))?;
     job.result()?;
-    Ok(job.stdout()?.trim().into())
+    let printed = job.stdout()?;
+    let (counts, is_confined) = printed.trim().split_once('\n').unwrap();
+    assert_eq!(counts, if is_confined == "1" { confined } else { free });
+    Ok(())
 }
 
 fn a_task_knows_its_cpus(bed: &Bed) -> Result<()> {
     assert_eq!(bed.with(Options::new().cpus(3)).submit(task!(|ctx| Ok(ctx.cpus())))?.result()?, 3);
-    let expected = if is_confined(3) { "0 3 no no :1" } else { "0 3 3 3 3 3 :1" };
-    assert_eq!(printed(bed, Options::new().cpus(3))?, expected);
-    Ok(())
+    assert_prints(bed, Options::new().cpus(3), ["0 3 3 3 3 3 :1", "0 3 no no :1"])
 }
 
 fn slots_divide_a_workers_cpus(bed: &Bed) -> Result<()> {
@@ -47,10 +47,9 @@ fn slots_divide_a_workers_cpus(bed: &Bed) -> Result<()> {
 
 fn the_users_own_counts_stand(bed: &Bed) -> Result<()> {
     let own = Options::new().env("OMP_NUM_THREADS", "7").env("PYTHONUNBUFFERED", "");
-    assert_eq!(printed(bed, own.cpus(1))?, "0 1 7 no no 1 :");
+    assert_prints(bed, own.cpus(1), ["0 1 7 no no 1 :", "0 1 7 no no :"])?;
     let handed = Options::new().rank_prolog("echo MKL_NUM_THREADS=5 >>$SENDOFF_ENV");
-    assert_eq!(printed(bed, handed.cpus(1))?, "0 1 1 5 1 1 :1");
-    Ok(())
+    assert_prints(bed, handed.cpus(1), ["0 1 1 5 1 1 :1", "0 1 5 no :1"])
 }
 
 fn a_job_does_not_hand_its_counts_on(bed: &Bed) -> Result<()> {

@@ -73,6 +73,8 @@ on_flux! {
         let bed = Bed::new("flux");
         let mut command = submitter::command(submitter_path!(), &bed, "name");
         command.env_remove("SENDOFF_EXECUTOR").env("PATH", intercept(&bed, "sbatch", "exit 1"));
+        // An sbatch without a configuration would not count.
+        command.env("SLURM_CONF", bed.path("slurm.conf"));
         assert_eq!(output(&mut command), "flux");
         assert_eq!(output(command.env_remove("FLUX_URI")), "slurm");
         Ok(())
