@@ -24,11 +24,11 @@ const WITH_NOTHING: &str = "consolidate-segments contiguous external help/h hold
 const WITH_AN_OPTIONAL_VALUE: &str =
     "exclusive get-user-env nice no-kill/k oom-kill-step propagate requeue resv-ports";
 const WITH_A_VALUE: &str = "account/A acctg-freq array/a batch bb bbf begin/b chdir/D \
-    cluster-constraint clusters/M comment constraint/C container container-id core-spec/S \
-    cores-per-socket cpu-freq cpus-per-gpu cpus-per-task/c deadline delay-boot dependency/d \
-    distribution/m error/e exclude/x export export-file extra extra-node-info/B gid gpu-bind \
-    gpu-freq gpus/G gpus-per-node gpus-per-socket gpus-per-task gres gres-flags hint input/i \
-    job-name/J kill-on-invalid-dep licenses/L mail-type mail-user mcs-label mem mem-bind \
+    cluster-constraint clusters/M comment constraint/C container container-id container-type \
+    core-spec/S cores-per-socket cpu-freq cpus-per-gpu cpus-per-task/c deadline delay-boot \
+    dependency/d distribution/m error/e exclude/x export export-file extra extra-node-info/B gid \
+    gpu-bind gpu-freq gpus/G gpus-per-node gpus-per-socket gpus-per-task gres gres-flags hint \
+    input/i job-name/J kill-on-invalid-dep licenses/L mail-type mail-user mcs-label mem mem-bind \
     mem-per-cpu mem-per-gpu mem-update mincpus network nodefile/F nodelist/w nodes/N ntasks/n \
     ntasks-per-core ntasks-per-gpu ntasks-per-node ntasks-per-socket open-mode output/o \
     partition/p power prefer priority profile qos/q reservation resources runtime segment signal \

@@ -59,7 +59,7 @@ fn create_test_user() -> Result<()> {
 fn wanted_by(description: &Description) -> Vec<&'static str> {
     let mut wanted = vec!["slurmctld", "slurmd", "slurm-client", "munge"];
     // The suite's tests run these beside the cluster.
-    wanted.extend(["procps", "openssh-server", "openssh-client", "python3-minimal"]);
+    wanted.extend(["procps", "openssh-server", "openssh-client", "python3"]);
     if description.accounting {
         wanted.extend(["slurmdbd", "mariadb-server"]);
     }

@@ -124,7 +124,9 @@ fn start_munge(folder: &Folder) -> Result<()> {
 pub fn start_slurmd(folder: &Folder, loopback: &Loopback, node: &str) -> Result<()> {
     let entering = hosts::enter(folder, node);
     let entering: Vec<&str> = entering.iter().map(String::as_str).collect();
-    folder.run("start.log", &loopback.wrap(&[&entering[..], &["slurmd", "-N", node]].concat()))
+    // Jobs would inherit what our caller ignores, such as nohup's signal.
+    let slurmd = ["env", "--default-signal", "slurmd", "-N", node];
+    folder.run("start.log", &loopback.wrap(&[&entering[..], &slurmd].concat()))
 }
 
 fn start_slurm(folder: &Folder, description: &Description, loopback: &Loopback) -> Result<()> {

@@ -73,13 +73,19 @@ fn finish(case: &Case, dir: &Path, id: &str) -> Result<Outcome> {
         slurm(&Vec::from_iter(["scancel", id].into_iter().chain(flags.split_whitespace())));
     }
     let ends = ["COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"];
+    let number = |text: &str| text.parse::<u32>().unwrap();
     let mut codes = until_some("Slurm is done with it", || {
         let rows =
             slurm(&["squeue", "-h", "-r", "-t", "all", "-j", id, "-O", "State:|,exit_code:"]);
         let rows = Vec::from_iter(rows.lines().filter_map(|row| row.split_once('|')));
         // A cancelled job's code is that of whichever process Slurm saw die.
         let code = |(state, code): &(&str, &str)| {
-            if *state == "CANCELLED" { "cancelled".into() } else { code.to_string() }
+            match (*state, code.split_once(':')) {
+                ("CANCELLED", _) => "cancelled".into(),
+                // Newer versions split the status that older ones give whole.
+                (_, Some((code, signal))) => (number(code) << 8 | number(signal)).to_string(),
+                (_, None) => code.to_string(),
+            }
         };
         rows.iter()
             .all(|(state, _)| ends.contains(state))
@@ -147,10 +153,10 @@ table! {
         "env | grep -E '^SLURM_(NTASKS|NNODES|CPUS_PER|MEM_PER|JOB_NAME|TASKS_PER|PROCID)' | sort; squeue -h -j $SLURM_JOB_ID -o '%l %k %y %C'; echo ${RANK-none}",
         shows "2:00 a # b 7 12";
     options_that_go_to_sbatch_as_they_are: Script "--contiguous --core-spec=0 --cores-per-socket 1 --cpu-freq=low --deadline=2035-01-01 -m block;\
-        --dependency=singleton -J raw --hint=nomultithread --kill-on-invalid-dep=yes -k --mail-type=BEGIN --mail-type=END --mail-user=nobody;\
+        --dependency=singleton -J raw --hint=nomultithread --kill-on-invalid-dep=yes -k --mail-type=BEGIN,END --mail-user=nobody;\
         --mem-per-cpu=10 --mincpus=2 --network=x -N 1-1 --ntasks-per-core=1 -O --profile=none --propagate=STACK --spread-job;\
         --switches=1 -t 9 --time-min=9 --tmp=0 --use-min-nodes --wait-all-nodes=1 --wckey=key -L solo:1 --gres-flags=enforce-binding",
-        "scontrol show job $SLURM_JOB_ID | grep -v Command= | tr ' ' '\\n' | grep -vE '^$|Id=|Time=|Eval=|Std|Sid=|NodeList=|Host=|Priority=|Scheduler=|Reason=|Dependency='",
+        "scontrol show job $SLURM_JOB_ID | grep -vE 'Command=|SubmitLine=' | tr ' ' '\\n' | grep -vE '^$|Id=|Time=|Eval=|Std|Sid=|NodeList=|Host=|Priority=|Scheduler=|Reason=|Dependency='",
         shows "Contiguous=1";
     directives_that_are_not_read: Script "-c 2 # -c 3\n ##SBATCH -c 4\ntrue\n#SBATCH -c 5", "echo $SLURM_CPUS_PER_TASK", shows r#"out": "2"#;
     steps: Script "-N 2 -n 3", "srun -l printenv SLURM_STEP_ID | sort; srun -N1 -n1 --exact sh -c 'exit 4' & wait $!", shows "2: 0";
