@@ -178,7 +178,8 @@ table! {
         scancel "--full --signal=USR1", shows "both";
     a_signal_for_the_steps: Script "", r#"trap 'echo batch' USR2; srun bash -c 'trap "echo step; exit" USR2; : >ready; while :; do sleep 0.1 & wait; done' 2>/dev/null"#,
         scancel "--signal=USR2", shows r#"out": "step\n""#;
-    a_warning_before_the_limit: Script "-t 5 --signal=B:USR1@290", "trap 'echo warned; exit 2' USR1; wait_for_signals", shows "warned";
+    // Slurm may send it 30 s early, and with a longer lead that could be before the trap is set.
+    a_warning_before_the_limit: Script "-t 5 --signal=B:USR1@260", "trap 'echo warned; exit 2' USR1; wait_for_signals", shows "warned";
     a_cancelled_script_has_the_kill_wait: Script "-o /dev/null", "trap 'echo TERM >>seen; sleep 4; echo alive >>seen; sleep 600; echo never >>seen' TERM; wait_for_signals",
         scancel "", shows r#""TERM\nalive\n""#;
     a_cancelled_script_runs_its_exit_trap: Script "-o /dev/null", "trap 'touch cleaned' EXIT; wait_for_signals", scancel "", shows "cleaned";
