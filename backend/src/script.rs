@@ -94,6 +94,8 @@ sendoff_out=$sendoff_dir/{output} sendoff_err=$sendoff_dir/{errors} sendoff_line
 (umask go-w && mkdir -p -- "$sendoff_dir" && : >>"$sendoff_out" 2>>"$sendoff_err") || exit
 
 {LOGS}{finish}trap sendoff_finish EXIT
+# A signal that was ignored from the start is listed too, and is no trap of a setup line.
+sendoff_inherited=$(trap -p {USER_SIGNALS} TERM)
 sendoff_start() {{
   exec {start}
 }}
@@ -113,6 +115,7 @@ sendoff_start() {{
     script += &format!(
         r#"[[ $(trap -p TERM) == *"'exit 143'"* ]] && trap - TERM
 sendoff_traps=$(trap -p {USER_SIGNALS} TERM)
+[[ $sendoff_traps != "$sendoff_inherited" ]] || sendoff_traps=
 "#
     );
     if teardown.is_empty() {
@@ -132,11 +135,15 @@ done
         r#"{script}# A setup line's own traps wait for the job, as they would wait for srun.
 if [[ $sendoff_traps ]]; then (sendoff_start); exit; fi
 set +e
+sendoff_job= sendoff_early=
+# A signal can come before the job's id is known, and is then kept for it.
+sendoff_pass() {{
+  if [[ $sendoff_job ]]; then kill "-$1" "$sendoff_job" 2>/dev/null; else sendoff_early+="sendoff_pass $1;"; fi
+}}
+for sendoff_signal in {USER_SIGNALS} URG; do trap "sendoff_pass $sendoff_signal" "$sendoff_signal"; done
 sendoff_start <&0 &
 sendoff_job=$!
-for sendoff_signal in {USER_SIGNALS} URG; do
-  trap "kill -$sendoff_signal $sendoff_job 2>/dev/null" "$sendoff_signal"
-done
+eval "$sendoff_early"
 while kill -0 "$sendoff_job" 2>/dev/null; do wait "$sendoff_job"; done
 wait "$sendoff_job"
 "#
