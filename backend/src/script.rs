@@ -218,6 +218,8 @@ pub(crate) mod tests {
         let settings =
             Settings { setup: lines(setup), teardown: lines(teardown), ..Settings::default() };
         let script = body(&launch(dir.path(), settings), "7", start, BatchSignals::PassedOn);
+        // A daemon may hand its jobs an ignored signal, which must change nothing.
+        let script = format!("trap '' HUP\n{script}");
         let output = Command::new("bash").arg("-c").arg(script).output().unwrap();
         let log = |name| fs::read_to_string(dir.path().join("7").join(name)).unwrap();
         let stderr = String::from_utf8(output.stderr).unwrap();
