@@ -40,10 +40,12 @@ pub(crate) enum BatchSignals {
     Dropped,
 }
 
+const USER_SIGNALS: &str = "HUP INT QUIT USR1 USR2 ALRM XCPU";
+
 /// These lines print through pipes, since opening `/dev/stderr` would empty a log that it stood for.
 /// The copying processes are no children of the shell, or a line's `wait` would never end.
 const LOGS: &str = r#"sendoff_copy() {
-  { trap '' HUP INT QUIT USR1 USR2 ALRM TERM XCPU; cat >>"$1"; echo >&"$sendoff_copied"; } <&0 &
+  { trap '' "${sendoff_signals[@]}" TERM; cat >>"$1"; echo >&"$sendoff_copied"; } <&0 &
 }
 sendoff_open_logs() {
   exec {sendoff_stdout}>&1 {sendoff_stderr}>&2 {sendoff_copied}<> <(:)
@@ -70,8 +72,6 @@ trap() {
 }
 "#;
 
-const USER_SIGNALS: &str = "HUP INT QUIT USR1 USR2 ALRM XCPU";
-
 /// The script below its header: setup, `start` and teardown.
 ///
 /// `slot` is a shell expression for the slot, and `start` is one simple command, already quoted.
@@ -93,6 +93,7 @@ pub(crate) fn body(launch: &Launch, slot: &str, start: &str, signals: BatchSigna
 sendoff_out=$sendoff_dir/{output} sendoff_err=$sendoff_dir/{errors} sendoff_line= sendoff_trap=
 (umask go-w && mkdir -p -- "$sendoff_dir" && : >>"$sendoff_out" 2>>"$sendoff_err") || exit
 
+sendoff_signals=({USER_SIGNALS})
 {LOGS}{finish}trap sendoff_finish EXIT
 # A signal that was ignored from the start is listed too, and is no trap of a setup line.
 sendoff_inherited=$(trap -p {USER_SIGNALS} TERM)
@@ -167,7 +168,7 @@ fn finish(teardown: &[String]) -> String {
       tee -a -- "$sendoff_err" >&2
     ((sendoff_code)) || sendoff_code=1
   fi
-  if [[ {has_teardown}$sendoff_trap ]]; then
+  if {has_teardown} || [[ $sendoff_trap ]]; then
     trap : TERM
     sendoff_open_logs
     # These are subshells, so that they cannot change the exit code.
@@ -180,7 +181,7 @@ fn finish(teardown: &[String]) -> String {
   exit "$sendoff_code"
 }}
 "#,
-        has_teardown = if teardown.is_empty() { "" } else { "teardown" }
+        has_teardown = !teardown.is_empty()
     )
 }
 
@@ -213,13 +214,25 @@ pub(crate) mod tests {
 
     /// The exit code, the script's own stderr, `stdout.log` and `stderr.log`.
     fn run(setup: &[&str], start: &str, teardown: &[&str]) -> (i32, String, String, String) {
+        // A daemon may hand its jobs an ignored signal, which must change nothing.
+        let [plain, ignoring] =
+            [":", "trap '' HUP"].map(|first| run_after(first, setup, start, teardown));
+        assert_eq!(plain, ignoring);
+        plain
+    }
+
+    fn run_after(
+        first: &str,
+        setup: &[&str],
+        start: &str,
+        teardown: &[&str],
+    ) -> (i32, String, String, String) {
         let dir = tempfile::Builder::new().prefix("it's $a dir").tempdir().unwrap();
         let lines = |lines: &[&str]| Some(lines.iter().map(|line| line.to_string()).collect());
         let settings =
             Settings { setup: lines(setup), teardown: lines(teardown), ..Settings::default() };
         let script = body(&launch(dir.path(), settings), "7", start, BatchSignals::PassedOn);
-        // A daemon may hand its jobs an ignored signal, which must change nothing.
-        let script = format!("trap '' HUP\n{script}");
+        let script = format!("{first}\n{script}");
         let output = Command::new("bash").arg("-c").arg(script).output().unwrap();
         let log = |name| fs::read_to_string(dir.path().join("7").join(name)).unwrap();
         let stderr = String::from_utf8(output.stderr).unwrap();

@@ -15,9 +15,12 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 /// A pipe holds at most 1 MiB, so after the end more than this comes from a process that lives on.
 const LAST_READS: u32 = 32;
 
+type Copying = Box<dyn FnOnce() -> io::Result<()> + Send>;
+
 /// Copies what a program prints, until it is dropped.
 pub(crate) struct Pipes {
     end: Option<PipeWriter>,
+    unstarted: Option<Copying>,
     thread: Option<JoinHandle<io::Result<()>>>,
 }
 
@@ -64,16 +67,22 @@ impl Pipes {
         }
         command.stdout(to_output);
         let (ended, end) = io::pipe()?;
-        let builder = thread::Builder::new().name("sendoff-logs".into());
-        Ok(Self {
-            end: Some(end),
-            thread: Some(builder.spawn(move || copy(streams, ended, &label, overhear))?),
-        })
+        let copying = Box::new(move || copy(streams, ended, &label, overhear));
+        Ok(Self { end: Some(end), unstarted: Some(copying), thread: None })
+    }
+
+    /// Begins to copy, in a thread. A program that has already ended needs none.
+    pub fn start(&mut self) -> io::Result<()> {
+        if let Some(copying) = self.unstarted.take() {
+            self.thread = Some(thread::Builder::new().name("sendoff-logs".into()).spawn(copying)?);
+        }
+        Ok(())
     }
 
     /// Copies what has been printed so far, and gives the first error of writing it.
     pub fn finish(&mut self) -> io::Result<()> {
         self.end = None;
+        self.unstarted.take().map_or(Ok(()), |copying| copying())?;
         self.thread.take().and_then(|thread| thread.join().ok()).unwrap_or(Ok(()))
     }
 }

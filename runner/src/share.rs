@@ -3,15 +3,17 @@
 use std::{env, fs, num::NonZero, thread::available_parallelism};
 
 use sendoff_backend::{BackendKind, Settings};
-use sendoff_job::variables;
+use sendoff_job::{CommandLine, variables};
 use sendoff_store::{Result, bail};
 
 use crate::wire::TaskSetup;
 
 const OPENMP: &str = "OMP_NUM_THREADS";
 /// These libraries follow OpenMP's count unless they have their own.
-pub(crate) const BLAS: [&str; 3] = ["MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS"];
+const BLAS: [&str; 3] = ["MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS"];
 const RAYON: &str = "RAYON_NUM_THREADS";
+/// These start several processes, and set or need counts of threads of their own.
+const DIVIDE_THE_CPUS: [&str; 4] = ["torchrun", "torch.distributed.run", "mpirun", "mpiexec"];
 
 /// The lists by which a scheduler tells a job its GPUs. It sets those of the node's make.
 pub(crate) const DEVICE_LISTS: [&str; 3] =
@@ -48,9 +50,19 @@ pub(crate) fn variables(setup: &TaskSetup, is_set: &dyn Fn(&str) -> bool) -> Vec
     all
 }
 
-/// The counts of threads that this process has from [`variables`].
-pub(crate) fn default_thread_counts() -> impl Iterator<Item = &'static str> {
-    [OPENMP, RAYON].into_iter().chain(BLAS).filter(|name| variables::is_default(name))
+/// The counts of threads that this process has from [`variables`], and that the command must not inherit.
+pub(crate) fn counts_to_leave_to(line: &CommandLine, script: &[u8]) -> Vec<&'static str> {
+    let (script, words) = (String::from_utf8_lossy(script), line.words());
+    let mut all_words =
+        words.iter().map(String::as_str).chain([&*script]).flat_map(str::split_whitespace);
+    let divides =
+        all_words.any(|word| DIVIDE_THE_CPUS.contains(&word.rsplit('/').next().unwrap_or(word)));
+    // Our counts for BLAS would outrank the one for OpenMP that the command has chosen.
+    let has_own =
+        script.contains(&format!("export {OPENMP}=")) || line.env().any(|(name, _)| name == OPENMP);
+    let names = [OPENMP, RAYON].into_iter().chain(BLAS);
+    let unwanted = names.filter(|name| divides || has_own && BLAS.contains(name));
+    unwanted.filter(|name| variables::is_default(name)).collect()
 }
 
 /// Whether this process is kept to a part of the machine that is no larger than `cpus`.

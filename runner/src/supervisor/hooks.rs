@@ -237,7 +237,10 @@ impl Supervisor<'_> {
         let (output, errors) = (vec![log(Stream::Stdout)?], errors.map(log).transpose()?);
         let pipes =
             Pipes::connect(&mut bash, output, Vec::from_iter(errors), String::new(), |_| {});
-        let started = pipes.and_then(|pipes| Ok((pipes, bash.env(name, value).spawn()?)));
+        let started = pipes.and_then(|mut pipes| {
+            pipes.start()?;
+            Ok((pipes, bash.env(name, value).spawn()?))
+        });
         let (_pipes, child) = started.doing("start", Path::new("bash"))?;
         self.hooks.process = Some((child.id(), None));
         let (began, limit) = (self.now(), self.setup.settings.hook_limit());

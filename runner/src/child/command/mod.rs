@@ -1,6 +1,7 @@
 //! Running a command as a task, and judging how it ended.
 
 mod control;
+mod conventions;
 mod describe;
 mod member;
 mod plan;
@@ -29,6 +30,9 @@ use crate::{Context, Delivery, FromTask};
 /// Beside a run that is this long, one more query of the scheduler costs nothing.
 const LONG_RUN: Duration = Duration::from_secs(600);
 
+/// To sleep for less takes the kernel about this long anyway.
+const SHORTEST_SLEEP: Duration = Duration::from_micros(200);
+
 /// `control` is `None` inline, where the process is the user's own.
 pub(super) fn run(
     line: &CommandLine,
@@ -43,9 +47,10 @@ pub(super) fn run(
     let (program, began) = (PathBuf::from(command.get_program()), Instant::now());
     let mut saves = SaveCheck::begin(context, dir);
     let ended = match control {
-        Some(control) => watch::run(command, context, control, &mut saves),
+        Some(control) => watch::run(command, context, control, &mut pipes, &mut saves),
         None => {
-            command.status().map(|status| Ended { status, was_reached: None, was_warned: false })
+            let status = pipes.start().and_then(|()| command.status());
+            status.map(|status| Ended { status, was_reached: None, was_warned: false })
         }
     };
     let ended = match ended {
@@ -108,6 +113,7 @@ fn was_stopped(
     // The scheduler's signal may be on its way here. Many short commands cannot afford a full wait.
     let can_wait = is_doubtful || setup.is_in_slurm && !shared.job.is_packed();
     let patience = if can_wait { SIGNAL_LAG } else { SIGNAL_LAG.min(run_time / 20) };
+    let patience = if patience < SHORTEST_SLEEP { Duration::ZERO } else { patience };
     if wait_for(patience, || control.has_sigterm()) {
         return true;
     }

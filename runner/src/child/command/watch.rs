@@ -22,12 +22,16 @@ use super::{
 use crate::{
     Context, FromTask,
     child::outcome::{SIGNAL_LAG, wait_for},
+    pipes::Pipes,
 };
 
 /// A scheduler's SIGTERM that is younger than this makes ours needless.
 const RECENT: Duration = Duration::from_secs(5);
 /// A shell that is the batch process passes on a signal that its whole group has just had.
 const ECHO: Duration = Duration::from_secs(1);
+
+/// A command that ends this soon is spared the thread that copies its output, which costs as much as it.
+const BRIEF: Duration = Duration::from_millis(5);
 
 pub(super) struct Ended {
     pub status: ExitStatus,
@@ -61,6 +65,7 @@ pub(super) fn run(
     mut command: Command,
     context: &Context,
     control: &CommandControl,
+    pipes: &mut Pipes,
     saves: &mut SaveCheck,
 ) -> io::Result<Ended> {
     let (setup, is_packed) = (&context.shared.setup, context.shared.job.is_packed());
@@ -92,6 +97,11 @@ pub(super) fn run(
         was_reached,
         was_warned,
     };
+    control.wakeup.sleep(Vec::new(), BRIEF);
+    watch.reap();
+    if tree::has_children() {
+        pipes.start().inspect_err(|_| tree::kill_all())?;
+    }
     watch.until_the_end(saves);
     let was_terminated = watch.status.is_some_and(|it| it.signal() == Some(Signal::SIGTERM as i32));
     if setup.is_batch_step && (watch.sigterm.is_some() || was_terminated) {
@@ -116,13 +126,17 @@ fn await_steps(context: &Context) {
 }
 
 impl Watch<'_> {
+    /// Orphans become this process's children, and are reaped along the way.
+    fn reap(&mut self) {
+        while let Some((pid, status)) = tree::reap(false) {
+            self.status = self.status.or((pid == self.pid).then_some(status));
+        }
+    }
+
     fn until_the_end(&mut self, saves: &mut SaveCheck) {
         let mut next_search = Instant::now() + SEARCH_EVERY;
         loop {
-            // Orphans become this process's children, and are reaped along the way.
-            while let Some((pid, status)) = tree::reap(false) {
-                self.status = self.status.or((pid == self.pid).then_some(status));
-            }
+            self.reap();
             if self.status.is_some()
                 && self.sigterm.is_none()
                 && self.stop.is_none()
