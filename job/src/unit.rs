@@ -130,6 +130,7 @@ impl UnitView {
             after_attempt: self.attempts(),
             restarts: None,
             is_alone: false,
+            was_unsent: false,
             time: Timestamp::now(),
         }
     }

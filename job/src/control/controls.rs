@@ -134,17 +134,26 @@ impl StoredJob {
             }
             (told, _) => told?,
         }
-        views.iter().try_for_each(|view| self.record(view, control, is_alone))?;
+        for view in views {
+            let was_unsent = unsent.binary_search_by_key(&view.index, |it| it.index).is_ok();
+            self.record(view, control, is_alone, was_unsent)?;
+        }
         // These may have been submitted meanwhile, before their records were there to be seen.
         self.tell_scheduler(unsent, control).map(|()| true)
     }
 
-    fn record(&self, view: &UnitView, control: &Control, is_alone: bool) -> Result<()> {
+    fn record(
+        &self,
+        view: &UnitView,
+        control: &Control,
+        is_alone: bool,
+        was_unsent: bool,
+    ) -> Result<()> {
         let held = matches!(control, Control::Hold);
         match control {
             Control::Hold | Control::Release if self.was_held(view)? != held => {
                 let hold = view.hold_record(held, held.then(|| HELD_BY_USER.into()));
-                view.record_hold(&Hold { is_alone, ..hold })
+                view.record_hold(&Hold { is_alone, was_unsent, ..hold })
             }
             Control::Update(options) => {
                 let (submission, options) = (view.submission_number, (**options).clone());

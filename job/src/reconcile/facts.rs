@@ -1,7 +1,8 @@
 //! Reading from the folder what a decision about a unit needs. Nothing is written here.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
+use jiff::Timestamp;
 use sendoff_backend::{End, Phase, Queued, Report, Status};
 use sendoff_store::{Entry, FirstSeen, Hold, Result, Submission, process::host, tail};
 
@@ -10,6 +11,8 @@ use crate::{StoredJob, UnitView, state::status_in};
 
 /// How often in a row a job is submitted again because it could not begin an attempt.
 const MAX_RELAUNCHES: u32 = 5;
+/// How long a control of a unit that was being submitted may take to reach the scheduler.
+const CONTROL_LAG: Duration = Duration::from_secs(30);
 
 impl StoredJob {
     pub(super) fn facts(
@@ -62,7 +65,7 @@ impl StoredJob {
         let held = phase == Phase::Held;
         let is_requeued = restarts > Some(0) && restarts > Some(restarts_explained(view)?);
         let reason = reason.or(held.then_some(state));
-        Ok((is_requeued || self.was_held(view)? != held)
+        Ok((is_requeued || self.was_held(view)? != held && !is_control_on_its_way(view)?)
             .then(|| Hold { restarts, ..view.hold_record(held, reason) }))
     }
 
@@ -109,6 +112,14 @@ impl StoredJob {
             may_launch_again: has_relaunches_left(view)?,
         })
     }
+}
+
+/// Whether the scheduler may not yet have heard of the last hold or release.
+fn is_control_on_its_way(view: &UnitView) -> Result<bool> {
+    let number = view.listing.last::<Hold>();
+    let last = (number > 0).then(|| view.unit.read::<Hold>(number)).transpose()?;
+    let age = |hold: &Hold| hold.time.duration_until(Timestamp::now()).unsigned_abs();
+    Ok(last.is_some_and(|last| last.was_unsent && age(&last) < CONTROL_LAG))
 }
 
 /// How many of the scheduler's requeues the records of the latest submission account for.

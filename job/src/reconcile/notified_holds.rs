@@ -112,6 +112,7 @@ mod tests {
             restarts: 0,
             cluster: None,
             is_alone: false,
+            was_unsent: false,
         }
     }
 

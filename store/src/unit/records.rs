@@ -89,6 +89,9 @@ pub struct Hold {
     /// It was done to this item, and not to its array.
     #[serde(default)]
     pub is_alone: bool,
+    /// It was done before the scheduler had the unit, so the scheduler hears of it only afterwards.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_unsent: bool,
     pub time: Timestamp,
 }
 
