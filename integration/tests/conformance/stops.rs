@@ -166,7 +166,9 @@ fn a_shell_that_undoes_the_shield_is_reported(bed: &Bed) -> Result<()> {
     let options = Options::new().resumable(true).stop_signal(Signal::USR1);
     let job = start(bed, options, "dash -c 'python3 saver.py SIGUSR1; :'")?;
     until("it is reported", || job.info().unwrap().warning.is_some());
-    assert_says(&job.stderr()?, &["dash", "use bash"]);
+    // A running job's log reaches another host late.
+    until("the log has it", || job.stderr().unwrap().contains("use bash"));
+    assert_says(&job.stderr()?, &["dash"]);
     Ok(())
 }
 
