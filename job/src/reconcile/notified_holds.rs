@@ -112,7 +112,6 @@ mod tests {
             restarts: 0,
             cluster: None,
             is_alone: false,
-            was_unsent: false,
         }
     }
 
@@ -124,6 +123,7 @@ mod tests {
             after_attempt: 0,
             restarts: None,
             is_alone: false,
+            was_unsent: false,
             time,
         }
     }
