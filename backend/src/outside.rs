@@ -95,6 +95,11 @@ pub trait Backend: Send + Sync {
         false
     }
 
+    /// Whether a queued job's dependencies can be taken from it.
+    fn can_unblock(&self) -> bool {
+        false
+    }
+
     /// The id of one element of an array. A back end that gives no [`Receipt::Array`] has none.
     fn element_id(&self, _array: &SchedulerId, _slot: u64) -> Option<SchedulerId> {
         None
@@ -270,4 +275,7 @@ pub enum Control {
     Signal(i32),
     /// Changes what is set here, all or nothing, in a job that has not started.
     Update(Box<Settings>),
+    /// Lets a job that waits start without the jobs in its [`Launch::after`]. A hold stays.
+    /// It is for a back end that [can](Backend::can_unblock).
+    Unblock,
 }

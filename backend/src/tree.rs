@@ -69,12 +69,16 @@ pub fn kill_all() {
 
 /// The anonymous and shared memory that the descendants have in RAM.
 pub fn resident_bytes() -> u64 {
-    resident().iter().map(|(_, bytes)| bytes).sum()
+    resident_bytes_of(&own(Duration::ZERO))
+}
+
+pub fn resident_bytes_of(processes: &[Stat]) -> u64 {
+    resident(processes).iter().map(|(_, bytes)| bytes).sum()
 }
 
 /// The child that, with its own descendants, has the most memory in RAM.
 pub fn largest_of(children: &[u32]) -> Option<u32> {
-    let processes = resident();
+    let processes = resident(&own(Duration::ZERO));
     children.iter().copied().max_by_key(|child| {
         let mut family = HashSet::from([*child]);
         let own = processes.iter().filter(|(process, _)| {
@@ -84,14 +88,13 @@ pub fn largest_of(children: &[u32]) -> Option<u32> {
     })
 }
 
-fn resident() -> Vec<(Stat, u64)> {
-    let processes = own(Duration::ZERO);
+fn resident(processes: &[Stat]) -> Vec<(Stat, u64)> {
     // Proportional sizes are slow to read, but do not count a forked child's pages twice.
     let are_several = processes.len() > 1;
     let shares =
         |pid| are_several.then(|| bytes(pid, "smaps_rollup", ["Pss_Anon:", "Pss_Shmem:"]))?;
     let size = |pid| shares(pid).or_else(|| bytes(pid, "status", ["RssAnon:", "RssShmem:"]));
-    processes.into_iter().map(|process| (process, size(process.pid).unwrap_or(0))).collect()
+    processes.iter().map(|process| (*process, size(process.pid).unwrap_or(0))).collect()
 }
 
 fn bytes(pid: u32, file: &str, fields: [&str; 2]) -> Option<u64> {

@@ -80,7 +80,9 @@ impl Bars {
             let Ok(info) = job.info() else { continue };
             bars.push(bar_line(&info, format!("{} {}", info.id, show::title(&info))));
             if let (Handle::Array(array), State::Running) = (job, info.state) {
-                let items = running_items(array).into_iter().filter(|item| item.progress.is_some());
+                let items = running_items(array)
+                    .into_iter()
+                    .filter(|item| item.progress.is_some() || item.metrics.is_some());
                 bars.extend(items.map(|item| bar_line(&item, format!("  {}", item.id))));
             }
         }
@@ -154,7 +156,7 @@ fn shrink(lines: &mut Vec<ProgressBar>, most: usize) {
 }
 
 /// The first few, so that an item keeps its bar until it ends.
-fn running_items(array: &Array<Value>) -> Vec<Info> {
+pub fn running_items(array: &Array<Value>) -> Vec<Info> {
     let states = array.states().unwrap_or_default().into_iter().enumerate();
     let running = states.filter(|(_, state)| *state == State::Running).take(ITEMS_SHOWN);
     running.filter_map(|(index, _)| array.get(index)?.info().ok()).collect()
@@ -170,7 +172,9 @@ fn bar_line(info: &Info, label: String) -> BarLine {
             (rest.completed, rest.pending) = (0, 0);
             show::counts(&rest)
         }
-        None if steps.is_some() => String::new(),
+        None if is_running && (steps.is_some() || info.metrics.is_some()) => {
+            info.metrics.as_ref().map(show::metrics).unwrap_or_default()
+        }
         None if is_running => {
             format!("running for {}", show::span(show::elapsed(info).unwrap_or_default()))
         }

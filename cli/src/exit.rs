@@ -30,6 +30,11 @@ impl Exit {
         Self::of_code(signal.saturating_add(128))
     }
 
+    /// A program's own code.
+    pub fn own(code: i32) -> Self {
+        if code == 0 { Self::SUCCESS } else { Self::of_code(code) }
+    }
+
     fn of_code(code: i32) -> Self {
         u8::try_from(code).ok().filter(|code| *code != 0).map_or(Self::FAILED, Self)
     }
@@ -37,7 +42,7 @@ impl Exit {
     /// The code after a wait that left a job in this state.
     pub fn of_state(state: State) -> Self {
         match state {
-            State::Completed => Self::SUCCESS,
+            State::Completed | State::Pruned => Self::SUCCESS,
             _ if state.is_finished() => Self::FAILED,
             _ => Self::TIMEOUT,
         }

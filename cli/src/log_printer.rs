@@ -24,12 +24,16 @@ const JOB_BAR_PAUSE: Duration = Duration::from_secs(1);
 /// Without a terminal, a log's bar is printed at most this often.
 const PRINTED_BAR_PAUSE: Duration = Duration::from_secs(5);
 
+const TAIL_STEP_BYTES: u64 = 1 << 20;
+
 /// Which logs to print, and how.
 pub struct LogPrinter {
     pub ranks: Vec<u32>,
     /// With `None`, the job's stdout goes to this program's stdout, and its stderr to stderr.
     pub stream: Option<Stream>,
     pub json: bool,
+    /// How many of the lines that each log has at first are printed.
+    pub tail: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize)]
@@ -79,6 +83,8 @@ impl LogPrinter {
         let shows_bars = follow && (is_array || self.ranks.len() > 1);
         let is_live = shows_bars && !self.json && console::Term::stdout().is_term();
         let (mut terminal, mut next_job_bar) = (Bars::new().filter(|_| is_live), Instant::now());
+        // Following a job does not shorten the logs of the items that start later.
+        let mut tail = self.tail;
         loop {
             // An end is seen before the logs are read, so that their last lines are not missed.
             let is_over = rounds.next_is_last(|cost| cost.max(SHORTEST_PAUSE))?;
@@ -101,7 +107,11 @@ impl LogPrinter {
                     }
                     let is_last = is_over || now.is_some_and(State::is_finished);
                     for source in self.sources(job.id()) {
-                        let mut position = positions.remove(&source).unwrap_or_default();
+                        let mut position: LogPosition =
+                            positions.remove(&source).unwrap_or_default();
+                        if let Some(lines) = tail {
+                            position.offset = start_of_last_lines(job, source, lines)?;
+                        }
                         let label = self.label(source, is_array);
                         self.print_new(job, source, &mut position, label.as_deref(), is_last)?;
                         let is_kept = !is_last && position.offset > 0;
@@ -129,7 +139,7 @@ impl LogPrinter {
             if is_over {
                 return Ok(());
             }
-            last_states = states;
+            (last_states, tail) = (states, None);
         }
     }
 
@@ -224,6 +234,34 @@ impl LogPrinter {
             _ => output::bytes(bytes),
         }
     }
+}
+
+/// The offset at which a log's last lines begin.
+fn start_of_last_lines(
+    job: &Job<Value>,
+    LogId { stream, rank, .. }: LogId,
+    lines: u64,
+) -> Result<u64> {
+    let length = job.log_length(stream, rank)?;
+    // The last byte ends a line whatever it is.
+    let (mut end, mut left) = (length.saturating_sub(1), lines);
+    while left > 0 && end > 0 {
+        let (start, mut bytes) = (end.saturating_sub(TAIL_STEP_BYTES), Vec::<u8>::new());
+        while (bytes.len() as u64) < end - start
+            && let more @ [_, ..] = &job.read_log(stream, rank, start + bytes.len() as u64)?[..]
+        {
+            bytes.extend(more);
+        }
+        bytes.truncate((end - start) as usize);
+        for at in (0..bytes.len()).rev().filter(|at| bytes[*at] == b'\n') {
+            left -= 1;
+            if left == 0 {
+                return Ok(start + at as u64 + 1);
+            }
+        }
+        end = start;
+    }
+    Ok(if lines == 0 { length } else { 0 })
 }
 
 /// A tab has no fixed width, and a line that wraps unexpectedly cannot be redrawn.

@@ -1,6 +1,7 @@
 //! The `sendoff` command. It uses only the public API of the crate `sendoff`.
 
 mod bars;
+mod curves;
 mod exit;
 mod flags;
 mod listing;
@@ -12,6 +13,7 @@ mod raw_flags;
 mod rounds;
 mod session;
 mod show;
+mod svg;
 mod sweep;
 mod table;
 mod timeline;

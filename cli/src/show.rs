@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use console::style;
 use jiff::{Timestamp, tz::TimeZone};
-use sendoff::{Counts, Info, JobId, State};
+use sendoff::{__private::json, Counts, Info, JobId, Metrics, State};
 
 use crate::{CliError, output::one_line};
 
@@ -55,6 +55,29 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
+/// A number in at most so many digits, unless it is a whole one.
+pub fn number(value: f64, digits: usize) -> String {
+    let rounded: f64 = format!("{value:.*e}", digits - 1).parse().unwrap_or(value);
+    match value.abs() {
+        _ if !value.is_finite() => json::number(value).as_str().unwrap_or_default().into(),
+        ..1e9 if value.fract() == 0.0 => (value + 0.0).to_string(),
+        1e-3..1e6 => rounded.to_string(),
+        _ => format!("{:e}", if rounded.is_finite() { rounded } else { value }),
+    }
+}
+
+/// Such as `step=40 loss=0.25`.
+pub fn metrics(metrics: &Metrics) -> String {
+    let mut all = Vec::from_iter(metrics.iter());
+    all.sort_by_key(|(name, _)| *name != "step");
+    one_line(
+        &Vec::from_iter(
+            all.into_iter().map(|(name, value)| format!("{name}={}", number(value, 4))),
+        )
+        .join(" "),
+    )
+}
+
 /// A time in this machine's time zone.
 pub fn time(time: SystemTime) -> String {
     let local = Timestamp::try_from(time).map(|time| time.to_zoned(TimeZone::system()));
@@ -69,9 +92,11 @@ pub fn elapsed(info: &Info) -> Option<Duration> {
 
 /// Counts as words, such as "3 completed, 1 failed, 2 running".
 pub fn counts(counts: &Counts) -> String {
-    let Counts { completed, failed, cancelled, running, suspended, pending, held, .. } = *counts;
-    let names = ["completed", "failed", "cancelled", "running", "suspended", "pending", "held"];
-    let numbers = [completed, failed, cancelled, running, suspended, pending, held];
+    let Counts { completed, failed, cancelled, pruned, running, suspended, pending, held, .. } =
+        *counts;
+    let names =
+        ["completed", "failed", "cancelled", "pruned", "running", "suspended", "pending", "held"];
+    let numbers = [completed, failed, cancelled, pruned, running, suspended, pending, held];
     let present = numbers.into_iter().zip(names).filter(|(number, _)| *number > 0);
     let parts: Vec<String> = present.map(|(number, name)| format!("{number} {name}")).collect();
     if parts.is_empty() { "no items".into() } else { parts.join(", ") }
@@ -89,9 +114,13 @@ pub fn command(words: impl IntoIterator<Item: AsRef<str>>) -> String {
     one_line(&words.into_iter().map(|word| quoted(word.as_ref())).collect::<Vec<_>>().join(" "))
 }
 
+pub fn name(info: &Info) -> Option<&str> {
+    info.name.as_deref().or(info.key.as_deref()).or(info.cache.as_deref())
+}
+
 /// What to call a job beside its id.
 pub fn title(info: &Info) -> String {
-    let given = info.name.as_ref().or(info.key.as_ref()).map(|name| one_line(name));
+    let given = name(info).map(one_line);
     given.or(info.command.as_ref().map(command)).unwrap_or_default()
 }
 
@@ -117,11 +146,18 @@ pub fn note(info: &Info) -> String {
         _ => why,
     };
     let warning = info.warning.as_ref().filter(|_| info.state != State::Failed);
-    let warning = warning.map(|text| format!("warning: {text}"));
-    one_line(&match usual {
-        Some(usual) => joined(usual, "; ", warning),
-        None => warning.unwrap_or_default(),
-    })
+    let reused = match (info.origin, info.reused) {
+        (Some(_), _) => Some("reused".into()),
+        (None, count) => (count > 0).then(|| format!("{count} reused")),
+    };
+    let parts = [
+        info.stale.then(|| "stale".into()),
+        usual,
+        info.metrics.as_ref().map(metrics),
+        reused,
+        warning.map(|text| format!("warning: {text}")),
+    ];
+    one_line(&Vec::from_iter(parts.into_iter().flatten()).join("; "))
 }
 
 #[cfg(test)]
@@ -136,6 +172,10 @@ mod tests {
             assert_eq!(span(Duration::from_secs(seconds)), text);
             assert_eq!(sendoff::parse_duration(text).unwrap().as_secs(), seconds);
         }
+        let numbers =
+            [0.123456, 1e-12, 123456789.0, -0.0, 0.1 + 0.2, 2.5e20, f64::NAN, f64::NEG_INFINITY];
+        let shown = ["0.1235", "1e-12", "123456789", "0", "0.3", "2.5e20", "NaN", "-Infinity"];
+        assert_eq!(numbers.map(|it| number(it, 4)), shown);
         assert_eq!([1, 512 << 20, 3 << 29].map(size), ["1M", "512M", "1.5G"]);
     }
 }

@@ -37,10 +37,41 @@ pub fn failure_of<R>(result: sendoff::Result<R>) -> Failure {
     error.failure().cloned().unwrap_or_else(|| panic!("the call failed, not the job: {error}"))
 }
 
+/// The lines noted since the last call, in the order of the alphabet.
+pub fn take_notes(path: impl AsRef<Path>) -> Vec<String> {
+    let mut lines = notes(&path);
+    let _ = fs::remove_file(path);
+    lines.sort();
+    lines
+}
+
 /// Runs closures as other processes on this host, which can come and go as a user's programs do.
 pub fn other_process(bed: &Bed) -> Executor {
     let options = Options::new().cwd(bed.path("")).env("SENDOFF_LOCAL_CPUS", "16");
     Executor::local(bed.folder()).unwrap().with(options)
+}
+
+/// The test's executor as it is, and with maps packed. Each comes with a name for its files and caches.
+fn shapes(bed: &Bed) -> [(String, Executor); 2] {
+    let packed = bed.with(Options::new().workers(1).slots(3));
+    [("plain".into(), Executor::clone(bed)), ("packed".into(), packed)]
+}
+
+/// Runs `test` for both [`shapes`] at once, since each mostly waits.
+pub fn in_each_shape(
+    bed: &Bed,
+    test: impl Fn(String, Executor) -> anyhow::Result<()> + Sync,
+) -> anyhow::Result<()> {
+    std::thread::scope(|scope| {
+        let test = &test;
+        let start = |(name, executor): (String, Executor)| {
+            scope.spawn(move || anyhow::Context::context(test(name.clone(), executor), name))
+        };
+        let ended = shapes(bed).map(start).map(|thread| thread.join());
+        ended
+            .into_iter()
+            .try_for_each(|it| it.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })
 }
 
 /// The test's executor, in a form that a task can capture and give to [`executor_of`].

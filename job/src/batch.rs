@@ -45,7 +45,7 @@ impl Batch {
     pub(crate) fn first(spec: &JobSpec) -> Self {
         Self {
             name: FIRST_BATCH.to_owned(),
-            units: Self::units_to_run(&(0..spec.len).into(), &spec.options),
+            units: Self::units_to_run(&spec.own_items(), &spec.options),
             is_array: spec.shape.is_array(),
             options: spec.options.clone(),
             environment: job_dir::environment_file(FIRST_BATCH),

@@ -1,7 +1,7 @@
 //! Whether a job, a worker, a packed item or a pool's call runs again after an attempt without a result.
 
 use sendoff_backend::Settings;
-use sendoff_store::{Attempt, Cause, Ending, Entry, Failure, RequeueRequest, Result};
+use sendoff_store::{Attempt, Cause, Ending, Entry, Failure, RequeueRequest, Result, Submission};
 
 use self::RetrySubject::{Call, Task, Worker};
 use super::{StoredJob, UnitView};
@@ -57,6 +57,10 @@ impl RetryBudget {
         let left_by = |others| most.unwrap_or(u32::MAX).saturating_sub(others);
         let (count, allowed, failure) = match (ending, subject) {
             (Ending::Completed, _) => return NextStep::Finish(None),
+            // Trying again could change neither.
+            (Ending::Failed(failure @ (Failure::Pruned | Failure::Dependency { .. })), _) => {
+                return NextStep::Finish(Some(failure.clone()));
+            }
             (Ending::Failed(failure), Task { .. } | Worker)
                 if is_chosen_exit(ending, settings).is_some() =>
             {
@@ -128,10 +132,39 @@ impl StoredJob {
         Ok(view.ending(number)?.and_then(|ending| is_chosen_exit(&ending, &settings)) == Some(true))
     }
 
+    /// The setting that is doubled for the attempts that follow one which has ended in this way.
+    pub fn growth(
+        &self,
+        view: &UnitView,
+        attempt: u32,
+        ending: &Ending,
+    ) -> Result<Option<Settings>> {
+        if !self.batch(&view.submission.batch)?.options.may_grow() {
+            return Ok(None);
+        }
+        let submission_number = view.unit.read::<Attempt>(attempt)?.submission;
+        let submission = match submission_number {
+            0 => self.storage.first_submission(view.index)?,
+            number => view.unit.read::<Submission>(number)?,
+        };
+        let then = UnitView { submission, submission_number, ..view.clone() };
+        Ok(self.settings(&then)?.growth_after(ending))
+    }
+
+    /// The same for the last attempt, while the unit is still under the settings that it ran out of.
+    pub fn due_growth(&self, view: &UnitView) -> Result<Option<Settings>> {
+        let may_grow = self.batch(&view.submission.batch)?.options.may_grow();
+        let Some(last) = view.attempt()?.filter(|_| may_grow) else { return Ok(None) };
+        view.ending(last.number)?.map_or(Ok(None), |ending| self.growth(view, last.number, &ending))
+    }
+
     /// What follows if `attempt`, the unit's last, ends in this way.
     pub fn next_step(&self, view: &UnitView, attempt: u32, ending: &Ending) -> Result<NextStep> {
         if let Some(marker) = view.stop_marker().filter(|_| *ending != Ending::Completed) {
             return Ok(NextStep::Finish(Some(marker.into())));
+        }
+        if self.growth(view, attempt, ending)?.is_some() {
+            return Ok(NextStep::Again);
         }
         let (mut settings, mut budget) = (self.settings(view)?, RetryBudget::default());
         let is_resumable = settings.is_resumable() || view.listing.is_resumable();
@@ -151,7 +184,9 @@ impl StoredJob {
             }
             // An attempt of which nothing was recorded died with its node.
             let ending = view.ending(earlier)?.unwrap_or(Ending::Interrupted(Cause::NodeFailure));
-            budget.spend(&ending, subject, &settings);
+            if self.growth(view, earlier, &ending)?.is_none() {
+                budget.spend(&ending, subject, &settings);
+            }
         }
         Ok(budget.spend(ending, subject, &settings))
     }

@@ -1,11 +1,12 @@
 //! A program as a job's task, and what it gives back.
 
 use std::{
+    collections::BTreeMap,
     ffi::{OsStr, OsString},
     os::unix::ffi::OsStrExt,
 };
 
-use sendoff_store::{Result, error};
+use sendoff_store::{Fingerprint, Result, error, json};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -43,6 +44,16 @@ impl CommandLine {
 
     pub fn env(&self) -> impl Iterator<Item = (&OsStr, &OsStr)> {
         self.env.iter().map(|(name, value)| (OsStr::from_bytes(name), OsStr::from_bytes(value)))
+    }
+
+    pub fn with_argv(&self, words: &[OsString]) -> Self {
+        Self { argv: words.iter().map(|word| bytes(word)).collect(), ..self.clone() }
+    }
+
+    /// What tells this command from another. The order of its variables and of its row's fields does not.
+    pub fn fingerprint(&self) -> Result<Fingerprint> {
+        let row = self.input.as_ref().and_then(|row| json::parse(row.as_bytes()).ok());
+        Fingerprint::of(&(&self.argv, BTreeMap::from_iter(self.env.iter().cloned()), row))
     }
 
     /// The words, for people to read.

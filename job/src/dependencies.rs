@@ -1,11 +1,16 @@
-//! Jobs that a job names: the *parents* that it runs after, and the one whose checkpoint it starts from.
+//! Jobs that a job names: the *parents* that it runs after, and the array whose results it takes.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, sync::Arc};
 
 use sendoff_backend::{Control, SchedulerId, Settings};
-use sendoff_store::{Failure, Folder, JobId, Result, Unit, bail, err, files, warn};
+use sendoff_store::{
+    Failure, FinalState, Folder, JobId, Result, Selection, bail, err, files, warn,
+};
 
-use crate::{JobSpec, StoredJob};
+use crate::{
+    JobSpec, StoredJob, UnitView,
+    items::{Spans, only},
+};
 
 /// What the folder says of the jobs that one must run after.
 #[derive(Debug, PartialEq, Eq)]
@@ -16,41 +21,36 @@ pub enum Parents {
     Unfinished(Vec<SchedulerId>),
 }
 
+/// Is given the units of a parent before their outcomes are read.
+pub(crate) type Before<'a> = &'a dyn Fn(&StoredJob, &Selection) -> Result<()>;
+
 /// Each parent, and whether it has to complete.
 pub(crate) fn parent_ids(options: &Settings) -> impl Iterator<Item = (JobId, bool)> {
     let strict = options.after.iter().flatten().map(|id| (*id, true));
     strict.chain(options.after_any.iter().flatten().map(|id| (*id, false)))
 }
 
-/// Every whole job that these settings name.
-pub(crate) fn named_jobs(options: &Settings) -> impl Iterator<Item = JobId> {
-    parent_ids(options).map(|(id, _)| id).chain(options.resume_from).map(|id| id.whole())
+/// Every whole job that a job names, when it has these settings.
+pub(crate) fn named_jobs(spec: &JobSpec, options: &Settings) -> impl Iterator<Item = JobId> {
+    let by_options = parent_ids(options).map(|(id, _)| id).chain(options.resume_from);
+    let others = spec.reuses.iter().chain(&spec.resumes).chain(&spec.each_result).copied();
+    by_options.chain(others).map(|id| id.whole())
 }
 
-/// Refuses parents and a `resume_from` that could never be honoured.
-pub(crate) fn check_references(folder: &Folder, spec: &JobSpec, options: &Settings) -> Result<()> {
-    for (id, _) in parent_ids(options) {
+/// Refuses parents that could never be waited for.
+pub(crate) fn check_parents(folder: &Folder, spec: &JobSpec, options: &Settings) -> Result<()> {
+    for id in parent_ids(options).map(|(id, _)| id).chain(spec.each_result) {
         let parent = StoredJob::open(folder, id)?;
         if id.whole() == spec.id {
             bail!("job {id} cannot run after itself");
         }
-        let (theirs, ours) = (parent.spec.backend, spec.backend);
-        if theirs != ours && !parent.have_finished(parent.items(id.index()))? {
-            bail!(
-                "a {ours} job cannot be queued behind {id}, a {theirs} job; wait for that one first"
-            );
-        }
-    }
-    let Some(id) = options.resume_from else { return Ok(()) };
-    let source = StoredJob::open(folder, id)?;
-    if (id.index().is_some() || !source.is_array())
-        && source.have_finished(source.items(id.index()))?
-    {
-        let (unit, generation) = source.latest_checkpoints(id.index().unwrap_or(0))?;
-        if unit.checkpoints(generation).newest()?.is_none()
-            && !files::exists(&unit.work_dir(generation))?
-        {
-            bail!("job {id} ended without a checkpoint, so there is none to resume from");
+        for share in parent.shares_of(id.index())? {
+            let (theirs, ours) = (share.origin.spec.backend, spec.backend);
+            if theirs != ours && !share.has_finished()? {
+                bail!(
+                    "a {ours} job cannot be queued behind {id}, a {theirs} job; wait for that one first"
+                );
+            }
         }
     }
     Ok(())
@@ -61,7 +61,7 @@ impl StoredJob {
     /// already show the job as unfinished. An error means that the job itself has been removed.
     pub(crate) fn keep_from_gc(&self, options: &Settings) -> Result<()> {
         let own = [self.dir().to_owned(), self.spec.program.path.clone()];
-        let others = named_jobs(options).map(|id| self.folder.job_dir(id));
+        let others = named_jobs(&self.spec, options).map(|id| self.folder.job_dir(id));
         self.folder.unmark(&others.chain(own).collect::<Vec<_>>())?;
         // gc moves the job's folder whole, and this host may still find it by its old name.
         let is_there = files::exists(self.dir())?;
@@ -73,18 +73,13 @@ impl StoredJob {
         Err(err!(NotFound, "job {} has just been removed by gc; submit it again", self.spec.id))
     }
 
-    /// An item's folder, and the generation of the checkpoints that it uses now.
-    pub(crate) fn latest_checkpoints(&self, item: u64) -> Result<(Unit, u32)> {
-        Ok((self.item(item), self.storage.checkpoint_generation(item)?))
-    }
-
-    /// The checkpoints that `resume_from` gives this item. From a whole array, they are those of
-    /// the item with the same index.
-    pub fn resume_source(&self, item: u64) -> Result<Option<(Unit, u32)>> {
-        let Some(id) = self.spec.options.resume_from else { return Ok(None) };
-        let source = StoredJob::open(&self.folder, id)?;
-        let item = id.index().unwrap_or(if source.is_array() { item } else { 0 });
-        (item < source.spec.len).then(|| source.latest_checkpoints(item)).transpose()
+    /// The array whose results are this job's inputs, if it is a map over results.
+    pub fn input_array(&self) -> Result<Option<&Arc<StoredJob>>> {
+        if let Some(id) = self.spec.each_result.filter(|_| self.input_array.get().is_none()) {
+            let parent = Self::open(&self.folder, id)?;
+            self.input_array.get_or_init(|| parent.into());
+        }
+        Ok(self.input_array.get())
     }
 
     /// Fails those of these queued units that need one of `parents`, if it did not complete.
@@ -98,24 +93,37 @@ impl StoredJob {
         let (mut failed, restart_count) = (HashSet::new(), self.paths.restart_count()?);
         for &id in parents {
             let has_failed = !self.folder.has_job(id)? || {
-                let parent = StoredJob::open(&self.folder, id)?;
-                let tally = parent.storage.tally(parent.items(id.index()))?;
+                let tally = StoredJob::open(&self.folder, id)?.tally(id.index())?;
                 tally.failed + tally.cancelled > 0
             };
             failed.extend(has_failed.then_some(id));
         }
-        let mut ended = Vec::new();
+        let mut doomed = Vec::new();
         for &index in units.iter().filter(|_| !failed.is_empty()) {
             let view = self.read_unit(index)?;
             let needed = self.settings(&view)?.after.unwrap_or_default();
-            if let Some(parent) = needed.into_iter().find(|id| failed.contains(id))
-                && view.attempt_of_run()?.is_none()
+            let parent = needed.into_iter().find(|id| failed.contains(id));
+            doomed.extend(parent.map(|parent| (view, Failure::Dependency { parent })));
+        }
+        self.end_unstarted(doomed, restart_count)
+    }
+
+    /// Gives each unit its failure and takes it out of the queue, unless it has begun or ended.
+    /// `restart_count` is the job's from before the parents were read.
+    pub(crate) fn end_unstarted(
+        &self,
+        units: Vec<(UnitView, Failure)>,
+        restart_count: usize,
+    ) -> Result<()> {
+        let mut ended = Vec::new();
+        for (view, failure) in units {
+            if view.attempt_of_run()?.is_none()
                 && !view.is_finished()
                 && view.stop_marker().is_none()
                 // The unit may have been restarted meanwhile, after its parent was.
                 && self.paths.restart_count()? == restart_count
             {
-                self.commit(&view, Some(Failure::Dependency { parent }))?;
+                self.commit(&view, Some(failure))?;
                 ended.push(view);
             }
         }
@@ -125,12 +133,8 @@ impl StoredJob {
         Ok(())
     }
 
-    /// How the parents stand, by the folder alone. `before` is given each parent's units first.
-    pub(crate) fn read_parents(
-        &self,
-        options: &Settings,
-        before: impl Fn(&StoredJob, std::ops::Range<u64>) -> Result<()>,
-    ) -> Result<Parents> {
+    /// How the parents stand, by the folder alone.
+    pub(crate) fn read_parents(&self, options: &Settings, before: Before) -> Result<Parents> {
         let (mut jobs, mut are_done) = (HashSet::new(), true);
         for (id, must_complete) in parent_ids(options) {
             let failed = Parents::Failed(Failure::Dependency { parent: id });
@@ -140,26 +144,73 @@ impl StoredJob {
                 false => continue,
             }
             let parent = StoredJob::open(&self.folder, id)?;
-            let items = parent.items(id.index());
-            let units = parent.storage.units_for(items.clone())?;
-            before(&parent, units.clone())?;
-            let tally = parent.storage.tally(items.clone())?;
-            if must_complete && tally.failed + tally.cancelled > 0 {
+            let unfinished = self.jobs_to_wait_for(&parent, &[parent.items(id.index())], before)?;
+            if must_complete
+                && let tally = parent.tally(id.index())?
+                && tally.failed + tally.cancelled > 0
+            {
                 return Ok(failed);
             }
-            if tally.total() >= items.end - items.start {
+            are_done &= unfinished.is_none();
+            jobs.extend(unfinished.into_iter().flatten());
+        }
+        Ok(if are_done { Parents::Done } else { Parents::Unfinished(jobs.into_iter().collect()) })
+    }
+
+    /// In a map over results, how an item's own parent stands.
+    pub(crate) fn read_own_parent(&self, item: u64, before: Before) -> Result<Parents> {
+        let Some(array) = self.input_array()? else { return Ok(Parents::Done) };
+        if let Some(jobs) = self.jobs_to_wait_for(array, &only(item), before)? {
+            return Ok(Parents::Unfinished(jobs.into_iter().collect()));
+        }
+        let mut parents = Parents::Unfinished(Vec::new());
+        array.select(&only(item), |_, state| {
+            parents = match state? {
+                None => Parents::Unfinished(Vec::new()),
+                Some(state) => {
+                    array.failure_of_child(item, state).map_or(Parents::Done, Parents::Failed)
+                }
+            };
+            Ok(false)
+        })?;
+        Ok(parents)
+    }
+
+    /// What becomes of the item that takes this item's result, unless it can run.
+    pub(crate) fn failure_of_child(&self, item: u64, state: FinalState) -> Option<Failure> {
+        match state {
+            FinalState::Completed => None,
+            FinalState::Pruned => Some(Failure::Pruned),
+            _ => Some(Failure::Dependency { parent: self.item_id(item) }),
+        }
+    }
+
+    /// The scheduler jobs that may run a parent's unfinished items; `None` if there are no such items.
+    pub(crate) fn jobs_to_wait_for(
+        &self,
+        parent: &StoredJob,
+        items: Spans,
+        before: Before,
+    ) -> Result<Option<HashSet<SchedulerId>>> {
+        let mut jobs = None::<HashSet<_>>;
+        for share in parent.shares(items)? {
+            let (origin, units) = (share.origin, share.origin.storage.units_for(&share.theirs)?);
+            if share.has_finished()? {
                 continue;
             }
-            are_done = false;
-            for index in units.clone().filter(|_| parent.spec.backend == self.spec.backend) {
-                let view = parent.read_unit(index)?;
-                if let Some(job) = parent.scheduler_job(&view)?.filter(|_| !view.is_finished()) {
+            before(origin, &units)?;
+            if share.has_finished()? {
+                continue;
+            }
+            let jobs = jobs.get_or_insert_default();
+            for index in units.iter().filter(|_| origin.spec.backend == self.spec.backend) {
+                let view = origin.read_unit(index)?;
+                if let Some(job) = origin.scheduler_job(&view)?.filter(|_| !view.is_finished()) {
                     // One id stands for a whole array, which keeps the scheduler's list short.
-                    let array = job.array.filter(|_| units.end - units.start > 1);
-                    jobs.insert(array.unwrap_or(job.queued.id));
+                    jobs.insert(job.array.filter(|_| units.len() > 1).unwrap_or(job.queued.id));
                 }
             }
         }
-        Ok(if are_done { Parents::Done } else { Parents::Unfinished(jobs.into_iter().collect()) })
+        Ok(jobs)
     }
 }

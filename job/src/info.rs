@@ -6,7 +6,7 @@ use std::{
 };
 
 use sendoff_backend::Options;
-use sendoff_store::{Attempt, Failure, JobId, Result};
+use sendoff_store::{Attempt, Failure, JobId, Metrics, Result, files};
 use serde::{Deserialize, Serialize};
 
 use crate::{Counts, State, UnitView, rfc3339};
@@ -21,19 +21,34 @@ pub struct Info {
     pub name: Option<String>,
     /// The key that it was submitted under.
     pub key: Option<String>,
+    /// The name of the cache that it was submitted under.
+    #[serde(default)]
+    pub cache: Option<String>,
+    /// How many of its items the cache had already, finished or under way.
+    #[serde(default)]
+    pub reused: usize,
+    /// For a job or an item that is reused, the one that computes it. The other fields are of that one.
+    #[serde(default)]
+    pub origin: Option<JobId>,
     /// The back end's name.
     pub executor: String,
     /// For a command, its words; for an array of commands, those of the first.
     pub command: Option<Vec<String>>,
     /// Its state.
     pub state: State,
+    /// Whether a parent has been restarted since its run began. For an array, whether that holds for any item.
+    #[serde(default)]
+    pub stale: bool,
     /// Why it has no result, once it has finished without one. For an array, that of the first such item.
     pub failure: Option<Failure>,
     /// If that is an exit code or a signal, the line of standard error that best explains it, such as
     /// `ValueError: diverged`. It is from the failed rank's last attempt. How it is chosen may change.
     #[serde(default)]
     pub error_line: Option<String>,
-    /// What went wrong in a command without failing it, such as a stop without a save.
+    /// If that is an error of a type that the task named with `fails_with`, the error as JSON.
+    #[serde(default)]
+    pub error: Option<serde_json::Value>,
+    /// What went wrong in a task without failing it, such as a stop without a save.
     /// For an array, that of the first item that is found to have one, after the item's id.
     #[serde(default)]
     pub warning: Option<String>,
@@ -72,6 +87,12 @@ pub struct Info {
     pub peak_memory: Option<u64>,
     /// What the task last reported.
     pub progress: Option<Progress>,
+    /// The latest number under each name that the task has reported of late.
+    #[serde(default)]
+    pub metrics: Option<Metrics>,
+    /// What a running job uses. For a packed item, that is what its worker does.
+    #[serde(default)]
+    pub usage: Option<Usage>,
     /// The options in force, without `env`, which may hold secrets.
     pub options: Options,
 }
@@ -100,6 +121,27 @@ pub struct Progress {
     pub done: u64,
     /// All steps.
     pub total: u64,
+}
+
+/// What rank 0's processes used when they were last measured, which is up to a minute ago.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Usage {
+    /// How many CPUs they kept busy, on average since the measurement before.
+    pub cpus: f64,
+    /// The bytes that they had in RAM.
+    pub memory: u64,
+}
+
+/// A free function, so that it stays out of the public API.
+pub fn measured(cpus: f64, memory: u64) -> Usage {
+    Usage { cpus, memory }
+}
+
+/// The file may be replaced or removed at any time, so an error means nothing.
+pub(crate) fn usage(view: &UnitView) -> Option<Usage> {
+    let read = || files::read(&view.unit.usage()).ok()?;
+    serde_json::from_slice(&view.listing.has_usage().then(read)??).ok()
 }
 
 /// Where a job's files are. A file exists once something has been written to it.

@@ -131,7 +131,7 @@ impl StoredJob {
             (0..).map_while(|slot| self.id_in_part(part, slot)).any(|element| element.id == id)
         });
         if !self.is_array() || is_on_a_receipt || !self.paths.later_batches()?.is_empty() {
-            for unit in 0..self.storage.unit_count()? {
+            for unit in self.storage.units()?.iter() {
                 let view = self.read_unit(unit)?;
                 if self.queued(&view)?.is_some_and(|queued| queued.id.id == id)
                     || view.all::<Attempt>()?.iter().any(|attempt| attempt.scheduler_id == id)

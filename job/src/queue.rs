@@ -20,7 +20,7 @@ pub struct SchedulerJob {
 
 impl StoredJob {
     /// The part of a batch that holds `position`, or else the last one before it.
-    fn part_near(&self, batch: &str, position: u64) -> Result<Option<Arc<Part>>> {
+    pub(crate) fn part_near(&self, batch: &str, position: u64) -> Result<Option<Arc<Part>>> {
         let mut known = lock(&self.parts);
         let parts = known.entry(batch.to_owned()).or_default();
         loop {

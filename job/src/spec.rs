@@ -4,11 +4,16 @@
 //! does not know for damage. So the description lists the options that it knows, and a newer
 //! build writes no others into the job's folder.
 
-use std::{path::Path, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use sendoff_backend::{BackendKind, Program, Settings};
-use sendoff_store::{JobId, Label, Process, Result, bail, err, files, format};
+use sendoff_store::{
+    Fingerprint, JobId, Label, Process, Result, Selection, bail, err, files, format, id,
+};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
@@ -27,6 +32,25 @@ pub struct JobSpec {
     pub format: u32,
     pub id: JobId,
     pub key: Option<String>,
+    /// For a job with a key, the fingerprint of its captures and inputs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub digest: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cache: Option<String>,
+    /// The items that it computes itself, if it reuses the others.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub computed: Option<Selection>,
+    /// The other jobs that are named in its files `reused` and `resumed`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub reuses: Vec<JobId>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub resumes: Vec<JobId>,
+    /// The array whose results are its inputs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub each_result: Option<JobId>,
+    /// Whether its build can run it under `sendoff debug`.
+    #[serde(default)]
+    pub can_debug: bool,
     pub backend: BackendKind,
     pub shape: Shape,
     pub len: u64,
@@ -76,7 +100,81 @@ impl Shape {
     }
 }
 
+/// What a submitter says of its work, beside the options.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Request {
+    pub key: Option<String>,
+    pub cache: Option<String>,
+    pub each_result: Option<JobId>,
+    /// The fingerprint of what all items share. It is needed only with a key or a cache.
+    pub captures: Fingerprint,
+    pub input: Label,
+    pub result: Label,
+}
+
+impl Request {
+    /// A request for work with these types, and nothing else.
+    pub fn of(input: Label, result: Label) -> Self {
+        let (key, cache, each_result, captures) = Default::default();
+        Self { key, cache, each_result, captures, input, result }
+    }
+
+    /// Whether its captures and inputs will be compared with another job's.
+    pub fn is_compared(&self) -> bool {
+        self.key.is_some() || self.cache.is_some()
+    }
+}
+
 impl JobSpec {
+    /// The description of a closure without options, which is in no folder.
+    pub fn of_no_job() -> Self {
+        let nothing = Label::of::<()>(Default::default());
+        Self {
+            format: format::VERSION,
+            id: id::generate(),
+            key: None,
+            digest: None,
+            cache: None,
+            computed: None,
+            reuses: Vec::new(),
+            resumes: Vec::new(),
+            each_result: None,
+            can_debug: true,
+            backend: BackendKind::Inline,
+            shape: Shape::Closure,
+            len: 1,
+            command: None,
+            default_name: None,
+            submitted_in: None,
+            input: nothing.clone(),
+            result: nothing,
+            options: Settings::default(),
+            known_options: Some(Settings::NAMES.join(" ")),
+            program: Program { path: PathBuf::new(), args: Vec::new(), env: Vec::new() },
+            submitted: Timestamp::now(),
+            submitter: Process::current(),
+            owner: nix::unistd::getuid().as_raw(),
+        }
+    }
+
+    /// The folder, by the path that the job was submitted under.
+    pub fn submitted_root(&self) -> Option<&Path> {
+        self.program.path.parent()?.parent()
+    }
+
+    /// The items that it computes itself.
+    pub(crate) fn own_items(&self) -> Selection {
+        self.computed.clone().unwrap_or_else(|| (0..self.len).into())
+    }
+
+    /// The oldest format whose builds read, control and collect the job rightly.
+    pub(crate) fn format_needed(&self) -> u32 {
+        let needs_others =
+            self.computed.is_some() || self.cache.is_some() && !self.resumes.is_empty();
+        let is_new = needs_others || self.each_result.is_some() || self.options.may_grow();
+        if is_new { format::LATEST } else { format::VERSION }
+    }
+
     /// Refuses, by name, an option that the job's own build could not read.
     pub(crate) fn check_options_are_known(&self, settings: &Settings) -> Result<()> {
         let known = self.known_options.as_deref().unwrap_or(FIRST_RELEASE_OPTIONS);

@@ -25,12 +25,19 @@ pub enum State {
     Failed,
     /// It was cancelled.
     Cancelled,
+    /// It was given up for good, which fails nothing that depends on it.
+    Pruned,
 }
 
 impl State {
     /// Whether the run has ended. Only a restart leaves such a state.
     pub fn is_finished(self) -> bool {
-        matches!(self, Self::Completed | Self::Failed | Self::Cancelled)
+        matches!(self, Self::Completed | Self::Failed | Self::Cancelled | Self::Pruned)
+    }
+
+    /// Whether an item in this state counts as pruned, if it has the marker.
+    pub(crate) fn may_be_pruned(self) -> bool {
+        matches!(self, Self::Failed | Self::Cancelled)
     }
 }
 
@@ -47,6 +54,7 @@ impl From<FinalState> for State {
             FinalState::Completed => Self::Completed,
             FinalState::Failed => Self::Failed,
             FinalState::Cancelled => Self::Cancelled,
+            FinalState::Pruned => Self::Pruned,
         }
     }
 }
@@ -69,12 +77,15 @@ pub struct Counts {
     pub failed: usize,
     /// Those that were cancelled.
     pub cancelled: usize,
+    /// Those that were pruned.
+    #[serde(default)]
+    pub pruned: usize,
 }
 
 impl Counts {
     /// The items that have an outcome.
     pub fn finished(&self) -> usize {
-        self.completed + self.failed + self.cancelled
+        self.completed + self.failed + self.cancelled + self.pruned
     }
 
     /// All items.
@@ -90,7 +101,8 @@ impl Counts {
             State::Completed => &mut self.completed,
             State::Failed => &mut self.failed,
             State::Cancelled => &mut self.cancelled,
-            _ => &mut self.pending,
+            State::Pruned => &mut self.pruned,
+            State::Pending => &mut self.pending,
         } += items;
     }
 

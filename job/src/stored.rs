@@ -4,14 +4,15 @@ use std::{
     collections::{BTreeMap, HashMap},
     ops::Range,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     time::Instant,
 };
 
 use jiff::Timestamp;
 use sendoff_backend::{Backend, Numbers, Queued, Report, Settings};
 use sendoff_store::{
-    Error, Failure, Folder, Hold, JobDir, JobId, Outcome, Result, Unit, bail, error, files, format,
+    Error, Failure, Folder, Hold, ItemMap, JobDir, JobId, Outcome, Result, Unit, bail, error,
+    files, format,
     job_dir::{self, FIRST_BATCH},
     lock,
 };
@@ -23,6 +24,9 @@ use crate::{
     spec::read_with_options,
 };
 
+/// Where each item is computed, with the jobs of that map but the one that has it.
+pub(crate) type Reused = (ItemMap, Vec<Option<Arc<StoredJob>>>);
+
 pub struct StoredJob {
     pub folder: Folder,
     pub spec: JobSpec,
@@ -31,6 +35,12 @@ pub struct StoredJob {
     pub storage: Box<dyn Items>,
     /// The items' numbers, if the option `array` gives them some.
     pub numbers: Option<Numbers>,
+    /// It is read when first needed.
+    pub(crate) reused: OnceLock<Reused>,
+    /// The same for the items' saved states, newest first.
+    pub(crate) resumed: OnceLock<Vec<(ItemMap, Vec<StoredJob>)>>,
+    /// The array whose results are its inputs.
+    pub(crate) input_array: OnceLock<Arc<StoredJob>>,
     /// Batches and their receipts never change, so each is read once.
     batches: Mutex<HashMap<String, Arc<Batch>>>,
     pub(crate) parts: Mutex<HashMap<String, Vec<Arc<Part>>>>,
@@ -68,13 +78,16 @@ pub(crate) struct Polling {
 }
 
 impl StoredJob {
-    pub(crate) fn new(folder: &Folder, spec: JobSpec) -> Self {
+    pub fn new(folder: &Folder, spec: JobSpec) -> Self {
         Self {
             folder: folder.clone(),
             backend: spec.backend.backend(folder),
             paths: JobDir::at(&folder.job_dir(spec.id)),
             storage: items::of(JobFiles::new(folder, &spec), spec.options.workers.is_some()),
             numbers: spec.options.array.as_ref().and_then(|text| text.parse().ok()),
+            reused: Default::default(),
+            resumed: Default::default(),
+            input_array: Default::default(),
             batches: Default::default(),
             parts: Default::default(),
             senders: Default::default(),
@@ -107,7 +120,7 @@ impl StoredJob {
     /// The folder, by the path that the job was submitted under. That is the one that its scheduler
     /// and its nodes know, though this process may reach it by a link, or where it has been moved.
     pub(crate) fn submitted_root(&self) -> &Path {
-        self.spec.program.path.parent().and_then(Path::parent).unwrap_or(self.folder.root())
+        self.spec.submitted_root().unwrap_or(self.folder.root())
     }
 
     pub(crate) fn submitted_dir(&self) -> PathBuf {
@@ -165,11 +178,6 @@ impl StoredJob {
 
     pub fn read_unit(&self, index: u64) -> Result<UnitView> {
         self.storage.read_unit(index)
-    }
-
-    /// Whether all of these items have an outcome.
-    pub(crate) fn have_finished(&self, items: Range<u64>) -> Result<bool> {
-        Ok(self.storage.first_unfinished(std::slice::from_ref(&items))? == [items.end])
     }
 
     /// Where the scheduler, the script and the supervisor print.
@@ -233,11 +241,20 @@ impl StoredJob {
         }
     }
 
+    /// The failure to write down for an item. Every build knows a cancel, so a pruned item has that, and a marker.
+    pub fn to_record(&self, item: u64, failure: Failure) -> Result<Failure> {
+        match failure {
+            Failure::Pruned => self.paths.mark_pruned(item).map(|()| Failure::Cancelled),
+            other => Ok(other),
+        }
+    }
+
     /// Ends the unit's run, unless it has ended. Results, if every rank has one, outrank `failure`.
     pub fn commit(&self, view: &UnitView, failure: Option<Failure>) -> Result<()> {
         let last = view.attempt_of_run()?;
         let failure =
             failure.filter(|_| !last.as_ref().is_some_and(|last| view.listing.has_results(last)));
+        let failure = failure.map(|failure| self.to_record(view.index, failure)).transpose()?;
         let attempt = last.as_ref().map(|last| last.number);
         let (rank, node) = match attempt.map_or(Ok(None), |attempt| view.first_exit(attempt))? {
             Some(first_exit) => (first_exit.rank, Some(first_exit.node)),

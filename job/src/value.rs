@@ -2,7 +2,7 @@
 
 use std::{fmt, io::Read};
 
-use sendoff_store::{Codec, JobId, Label, Result, bail, err};
+use sendoff_store::{Codec, Error, JobId, Label, Result, TypedError, bail, err, error, json};
 use serde::{
     Deserialize, Deserializer,
     de::{DeserializeOwned, MapAccess, SeqAccess, Visitor},
@@ -35,7 +35,17 @@ pub fn decode<R: DeserializeOwned>(
     R::deserialize(value).map_err(|why| err!(Data, "{what} is not JSON: {why}"))
 }
 
-/// JSON in which bytes are numbers, keys of any type are text, and a float that is not finite is null.
+/// An error of the user's own type, as JSON.
+pub(crate) fn of_typed_error(typed: &TypedError) -> Option<Value> {
+    decode(&Label::of::<()>(Codec::MessagePack), &typed.value[..], &"the error").ok()
+}
+
+/// The same for the error of a failed job.
+pub fn error_as_json(error: &Error) -> Option<Value> {
+    error::typed(error).and_then(of_typed_error)
+}
+
+/// JSON in which bytes are numbers, keys of any type are text, and a float that is not finite is its name.
 struct Lenient(Value);
 
 impl<'de> Deserialize<'de> for Lenient {
@@ -61,11 +71,15 @@ impl<'de> Visitor<'de> for LenientVisitor {
         f.write_str("any value")
     }
 
-    as_it_is!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_str: &str, visit_bytes: &[u8]);
+    as_it_is!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_str: &str, visit_bytes: &[u8]);
+
+    fn visit_f64<E>(self, value: f64) -> Result<Value, E> {
+        Ok(json::number(value))
+    }
 
     /// By its shortest digits, so that 0.1 is not shown as 0.10000000149011612.
     fn visit_f32<E>(self, value: f32) -> Result<Value, E> {
-        Ok(value.to_string().parse::<f64>().map_or(Value::Null, Value::from))
+        Ok(value.to_string().parse::<f64>().map_or(Value::Null, json::number))
     }
 
     fn visit_unit<E>(self) -> Result<Value, E> {

@@ -6,6 +6,10 @@ pub const ATTEMPT: &str = "SENDOFF_ATTEMPT";
 pub const DIR: &str = "SENDOFF_DIR";
 pub const RESULT: &str = "SENDOFF_RESULT";
 pub const PROGRESS: &str = "SENDOFF_PROGRESS";
+pub const METRICS: &str = "SENDOFF_METRICS";
+/// In a map over results, the file that holds the parent's result, and the parent's own folder.
+pub const INPUT: &str = "SENDOFF_INPUT";
+pub const INPUT_DIR: &str = "SENDOFF_INPUT_DIR";
 pub const SNAPSHOT: &str = "SENDOFF_SNAPSHOT";
 pub const RANK: &str = "SENDOFF_RANK";
 pub const WORLD_SIZE: &str = "SENDOFF_WORLD_SIZE";
@@ -39,7 +43,7 @@ pub fn is_set_by_jobs(name: &str) -> bool {
     let own =
         [JOB_ID, INDEX, ATTEMPT, DIR, RESULT, PROGRESS, RANK, WORLD_SIZE, COMPONENT, ENV, ENDING];
     own.contains(&name)
-        || [SLOT, CPUS, THREADS, SHIMS].contains(&name)
+        || [SLOT, CPUS, THREADS, SHIMS, METRICS, INPUT, INPUT_DIR].contains(&name)
         || TORCH.contains(&name)
         || name.starts_with("SLURM_ARRAY_")
 }

@@ -5,6 +5,7 @@
 mod builder;
 mod checks;
 mod components;
+mod growth;
 mod license;
 mod numbers;
 mod row;

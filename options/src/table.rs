@@ -255,6 +255,14 @@ option_table! {
         /// How often a failed attempt is tried again. The default is 0.
         retries: u32 = set(count: u32), any,
             Job, [Honour, Honour, Honour, Honour], "", Count, "Further tries after a failure";
+        /// After running out of memory, the job tries again with double, up to this.
+        ///
+        /// It is a limit on [`memory`](Self::memory) or [`memory_per_cpu`](Self::memory_per_cpu), whichever is set.
+        max_memory: Memory = set(amount: Memory), size,
+            Job, [Honour, Refuse, Honour, Unused], "", SIZE, "After running out of memory, try again with double, up to this";
+        /// After reaching its [`timeout`](Self::timeout), the job tries again with double, up to this.
+        max_timeout: Span = set(limit: Duration), positive,
+            Job, [Honour, Honour, Honour, Unused], "", TIME, "After reaching its time limit, try again with double, up to this";
         /// Exit codes after which the job is requeued, at most
         /// [`max_exit_requeues`](Self::max_exit_requeues) times.
         requeue_on_exit: Vec<u8> = collect(codes: impl IntoIterator<Item = u8>), exit_codes,
@@ -265,7 +273,7 @@ option_table! {
         /// How often a run is requeued for its exit code, held or not. The default is 10.
         max_exit_requeues: u32 = set(count: u32), any,
             Job, [Honour, Honour, Honour, Honour], "", Count, "Requeues for those codes [default: 10]";
-        /// Starts from another job's last checkpoint.
+        /// Starts from another job's last checkpoint. From an array, each item takes the one with its input.
         resume_from: JobId = set(job: impl Into<JobId>), any,
             Job, [Honour, Honour, Honour, Honour], "", OneJob, "Start from what this job saved";
     }

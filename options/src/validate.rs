@@ -57,6 +57,9 @@ impl Settings {
             format!("has more than {MAX_COMPONENTS}; join those that are alike")
         } else if let Some((at, name)) = misplaced {
             format!("sets {name} in component {at}, which only the whole job has; set it there")
+        } else if self.max_memory.is_some() && !components.is_empty() {
+            "conflicts with max_memory, which cannot tell whose memory to double; set only one"
+                .into()
         } else if self.workers.is_some() && !components.is_empty() {
             "conflicts with workers; set only one".into()
         } else {
@@ -74,6 +77,7 @@ impl Settings {
                 return refuse(one, format_args!("conflicts with {other}; set only one"));
             }
         }
+        self.check_growth()?;
         if self.gpu_type.is_some() && !self.counts_gpus() && self.gpus_per_slot.is_none() {
             let why = "has no GPUs to describe; set gpus, gpus_per_node or gpus_per_task";
             return refuse("gpu_type", why);
@@ -144,6 +148,8 @@ mod tests {
             (new().gpus(1).gpus_per_node(1), "gpus conflicts with gpus_per_node"),
             (new().gpu_type("a100"), "gpu_type has no GPUs"),
             (new().slots(2), "set workers"),
+            (new().max_memory(gib), "set memory"),
+            (new().max_timeout(minute), "set timeout"),
             (new().gpus_per_slot(1), "set workers"),
             (new().workers(1).slots(3).gpus_per_slot(2).gpus(4), "needs 6 GPUs"),
             (new().run_in_snapshot(true), "set snapshot"),

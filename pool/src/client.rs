@@ -102,7 +102,7 @@ impl EventSink {
         for event in events {
             match event {
                 HubEvent::Finished(call, outcome) => {
-                    let outcome = outcome.map_err(|fault| error::failed(fault.0, fault.1));
+                    let outcome = outcome.map_err(|sent| (*sent).into());
                     answers.extend(open.calls.remove(&call).map(|answer| (answer, outcome)));
                 }
                 HubEvent::Status(status) => {
@@ -150,7 +150,7 @@ fn unfinished_error(call: u64, closing: &Result<(), String>) -> Error {
         Ok(()) => (Failure::Cancelled, "its pool was closed or dropped"),
         Err(why) => (Failure::Lost { message: why.clone() }, why.as_str()),
     };
-    error::failed(failure, format!("call {call} has no result: {why}"))
+    error::failed(failure, None, format!("call {call} has no result: {why}"))
 }
 
 fn closed() -> Error {

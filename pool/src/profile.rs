@@ -80,6 +80,11 @@ impl ProfileSpec {
         if asked.login != base.login {
             return Err(refuse("`login` belongs to the pool's executor; set it there"));
         }
+        if asked.may_grow() {
+            return Err(refuse(
+                "a call cannot move to a larger worker, so unset max_memory and max_timeout",
+            ));
+        }
         let cpus = asked.cpus.unwrap_or(1);
         let gpus = asked.gpus.or(asked.gpus_per_node).or(asked.gpus_per_task).unwrap_or(0);
         let each = [(asked.memory, 1), (asked.memory_per_cpu, cpus), (asked.memory_per_gpu, gpus)];

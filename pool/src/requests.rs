@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, path::PathBuf};
 
 use sendoff_backend::BackendKind;
-use sendoff_store::Failure;
+use sendoff_store::SentError;
 use serde::{Deserialize, Serialize};
 
 use crate::{Blob, Needs, PoolEvent, PoolStatus, ResolvedProfile};
@@ -41,7 +41,7 @@ pub enum HubRequest {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum HubEvent {
     /// A call's encoded result, or its failure and the error's message.
-    Finished(u64, Result<Blob, Box<(Failure, String)>>),
+    Finished(u64, Result<Blob, Box<SentError>>),
     Status(Box<PoolStatus>),
     Happened(Box<PoolEvent>),
     /// The last event, which also answers every request that is still open.

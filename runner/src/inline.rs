@@ -22,7 +22,7 @@ pub fn run(job: &Arc<StoredJob>, batch: &Batch) -> Result<()> {
             if view.is_finished() || view.submission.batch != batch.name {
                 break;
             }
-            let next = match (view.stop_marker(), job.parents(&batch.options)?) {
+            let next = match (view.stop_marker(), job.parents(&view)?) {
                 (Some(marker), _) => NextStep::Finish(Some(marker.into())),
                 (_, Parents::Failed(failure)) => NextStep::Finish(Some(failure)),
                 (_, Parents::Unfinished(_)) => {
@@ -48,7 +48,7 @@ fn attempt(
     let queued = job.scheduler_job(view)?.ok_or_else(missing)?.queued;
     let script = queued.script.strip_prefix(job.dir()).unwrap_or(&queued.script).to_string_lossy();
     let rank = RankInfo::alone(queued.id, host().to_owned());
-    let attempt = next_attempt(view, &rank, &script);
+    let attempt = next_attempt(job, view, &rank, &script)?;
     let (number, unit, settings) = (attempt.number, view.index, job.settings(view)?);
     view.unit.claim(number, &attempt)?;
     let journal = Arc::new(JournalWriter::open(&view.unit.journal(number, 0))?);

@@ -7,6 +7,7 @@
 pub mod address;
 pub mod child;
 pub mod context;
+pub mod debug;
 pub mod inline;
 mod memory;
 mod pipes;
@@ -16,12 +17,13 @@ mod share;
 mod signals;
 mod snapshot;
 mod supervisor;
+pub mod syntax;
 pub mod task;
 pub mod wire;
 
 pub use address::{Body, Delivery};
 pub use child::Reporter;
-pub use context::{Context, Shared};
+pub use context::{Context, Shared, TestContext};
 pub use process::{Runs, TaskProcess};
 pub use role::Role;
 pub use task::{Closure, MapTask, Task};

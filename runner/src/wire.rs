@@ -1,11 +1,12 @@
 //! What a task's process and its parent say to each other, over a socket that starts as its standard
 //! input. The parent is a supervisor or a pool's worker, and is the same build.
 
-use std::{path::PathBuf, time::Duration};
+use std::{net::TcpListener, path::PathBuf, time::Duration};
 
-use sendoff_backend::{RankInfo, Settings};
-use sendoff_job::variables;
-use sendoff_store::{Attempt, Ending, Failure, JobId};
+use jiff::Timestamp;
+use sendoff_backend::{RankInfo, SchedulerId, Settings};
+use sendoff_job::{StoredJob, variables};
+use sendoff_store::{Attempt, Ending, Failure, JobId, process::host};
 use serde::{Deserialize, Serialize};
 
 pub(crate) const TASK_ROLE: &str = "task";
@@ -33,6 +34,24 @@ pub struct TaskSetup {
 }
 
 impl TaskSetup {
+    /// The setup of a task that is started by hand, as one rank on this machine.
+    pub(crate) fn alone(job: &StoredJob, unit: u64, settings: Settings, attempt: u32) -> Self {
+        let rank =
+            RankInfo::alone(SchedulerId { id: String::new(), cluster: None }, host().to_owned());
+        Self {
+            folder: job.folder.root().into(),
+            job: job.spec.id,
+            unit,
+            cpus: settings.cpus.unwrap_or(1),
+            settings,
+            attempt: new_attempt(attempt, &rank),
+            rank,
+            slot: 0,
+            is_in_slurm: false,
+            is_batch_step: false,
+        }
+    }
+
     /// The variables that tell a command or a hook its attempt and its rank.
     pub(crate) fn variables(&self, attempt: u32) -> [(&'static str, String); 4] {
         [
@@ -41,6 +60,27 @@ impl TaskSetup {
             (variables::WORLD_SIZE, self.attempt.world_size.to_string()),
             (variables::COMPONENT, self.settings.component_of(self.rank.rank).0.to_string()),
         ]
+    }
+}
+
+/// The record of an attempt in a unit's first run, which these ranks begin now.
+pub(crate) fn new_attempt(number: u32, rank: &RankInfo) -> Attempt {
+    let free = TcpListener::bind(("127.0.0.1", 0)).and_then(|listener| listener.local_addr());
+    Attempt {
+        number,
+        run: 1,
+        generation: 1,
+        submission: 0,
+        scheduler_id: rank.id.id.clone(),
+        cluster: rank.id.cluster.clone(),
+        script: String::new(),
+        restarts: rank.restarts,
+        hosts: rank.hosts.clone(),
+        world_size: rank.world_size,
+        rendezvous: (rank.address.clone(), free.map_or(0, |address| address.port())),
+        link: None,
+        parents: None,
+        time: Timestamp::now(),
     }
 }
 
@@ -58,8 +98,8 @@ pub(crate) enum ToTask {
     TimeLeft(Option<Duration>),
     /// Another rank may have opened a vote.
     Look,
-    /// Run the items of this range, under the claim with this number.
-    Range(usize, u32),
+    /// Run the items of this range, under the claim with this number, up to this place.
+    Range(usize, u32, usize),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

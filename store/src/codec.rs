@@ -7,8 +7,8 @@ mod kinds;
 use std::io::{Read, Write};
 
 use encode::{Counted, Nested};
-pub(crate) use kinds::TOO_LARGE;
 pub use kinds::{Codec, MAX_VALUE_BYTES};
+pub(crate) use kinds::{MAX_DEPTH, TOO_DEEP, TOO_LARGE};
 use serde::{Serialize, de::DeserializeOwned};
 
 #[cfg(not(feature = "bincode"))]

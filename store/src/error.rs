@@ -2,7 +2,9 @@
 
 use std::{fmt, io, path::Path, sync::Arc};
 
-use crate::{Failure, JobId, id};
+use serde::de::DeserializeOwned;
+
+use crate::{Codec, Failure, JobId, codec, id};
 
 /// A `Result` whose error is sendoff's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -17,7 +19,37 @@ struct Inner {
     kind: ErrorKind,
     message: String,
     failure: Option<Failure>,
+    typed: Option<TypedError>,
     source: Option<io::Error>,
+}
+
+/// An error of the user's own type, as a task returned it.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct TypedError {
+    /// The type's name without its module, which may differ in the program that reads it.
+    name: String,
+    /// In MessagePack.
+    #[serde(with = "serde_bytes")]
+    pub value: Vec<u8>,
+}
+
+impl TypedError {
+    /// A larger one would no longer be a small part of a failure.
+    pub const MAX_BYTES: usize = 1 << 20;
+
+    pub fn of<E: serde::Serialize>(error: &E) -> Result<Self, String> {
+        let mut value = Vec::new();
+        codec::encode(Codec::MessagePack, error, &mut value)?;
+        match value.len() <= Self::MAX_BYTES {
+            true => Ok(Self { name: short_name::<E>().into(), value }),
+            false => Err("it is over 1 MiB".into()),
+        }
+    }
+}
+
+fn short_name<T>() -> &'static str {
+    let path = std::any::type_name::<T>().split('<').next().unwrap_or_default();
+    path.rsplit("::").next().unwrap_or(path)
 }
 
 /// The broad class of an [`Error`].
@@ -53,6 +85,17 @@ impl Error {
     pub fn failure(&self) -> Option<&Failure> {
         self.0.failure.as_ref()
     }
+
+    /// The error that the task returned, if that was an `E` and the task has `fails_with::<E>()`.
+    pub fn downcast<E: DeserializeOwned>(&self) -> Option<E> {
+        let typed = self.0.typed.as_ref().filter(|typed| typed.name == short_name::<E>())?;
+        codec::decode(Codec::MessagePack, &typed.value[..]).ok()
+    }
+
+    /// Whether this error only says that its job was pruned.
+    pub fn is_pruned(&self) -> bool {
+        self.0.failure == Some(Failure::Pruned)
+    }
 }
 
 impl fmt::Display for Error {
@@ -80,19 +123,21 @@ pub struct SentError {
     kind: ErrorKind,
     message: String,
     failure: Option<Failure>,
+    typed: Option<Box<TypedError>>,
 }
 
 #[doc(hidden)]
 impl From<Error> for SentError {
     fn from(error: Error) -> Self {
-        Self { kind: error.kind(), message: error.to_string(), failure: error.failure().cloned() }
+        let (failure, typed) = (error.0.failure.clone(), error.0.typed.clone().map(Box::new));
+        Self { kind: error.kind(), message: error.to_string(), failure, typed }
     }
 }
 
 #[doc(hidden)]
 impl From<SentError> for Error {
-    fn from(SentError { kind, message, failure }: SentError) -> Self {
-        Self(Arc::new(Inner { kind, message, failure, source: None }))
+    fn from(SentError { kind, message, failure, typed }: SentError) -> Self {
+        Self(Arc::new(Inner { kind, message, failure, typed: typed.map(|it| *it), source: None }))
     }
 }
 
@@ -108,7 +153,13 @@ impl std::str::FromStr for JobId {
 
 /// An error of any kind.
 pub fn new(kind: ErrorKind, message: impl Into<String>) -> Error {
-    Error(Arc::new(Inner { kind, message: message.into(), failure: None, source: None }))
+    Error(Arc::new(Inner {
+        kind,
+        message: message.into(),
+        failure: None,
+        typed: None,
+        source: None,
+    }))
 }
 
 /// An error with a message as for `format!`. Its kind is `Invalid`, unless another comes first.
@@ -130,9 +181,9 @@ pub fn invalid(message: impl Into<String>) -> Error {
 }
 
 /// A job that ended without a result.
-pub fn failed(failure: Failure, message: String) -> Error {
+pub fn failed(failure: Failure, typed: Option<TypedError>, message: String) -> Error {
     let (kind, failure) = (ErrorKind::Failed, Some(failure));
-    Error(Arc::new(Inner { kind, message, failure, source: None }))
+    Error(Arc::new(Inner { kind, message, failure, typed, source: None }))
 }
 
 /// A file whose content is not what was written.
@@ -159,12 +210,22 @@ pub fn io(action: &str, path: &Path, cause: impl Into<io::Error>) -> Error {
         _ => "",
     };
     let message = format!("cannot {action} {}: {cause}{cure}", path.display());
-    Error(Arc::new(Inner { kind: ErrorKind::Io, message, failure: None, source: Some(cause) }))
+    Error(Arc::new(Inner {
+        kind: ErrorKind::Io,
+        message,
+        failure: None,
+        typed: None,
+        source: Some(cause),
+    }))
 }
 
 fn is_noexec(path: &Path) -> bool {
     use nix::sys::statvfs::{FsFlags, statvfs};
     statvfs(path).is_ok_and(|mount| mount.flags().contains(FsFlags::ST_NOEXEC))
+}
+
+pub fn typed(error: &Error) -> Option<&TypedError> {
+    error.0.typed.as_ref()
 }
 
 /// The failed system call behind an error, if there is one.

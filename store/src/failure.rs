@@ -64,6 +64,8 @@ pub enum Failure {
         /// What is known.
         message: String,
     },
+    /// The job was given up for good, which fails nothing that depends on it.
+    Pruned,
 }
 
 impl fmt::Display for Failure {
@@ -93,6 +95,7 @@ impl fmt::Display for Failure {
             Self::Launch { message } => write!(f, "it could not start: {message}"),
             Self::Dependency { parent } => write!(f, "job {parent}, which it needs, did not complete"),
             Self::PendingTooLong => f.write_str("it waited in the queue for longer than max_pending"),
+            Self::Pruned => f.write_str("it was pruned"),
             Self::Lost { message } => write!(f, "it was lost: {message}"),
         }
     }

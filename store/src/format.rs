@@ -4,7 +4,10 @@ use std::path::Path;
 
 use crate::{Result, err, error};
 
+/// The format of every binary file, and of each job that a build of that format reads rightly.
 pub const VERSION: u32 = 1;
+/// The format of a job that reuses other jobs' items, or whose inputs are another job's results.
+pub const LATEST: u32 = 2;
 const MAGIC: &[u8; 8] = b"SENDOFF\0";
 pub(crate) const PREAMBLE_BYTES: usize = 12;
 
@@ -23,10 +26,10 @@ pub(crate) fn check_preamble(bytes: &[u8], path: &Path) -> Result<()> {
 pub fn check(version: u32, path: &Path) -> Result<()> {
     match version {
         0 => Err(error::damaged(path, "its format is 0")),
-        1..=VERSION => Ok(()),
+        1..=LATEST => Ok(()),
         _ => Err(err!(
             Data,
-            "{} has format {version}, and this sendoff reads up to format {VERSION}; upgrade sendoff",
+            "{} has format {version}, and this sendoff reads up to format {LATEST}; upgrade sendoff",
             path.display()
         )),
     }

@@ -1,13 +1,13 @@
 //! The folder of one job, and the name of every path in it that is not a unit's or a packed run's.
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeSet, HashSet},
     ops::Range,
     path::{Path, PathBuf},
     time::SystemTime,
 };
 
-use crate::{Result, Turns, Unit, files};
+use crate::{JobId, Result, Turns, Unit, files};
 
 /// The file whose presence makes a folder a job. It is written last.
 pub const DESCRIPTION: &str = "job.json";
@@ -74,6 +74,52 @@ impl JobDir {
 
     pub fn inputs(&self) -> PathBuf {
         self.0.join("inputs")
+    }
+
+    /// A cached job's description, until it has its place in the cache's log.
+    pub fn draft(&self) -> PathBuf {
+        self.0.join("draft.json")
+    }
+
+    /// What a cache knows each item by.
+    pub fn fingerprints(&self) -> PathBuf {
+        self.0.join("fingerprints")
+    }
+
+    /// The [`ItemMap`](crate::ItemMap) of the items that this job does not compute itself.
+    pub fn reused(&self) -> PathBuf {
+        self.0.join("reused")
+    }
+
+    /// A list of such maps, newest first, of the items whose saved state this job's start from.
+    pub fn resumed(&self) -> PathBuf {
+        self.0.join("resumed")
+    }
+
+    pub fn mark_pruned(&self, item: u64) -> Result<()> {
+        files::touch(&self.0.join(format!("pruned/{item}")))
+    }
+
+    pub fn unmark_pruned(&self, item: u64) -> Result<()> {
+        files::remove(&self.0.join(format!("pruned/{item}")))
+    }
+
+    /// The items that count as pruned, if they have ended without a result.
+    pub fn marked_pruned(&self) -> Result<BTreeSet<u64>> {
+        self.names_in("pruned")
+    }
+
+    /// Notes a map over this job's results, which is to hear of each item that finishes.
+    pub fn add_dependent(&self, job: JobId) -> Result<()> {
+        files::touch(&self.0.join(format!("dependents/{job}")))
+    }
+
+    pub fn dependents(&self) -> Result<BTreeSet<JobId>> {
+        self.names_in("dependents")
+    }
+
+    fn names_in<T: std::str::FromStr + Ord>(&self, dir: &str) -> Result<BTreeSet<T>> {
+        Ok(files::list(&self.0.join(dir))?.iter().filter_map(|name| name.parse().ok()).collect())
     }
 
     /// The copy of the user's sbatch script, if the job's commands run one.

@@ -4,6 +4,7 @@
 
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
+mod caches;
 mod checkpoints;
 pub mod codec;
 pub mod error;
@@ -11,16 +12,20 @@ pub mod error_line;
 pub mod failpoint;
 mod failure;
 pub mod files;
+mod fingerprint;
 mod folder;
 pub mod format;
 pub mod frames;
 mod hooks;
 pub mod id;
 mod inputs;
+mod item_map;
 pub mod job_dir;
 pub mod journal;
+pub mod json;
 pub mod late;
 pub mod local_queue;
+pub mod metrics;
 pub mod notice;
 mod packed;
 mod pool;
@@ -37,23 +42,27 @@ pub mod unit;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use caches::CacheLog;
 pub use checkpoints::{Checkpoints, Vote};
 pub use codec::Codec;
-pub use error::{Error, ErrorKind, IoContext, Result, SentError};
+pub use error::{Error, ErrorKind, IoContext, Result, SentError, TypedError};
 pub use failure::{Cause, Failure};
 pub use files::PendingFile;
+pub use fingerprint::Fingerprint;
 pub use folder::{Folder, KeyRecord};
 pub use frames::FrameBuffer;
 pub use hooks::HooksDir;
 pub use id::JobId;
 pub use inputs::{InputWriter, Inputs};
+pub use item_map::{ItemMap, MappedSpan};
 pub use job_dir::JobDir;
 pub use journal::{Ending, Entry, Journal, JournalWriter, Usage};
 pub use late::LateFiles;
 pub use local_queue::LocalQueueDir;
+pub use metrics::Metrics;
 pub use packed::{
-    Claim, ClaimWriter, FailedAttempt, FinalState, ItemView, PackedItem, PackedReader, PackedRun,
-    PackedRunDir, RangeView, Tally,
+    Attachment, Claim, ClaimWriter, FailedAttempt, FinalState, ItemView, PackedItem, PackedReader,
+    PackedRun, PackedRunDir, RangeView, Tally,
 };
 pub use pool::PoolDir;
 pub use process::{Process, Stat};
@@ -62,7 +71,7 @@ pub use selection::Selection;
 pub use trash::Trash;
 pub use turns::Turns;
 pub use unit::{
-    Attempt, FirstRankExit, FirstSeen, Hold, Limit, Listing, Numbered, Outcome, Replay,
+    Attempt, FirstRankExit, FirstSeen, Hold, Limit, Listing, Numbered, Outcome, ParentRuns, Replay,
     RequeueRequest, StopMarker, Stream, Submission, Unit,
 };
 

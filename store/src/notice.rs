@@ -18,6 +18,13 @@ pub fn say(level: Level, message: String) {
     }
 }
 
+/// Warns that a result may not be the one that was meant. A logger that shows only errors, as
+/// env_logger does by default, gets it as an error.
+pub fn alert(message: String) {
+    let is_heard = log::log_enabled!(target: "sendoff", Level::Warn);
+    say(if is_heard { Level::Warn } else { Level::Error }, message);
+}
+
 /// Text whose control characters, other than newlines and tabs, cannot drive a terminal.
 pub fn printable(text: &str) -> String {
     let mut shown = String::new();

@@ -35,6 +35,8 @@ pub struct Stat {
     pub caught: u64,
     /// The CPU time that it has used, in the kernel's ticks.
     pub ticks: u64,
+    /// The same for the children that it has reaped.
+    pub ticks_of_children: u64,
     /// True while it runs, or waits for a disk or a file server.
     pub is_active: bool,
 }
@@ -76,6 +78,7 @@ impl Stat {
             ignored,
             caught,
             ticks,
+            ticks_of_children: field(16)? + field(17)?,
             is_active,
         })
     }

@@ -27,11 +27,14 @@ pub struct Label {
     /// For messages only: a value may be read as any type that it decodes as.
     #[serde(rename = "type")]
     pub type_name: String,
+    /// For a checkpoint, how long the item's file of metrics was when it was saved.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub metrics_bytes: Option<u64>,
 }
 
 impl Label {
     pub fn of<T: ?Sized>(codec: Codec) -> Self {
-        Self { codec, type_name: std::any::type_name::<T>().to_owned() }
+        Self { codec, type_name: std::any::type_name::<T>().to_owned(), metrics_bytes: None }
     }
 
     pub fn cannot_encode(&self, why: &str) -> crate::Error {
@@ -113,7 +116,11 @@ pub fn pending(
 }
 
 pub fn write<T: Serialize + ?Sized>(path: &Path, codec: Codec, value: &T) -> Result<()> {
-    pending(path, &Label::of::<T>(codec), |sink| codec::encode(codec, value, sink))?.replace()
+    write_as(path, &Label::of::<T>(codec), value)
+}
+
+pub fn write_as<T: Serialize + ?Sized>(path: &Path, label: &Label, value: &T) -> Result<()> {
+    pending(path, label, |sink| codec::encode(label.codec, value, sink))?.replace()
 }
 
 /// A file whose checksums hold, positioned at its value.
@@ -126,8 +133,13 @@ pub struct Sealed {
 }
 
 impl Sealed {
-    /// Checks the whole file first, so that no decoder ever sees damaged bytes.
-    pub fn open(path: &Path) -> Result<Self> {
+    /// Reads only the label, however large the value is.
+    pub fn label(path: &Path) -> Result<Label> {
+        Self::open_header(path).map(|(file, _)| file.label)
+    }
+
+    /// Gives the file, and the checksum that its body should have.
+    fn open_header(path: &Path) -> Result<(Self, [u8; 4])> {
         let file = files::require(path)?;
         let mut body = BufReader::with_capacity(BUFFER_BYTES, file);
         let mut take = |bytes: u64| {
@@ -149,20 +161,26 @@ impl Sealed {
             return Err(error::damaged(path, "its header's checksum is wrong"));
         }
         let label = serde_json::from_slice(&text).map_err(|why| error::damaged(path, why))?;
+        let bytes = u64::from_le_bytes(body_bytes);
+        Ok((Self { label, path: path.to_owned(), bytes, body }, body_sum))
+    }
 
-        let (mut bytes, mut checksum) = (0, crc32fast::Hasher::new());
+    /// Checks the whole file first, so that no decoder ever sees damaged bytes.
+    pub fn open(path: &Path) -> Result<Self> {
+        let (mut file, body_sum) = Self::open_header(path)?;
+        let (body, mut bytes, mut checksum) = (&mut file.body, 0, crc32fast::Hasher::new());
+        let start = body.stream_position().doing("read", path)?;
         while let chunk @ [_, ..] = body.fill_buf().doing("read", path)? {
             checksum.update(chunk);
             let read = chunk.len();
             bytes += read as u64;
             body.consume(read);
         }
-        if bytes != u64::from_le_bytes(body_bytes) || checksum.finalize().to_le_bytes() != body_sum
-        {
+        if bytes != file.bytes || checksum.finalize().to_le_bytes() != body_sum {
             return Err(error::damaged(path, "its length or checksum is wrong"));
         }
-        body.seek(SeekFrom::Start((HEADER_BYTES + text.len()) as u64)).doing("read", path)?;
-        Ok(Self { label, path: path.to_owned(), bytes, body })
+        body.seek(SeekFrom::Start(start)).doing("read", path)?;
+        Ok(file)
     }
 
     pub fn decode<T: DeserializeOwned>(self) -> Result<T> {

@@ -27,6 +27,26 @@ impl Selection {
         self.extend(index..index.saturating_add(1));
     }
 
+    /// The indices of spans that may overlap, and be in any order.
+    pub fn covering(spans: impl IntoIterator<Item = Range<u64>>) -> Self {
+        let (mut spans, mut selection) = (Vec::from_iter(spans), Self::default());
+        spans.sort_unstable_by_key(|span| span.start);
+        spans.into_iter().for_each(|span| selection.extend(span));
+        selection
+    }
+
+    pub fn contains(&self, index: u64) -> bool {
+        self.position(index).is_some()
+    }
+
+    /// Its spans, cut down to `range`.
+    pub fn within(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> + '_ {
+        let skipped = self.spans.partition_point(|(span, _)| span.end <= range.start);
+        let cut = self.spans[skipped..].iter();
+        let cut = cut.map(move |(span, _)| span.start.max(range.start)..span.end.min(range.end));
+        cut.take_while(|span| !span.is_empty())
+    }
+
     pub fn len(&self) -> u64 {
         self.spans.last().map_or(0, |(span, position)| position + (span.end - span.start))
     }

@@ -37,7 +37,7 @@ const TABLES: &[&[Operation]] = &[
 ];
 
 /// Each request gets a thread. The client limits how many it sends at once; see `RequestClass`.
-pub(crate) fn serve() -> Result<i32> {
+pub(crate) fn serve(_: &[String]) -> Result<i32> {
     let (mut from, to) = take_streams().doing("take over", Path::new("the standard streams"))?;
     let to = &Mutex::new(to);
     let send = |number, body: &[u8]| drop(wire::write_frame(&*lock(to), number, body));

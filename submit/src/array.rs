@@ -18,6 +18,7 @@ use crate::{
 /// A task over many items, each with an `R` or a failure of its own.
 ///
 /// Dropping it does nothing to the array. Its controls apply to the items that they suit.
+/// A task can capture it, and then runs after all of its items.
 ///
 /// ```
 /// # sendoff::init();
@@ -77,6 +78,7 @@ impl<R> Array<R> {
 
     /// Each item's input as JSON, in order. For a command it is its [`input`](crate::Command::input),
     /// or else its words; for a closure of [`submit_all`](crate::Executor::submit_all) it is null.
+    /// A map over results has the inputs of its parents.
     pub fn inputs(&self) -> impl Iterator<Item = Result<Value>> + use<R> {
         let (job, mut next) = (self.job.clone(), 0);
         let pages = std::iter::from_fn(move || {
@@ -89,7 +91,7 @@ impl<R> Array<R> {
     }
 
     /// Restarts the items that have failed or were cancelled, with `options` on top of those that
-    /// they had, and returns how many that is. They go on from their checkpoints.
+    /// they had, and returns how many that is. They go on from their checkpoints. A pruned item stays so.
     pub fn restart_failed(&self, options: Options) -> Result<usize> {
         let failed = self.job.failed_items()?;
         let count = failed.len() as usize;
@@ -100,11 +102,13 @@ impl<R> Array<R> {
 impl<R: DeserializeOwned> Array<R> {
     /// Each item's result, in order. It waits for each as it is asked for, and keeps none.
     pub fn results(&self) -> Results<R> {
+        self.job.warn_if_stale(None);
         Results(ResultWait::new(vec![(self.job.clone(), None)], WaitGoal::Results { rank: 0 }))
     }
 
     /// Each item's index and result, as the items finish.
     pub fn as_completed(&self) -> Completions<R> {
+        self.job.warn_if_stale(None);
         Completions(ResultWait::new(vec![(self.job.clone(), None)], WaitGoal::ResultsInAnyOrder))
     }
 

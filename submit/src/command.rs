@@ -24,6 +24,7 @@ use serde_json::Value;
 pub struct Command {
     pub(crate) line: CommandLine,
     pub(crate) key: Option<String>,
+    pub(crate) cache: Option<String>,
     /// The text of the sbatch script that it runs, which a job stores once.
     pub(crate) script: Option<Arc<[u8]>>,
 }
@@ -64,11 +65,20 @@ impl Command {
         self.key = Some(key.into());
         self
     }
+
+    /// Runs the command once for each `name`, as [`MapTask::cache`](crate::MapTask::cache) does.
+    ///
+    /// What is compared is its words, its variables, its [`input`](Self::input), and the options
+    /// `cwd`, `env` and `input`. The files that it reads are not.
+    pub fn cache(mut self, name: impl Into<String>) -> Self {
+        self.cache = Some(name.into());
+        self
+    }
 }
 
 impl<Word: AsRef<OsStr>> FromIterator<Word> for Command {
     fn from_iter<Words: IntoIterator<Item = Word>>(words: Words) -> Self {
-        Self { line: CommandLine::default(), key: None, script: None }.args(words)
+        Self { line: CommandLine::default(), key: None, cache: None, script: None }.args(words)
     }
 }
 

@@ -12,7 +12,7 @@ macro_rules! controls {
         /// The state now. A change that only the scheduler knows of may take a few seconds to show.
         ///
         /// An array has finished when all of its items have: `Failed` if any failed, or else
-        /// `Cancelled` if any was cancelled.
+        /// `Cancelled` if any was cancelled. A pruned item counts as neither.
         pub fn state(&self) -> Result<State> {
             let (job, item) = self.target();
             job.state(item)
@@ -95,7 +95,23 @@ macro_rules! controls {
         /// Like [`restart`](Self::restart), with `options` on top of those that it had.
         pub fn restart_with(&self, options: sendoff_backend::Options) -> Result<()> {
             let (job, item) = self.target();
-            job.restart(job.items(item).into(), options.into())
+            job.restart(job.items_to_restart(item)?, options.into())
+        }
+
+        /// Restarts the jobs and items that have failed only for want of this one, and those behind them.
+        ///
+        /// Call it after a restart. It leaves out what still lacks a parent, and returns how many it took.
+        pub fn restart_dependents(&self) -> Result<usize> {
+            self.target().0.restart_dependents()
+        }
+
+        /// Gives up for good what has no result. What has not finished is cancelled first.
+        ///
+        /// It then fails nothing that depends on it. `restart_failed` and a cache leave it as it is,
+        /// and only a restart of that one job or item runs it again.
+        pub fn prune(&self) -> Result<()> {
+            let (job, item) = self.target();
+            job.prune(item)
         }
 
         fn control(&self, control: sendoff_backend::Control) -> Result<()> {

@@ -7,7 +7,7 @@ use sendoff_backend::{
     Control, Finding, Settings, Severity, Span,
     finding::{ok, problem, warning},
 };
-use sendoff_job::{StoredJob, Work, build};
+use sendoff_job::{Request, StoredJob, Work, build};
 use sendoff_runner::{Closure, task::task};
 use sendoff_store::{Error, Failure, Folder, IoContext, Label, Result, Stream, files, process};
 
@@ -116,6 +116,8 @@ fn probe_settings(given: Settings, patience: Duration) -> Settings {
         mail_user: None,
         mail_type: None,
         retries: None,
+        max_memory: None,
+        max_timeout: None,
         resume_from: None,
         after: None,
         after_any: None,
@@ -128,7 +130,7 @@ fn run_probe(executor: &LocalExecutor, folder: &Folder, patience: Duration) -> F
     let unit = Label::of::<()>(settings.codec.unwrap_or_default());
     let executor = LocalExecutor { root: executor.root.clone(), settings, ..*executor };
     let work = Work::Closure(Closure::from(task((), |()| |_: &_| Ok(()))).into_writer());
-    let job = match executor.submit(work, None, (unit.clone(), unit)) {
+    let job = match executor.submit(work, Request::of(unit.clone(), unit)) {
         Ok(job) => JobRef::Local(job),
         Err(error) => return refused(&error),
     };

@@ -1,4 +1,4 @@
-//! Choosing a back end, and submitting jobs to it.
+//! Choosing a back end, a folder and options.
 
 use std::{
     fmt,
@@ -8,16 +8,12 @@ use std::{
 };
 
 use sendoff_backend::{BackendKind, Options, Settings, options_of};
-use sendoff_job::{CommandLine, Output, Work, build};
-use sendoff_runner::{Closure, MapTask, Task};
-use sendoff_store::{Codec, Folder, Label, Result, bail, err};
-use serde::Serialize;
+use sendoff_job::build;
+use sendoff_store::{Folder, Result, err};
 
 use crate::{
-    Array, Command, Job, advice,
     executor_ref::ExecutorRef,
-    job_ref::JobRef,
-    local_executor::{Labels, LocalExecutor},
+    local_executor::LocalExecutor,
     ssh::{connection::Connection, forward::AgentClient},
 };
 
@@ -47,27 +43,31 @@ pub struct Executor {
     backend: Option<BackendKind>,
     /// True from `auto` until the first submission has said which back end was picked.
     must_announce: Arc<AtomicBool>,
-    settings: Arc<Settings>,
-    key: Option<String>,
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) key: Option<String>,
+    pub(crate) cache: Option<String>,
 }
 
 impl Executor {
     fn new(backend: impl Into<Option<BackendKind>>, folder: &Path) -> Result<Self> {
-        build::way_in()?;
-        let (backend, (must_announce, settings, key)) = (backend.into(), Default::default());
+        build::check_init()?;
+        let (backend, (must_announce, settings, key, cache)) = (backend.into(), Default::default());
         let (given, folder) = (folder.into(), Folder::new(folder)?);
-        Ok(Self { folder, given, backend, must_announce, settings, key })
+        Ok(Self { folder, given, backend, must_announce, settings, key, cache })
     }
 
     /// The back end that `SENDOFF_EXECUTOR` names, or else the Flux instance that this process is
     /// in, or else Slurm if it is installed, or else the local one. A failing scheduler is picked too.
     ///
-    /// It says which when it first submits.
+    /// When it first submits it says which, unless that variable or the folder's latest job has it too.
     pub fn auto(folder: impl AsRef<Path>) -> Result<Self> {
         let chosen = std::env::var_os(CHOICE).map(|name| name.to_string_lossy().into_owned());
         let chosen = chosen.filter(|name| !name.is_empty() && name != "auto");
         let backend = chosen.map(|name| parse_backend(&name, CHOICE)).transpose()?;
-        Ok(Self { must_announce: Arc::new(true.into()), ..Self::new(backend, folder.as_ref())? })
+        Ok(Self {
+            must_announce: Arc::new(backend.is_none().into()),
+            ..Self::new(backend, folder.as_ref())?
+        })
     }
 
     /// What does this executor's work: here, or with a login through the agent.
@@ -82,11 +82,17 @@ impl Executor {
         self.backend.map_or_else(|| self.target().kind(), Ok)
     }
 
-    fn announce(&self) -> Result<()> {
+    /// Says which back end `auto` has picked, unless the folder's latest job is on that one too.
+    pub(crate) fn announce(&self) -> Result<()> {
+        if !self.must_announce.swap(false, SeqCst) {
+            return Ok(());
+        }
         let kind = self.kind()?;
-        let why = self.backend.map_or(kind.why_detected(), |_| "SENDOFF_EXECUTOR names it");
-        let place = self.settings.login.as_ref().map(|login| format!(" on {login}"));
-        sendoff_store::info!("using the {kind} executor{}, since {why}", place.unwrap_or_default());
+        if self.target().latest_backend().ok().flatten() != Some(kind) {
+            let place = self.settings.login.as_ref().map(|login| format!(" on {login}"));
+            let (place, why) = (place.unwrap_or_default(), kind.why_detected());
+            sendoff_store::info!("using the {kind} executor{place}, since {why}");
+        }
         Ok(())
     }
 
@@ -149,7 +155,7 @@ impl Executor {
         Self { settings: Arc::new(settings), ..self.clone() }
     }
 
-    /// An executor that submits under `key` whatever has no key of its own; see [`Task::key`].
+    /// An executor that submits under `key` whatever has no key of its own; see [`Task::key`](crate::Task::key).
     ///
     /// This is how an array of commands or of different tasks gets a key.
     #[must_use = "this executor is unchanged; use the one returned"]
@@ -157,110 +163,12 @@ impl Executor {
         Self { key: Some(key.into()), ..self.clone() }
     }
 
-    fn codec(&self) -> Codec {
-        self.settings.codec.unwrap_or_default()
-    }
-
-    fn labels<I, R>(&self) -> Labels {
-        (Label::of::<I>(self.codec()), Label::of::<R>(self.codec()))
-    }
-
-    fn start(&self, work: Work, key: Option<String>, labels: Labels) -> Result<JobRef> {
-        sendoff_backend::validate(&self.settings)?;
-        if self.must_announce.swap(false, SeqCst) {
-            self.announce()?;
-        }
-        self.target().submit(work, key.or_else(|| self.key.clone()), labels)
-    }
-
-    /// Queues a closure. The job goes on if its handle is dropped or this process exits.
+    /// An executor that submits under the cache `name` whatever has none of its own.
     ///
-    /// # Errors
-    ///
-    /// If the options are wrong, the folder cannot be written or the scheduler refuses. No job is
-    /// left behind then. If the site's limit on queued jobs is reached, it waits.
-    pub fn submit<R>(&self, task: Task<R>) -> Result<Job<R>> {
-        let mut closure = Closure::from(task);
-        let key = closure.key.take();
-        Job::whole(self.start(Work::Closure(closure.into_writer()), key, self.labels::<(), R>())?)
-    }
-
-    /// Queues different closures as one array.
-    pub fn submit_all<R>(&self, tasks: impl IntoIterator<Item = Task<R>>) -> Result<Array<R>> {
-        let mut source = input_source(tasks, |task, buffer| {
-            let closure = Closure::from(task);
-            refuse_item_key(&closure.key)?;
-            closure.append_to(buffer, self.codec())
-        });
-        self.start(Work::Closures(&mut source), None, self.labels::<Task<R>, R>()).map(Array::new)
-    }
-
-    /// Queues a closure once for each input, as an array. The captures are stored once.
-    ///
-    /// Each item is a scheduler job of its own, unless [`Options::workers`] packs them into a few.
-    /// The inputs are written as they come, so they need not fit in memory.
-    ///
-    /// ```
-    /// # sendoff::init();
-    /// # let folder = tempfile::tempdir()?;
-    /// # let executor = sendoff::Executor::local(&folder)?;
-    /// use sendoff::{Options, task};
-    ///
-    /// let table = vec![1, 10, 100];
-    /// let packed = executor.with(Options::new().workers(2));
-    /// let array = packed.map(0..3, task!([table], |_, i: usize| Ok(table[i] * 2)))?;
-    /// assert_eq!(array.results().sum::<sendoff::Result<u32>>()?, 222);
-    /// # anyhow::Ok(())
-    /// ```
-    pub fn map<I: Serialize, R>(
-        &self,
-        inputs: impl IntoIterator<Item = I>,
-        task: MapTask<I, R>,
-    ) -> Result<Array<R>> {
-        let mut closure = Closure::from(task);
-        let (key, labels) = (closure.key.take(), self.labels::<I, R>());
-        let mut source = input_source(inputs, |item, buffer| labels.0.encode(&item, buffer));
-        let work = Work::Map(closure.into_writer(), &mut source);
-        self.start(work, key, labels.clone()).map(Array::new)
-    }
-
-    /// Queues a program. It succeeds if it exits with 0.
-    ///
-    /// ```
-    /// # sendoff::init();
-    /// # let folder = tempfile::tempdir()?;
-    /// # let executor = sendoff::Executor::local(&folder)?;
-    /// let job = executor.command(["echo", "hello"])?;
-    /// job.result()?;
-    /// assert_eq!(job.stdout()?, "hello\n");
-    /// # anyhow::Ok(())
-    /// ```
-    pub fn command(&self, command: impl Into<Command>) -> Result<Job<Output>> {
-        let command = command.into();
-        command.line.validate()?;
-        advice::give(&command, &self.settings);
-        let work = with_script(Work::Command(command.line), command.script);
-        Job::whole(self.start(work, command.key, command_labels())?)
-    }
-
-    /// Queues programs as one array.
-    pub fn map_commands(
-        &self,
-        commands: impl IntoIterator<Item: Into<Command>>,
-    ) -> Result<Array<Output>> {
-        let labels = command_labels();
-        let mut commands = commands.into_iter().map(Into::<Command>::into).peekable();
-        commands.peek().into_iter().for_each(|first| advice::give(first, &self.settings));
-        let shared = commands.peek().and_then(|first| first.script.clone());
-        let mut source = input_source(commands, |Command { line, key, script }, buffer| {
-            refuse_item_key(&key)?;
-            if script.is_some() && script != shared {
-                bail!("an array can run one script, as its first item; submit the others apart");
-            }
-            line.validate().and_then(|()| labels.0.encode(&line, buffer))
-        });
-        let work = with_script(Work::Commands(&mut source), shared.clone());
-        self.start(work, None, labels.clone()).map(Array::new)
+    /// This is how an array of commands gets one; see [`Command::cache`](crate::Command::cache).
+    #[must_use = "this executor is unchanged; use the one returned"]
+    pub fn with_cache(&self, name: impl Into<String>) -> Self {
+        Self { cache: Some(name.into()), ..self.clone() }
     }
 
     /// The script that a job with these options would be submitted with. Nothing is written.
@@ -287,6 +195,7 @@ impl fmt::Debug for Executor {
             .field("folder", &self.folder())
             .field("options", &self.options())
             .field("key", &self.key)
+            .field("cache", &self.cache)
             .finish()
     }
 }
@@ -296,34 +205,4 @@ pub(crate) fn parse_backend(name: &str, source: &str) -> Result<BackendKind> {
         let names = BackendKind::ALL.map(BackendKind::name).join(", ");
         err!("{source} is {name:?}; use one of auto, {names}")
     })
-}
-
-/// Makes a function that appends the next encoded item to a buffer, or returns `false`.
-fn input_source<T>(
-    items: impl IntoIterator<Item = T>,
-    mut encode: impl FnMut(T, &mut Vec<u8>) -> Result<()>,
-) -> impl FnMut(&mut Vec<u8>) -> Result<bool> {
-    let mut items = items.into_iter();
-    move |buffer| items.next().map_or(Ok(false), |item| encode(item, buffer).map(|()| true))
-}
-
-fn with_script(commands: Work, script: Option<Arc<[u8]>>) -> Work {
-    match script {
-        Some(text) => Work::Script(text, commands.into()),
-        None => commands,
-    }
-}
-
-/// A command's JSON needs a codec that describes itself, whichever the options name.
-fn command_labels() -> Labels {
-    (Label::of::<CommandLine>(Codec::MessagePack), Label::of::<Output>(Codec::MessagePack))
-}
-
-fn refuse_item_key(key: &Option<String>) -> Result<()> {
-    match key {
-        None => Ok(()),
-        Some(key) => Err(err!(
-            "an item of an array has the key {key:?}, and only a whole array can have one; use Executor::with_key"
-        )),
-    }
 }

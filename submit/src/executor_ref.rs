@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use sendoff_backend::{BackendKind, Finding};
-use sendoff_job::{Contents, JobSpec, StoredJob, Work, gc, lookup};
+use sendoff_job::{Contents, JobSpec, Request, StoredJob, Work, gc, lookup};
 use sendoff_store::{IoContext, JobId, Result, SentError, error};
 
 use crate::{
     doctor,
     job_ref::JobRef,
-    local_executor::{Labels, LocalExecutor},
+    local_executor::LocalExecutor,
     ssh::{
         forward::{AgentClient, Forwarded, Route, forward},
         open_jobs,
@@ -67,6 +67,9 @@ forward! {
         let (jobs, next) = lookup::page(&executor.folder()?, before, size)?;
         Ok((jobs.into_iter().map(|job| Ok(job?.spec)).collect(), next))
     }
+    fn latest_backend() -> Option<BackendKind> [Files, Rerun] {
+        Ok(lookup::newest_first(executor.folder()?, "").flatten().next().map(|job| job.spec.backend))
+    }
     /// Checks the options before anything is uploaded, and gives the job that has the key.
     fn prepare(key: Option<String>) -> Option<JobSpec> [Long, Rerun] {
         let folder = executor.new_job().and(executor.folder())?;
@@ -81,8 +84,8 @@ forward! {
         chunks.iter().try_for_each(|chunk| chunk.write(&dir))
     }
     /// Queues the job that has been uploaded, and holds it under `lease`.
-    fn publish(id: JobId, contents: Contents, key: Option<String>, labels: Labels, lease: u64) -> JobSpec [Long, Complete] {
-        let job = executor.submit(Work::Uploaded(id, contents), key, labels)?;
+    fn publish(id: JobId, contents: Contents, request: Request, lease: u64) -> JobSpec [Long, Complete] {
+        let job = executor.submit(Work::Uploaded(id, contents), request)?;
         Ok(open_jobs::hold(lease, job).spec.clone())
     }
 }
@@ -121,19 +124,20 @@ impl ExecutorRef {
     }
 
     /// For a login node, it writes the job's files here, uploads them, and has the agent queue it.
-    pub fn submit(&self, work: Work, key: Option<String>, labels: Labels) -> Result<JobRef> {
+    pub fn submit(&self, work: Work, request: Request) -> Result<JobRef> {
         let Some(agent) = &self.agent else {
-            return self.executor.submit(work, key, labels).map(JobRef::Local);
+            return self.executor.submit(work, request).map(JobRef::Local);
         };
-        if let Some(existing) = self.prepare(key.clone())? {
+        if let Some(existing) = self.prepare(request.key.clone())? {
+            work.compare_with(&request, &existing)?;
             return Ok(remote(agent, existing));
         }
         let dir = tempfile::TempDir::with_prefix("sendoff-");
         let dir = dir.doing("write in", &std::env::temp_dir())?;
-        let contents = work.write(dir.path(), dir.path(), &self.executor.settings, &labels.0)?;
+        let contents = work.write(dir.path(), dir.path(), &self.executor.settings, &request)?;
         let (id, lease) = (self.reserve()?, agent.connection.lease());
         upload::read_tree(dir.path(), |chunks| self.upload(id, chunks))?;
-        let spec = self.publish(id, contents, key, labels, lease.number)?;
+        let spec = self.publish(id, contents, request, lease.number)?;
         Ok(JobRef::remote(agent, spec, lease))
     }
 }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use sendoff_job::{Event, Info, Paths, State};
-use sendoff_store::{JobId, Result, Stream, bail, err};
+use sendoff_store::{JobId, Metrics, Result, Stream, bail, err, metrics};
 use serde::de::DeserializeOwned;
 
 use crate::{
@@ -20,6 +20,7 @@ use crate::{
 /// A job, or an item of an array, whose result is an `R`.
 ///
 /// Dropping it does nothing to the job. `job.await` is [`result`](Self::result) under any runtime.
+/// A task can capture it, and then runs after it.
 ///
 /// ```
 /// # sendoff::init();
@@ -86,6 +87,42 @@ impl<R> Job<R> {
     pub fn read_log(&self, stream: Stream, rank: u32, offset: u64) -> Result<Vec<u8>> {
         Ok(self.job.read_log(self.index, stream, rank, offset)?.into_vec())
     }
+
+    /// How many bytes a rank's log has so far.
+    pub fn log_length(&self, stream: Stream, rank: u32) -> Result<u64> {
+        self.job.log_length(self.index, stream, rank)
+    }
+
+    /// The records that the task has [reported](crate::Context::report) so far, in order.
+    ///
+    /// On a file server, those of a running job may be half a minute behind.
+    pub fn metrics(&self) -> Result<Vec<Metrics>> {
+        let mut text = Vec::new();
+        while let more @ [_, ..] = &self.job.read_metrics(self.index, text.len() as u64)?[..] {
+            text.extend(more);
+        }
+        Ok(metrics::records(&text).map(|(_, record)| record).collect())
+    }
+
+    /// Runs the job in the foreground, from its own build, input and checkpoint, and returns its exit code.
+    ///
+    /// `wrapper` goes before its program, as in `["gdb", "--args"]`, and may be empty. The job has its
+    /// environment, directory and setup lines. What it saves goes to a temporary folder, so nothing of
+    /// the job changes. With a [`login`](crate::Options::login), it runs on the login node.
+    ///
+    /// # Errors
+    ///
+    /// If the job has several ranks, or is a closure whose build is not in the folder or has no `debug`.
+    pub fn debug(&self, wrapper: impl IntoIterator<Item: Into<String>>) -> Result<i32> {
+        let wrapper = Vec::from_iter(wrapper.into_iter().map(Into::into));
+        match &self.job {
+            JobRef::Local(job) => sendoff_runner::debug::run(job, self.index, &wrapper),
+            JobRef::Remote(job) => {
+                let words = self.job.debugging_words(self.index, wrapper)?;
+                crate::ssh::bootstrap::run_in_the_foreground(&job.agent.connection.login, &words)
+            }
+        }
+    }
 }
 
 impl<R: DeserializeOwned> Job<R> {
@@ -97,6 +134,7 @@ impl<R: DeserializeOwned> Job<R> {
     /// or if the result is damaged or does not decode as an `R`.
     pub fn result(&self) -> Result<R> {
         ResultWait::one(&self.job, self.index, 0)
+            .inspect(|_| self.job.warn_if_stale(Some(self.index)))
     }
 
     /// Waits for the job, and returns what each rank returned.

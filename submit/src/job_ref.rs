@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use sendoff_backend::{Control, Settings};
 use sendoff_job::{Batch, Counts, Event, Info, JobSpec, Paths, State, StoredJob};
-use sendoff_store::{JobId, Result, Selection, SentError, Stream};
+use sendoff_store::{Fingerprint, JobId, Result, Selection, SentError, Stream, notice};
 use serde_bytes::ByteBuf;
 use serde_json::Value;
 
@@ -51,13 +51,30 @@ forward! {
     fn events(item: Option<u64>) -> Vec<Event> [Scheduler, Rerun] { job.events(item) }
     fn counts() -> Counts [Scheduler, Rerun] { job.counts() }
     fn states() -> Vec<(usize, State)> [Scheduler, Rerun] { job.states() }
-    fn scheduler_id(item: u64) -> Option<String> [Files, Rerun] { job.scheduler_id(item) }
-    fn paths(item: u64) -> Paths [Files, Rerun] { job.paths(item) }
-    fn ranks(item: u64) -> u32 [Files, Rerun] { job.storage.ranks(item) }
+    fn scheduler_id(item: u64) -> Option<String> [Files, Rerun] {
+        job.origin(item).and_then(|(job, item)| job.scheduler_id(item))
+    }
+    fn paths(item: u64) -> Paths [Files, Rerun] { job.origin(item).and_then(|(job, item)| job.paths(item)) }
+    fn ranks(item: u64) -> u32 [Files, Rerun] { job.origin(item).and_then(|(job, item)| job.storage.ranks(item)) }
     fn failed_items() -> Selection [Scheduler, Rerun] { job.failed_items() }
-    fn inputs(first: u64) -> Vec<Result<Value, SentError>> [Files, Rerun] { job.inputs(first) }
+    fn items_to_restart(item: Option<u64>) -> Selection [Files, Rerun] { job.items_to_restart(item) }
+    fn inputs(first: u64) -> Vec<Result<Value, SentError>> [Files, Rerun] { job.inputs(first..job.spec.len) }
+    fn identity(item: Option<u64>) -> Fingerprint [Files, Rerun] { job.identity(item) }
+    fn is_stale(item: Option<u64>) -> bool [Files, Rerun] { job.is_stale(item) }
     fn read_log(item: u64, stream: Stream, rank: u32, offset: u64) -> ByteBuf [Files, Rerun] {
-        job.read_log(item, stream, rank, offset)
+        job.origin(item).and_then(|(job, item)| job.read_log(item, stream, rank, offset))
+    }
+    fn log_length(item: u64, stream: Stream, rank: u32) -> u64 [Files, Rerun] {
+        job.origin(item).and_then(|(job, item)| job.log_length(item, stream, rank))
+    }
+    fn read_metrics(item: u64, offset: u64) -> ByteBuf [Files, Rerun] {
+        job.origin(item).and_then(|(job, item)| job.read_metrics(item, offset))
+    }
+    fn prune(item: Option<u64>) -> () [Cancel, Complete] { job.prune(item) }
+    fn queue_dependents_again() -> (Vec<(JobId, Batch)>, u64) [Long, Refuse] { job.restart_dependents() }
+    /// The words that debug an item on the machine that has the folder.
+    fn debugging_words(item: u64, wrapper: Vec<String>) -> Vec<String> [Long, Rerun] {
+        crate::debugging::words(job, item, wrapper)
     }
     fn control(item: Option<u64>, control: Control) -> () [
         if matches!(control, Control::Cancel) { Cancel } else { Scheduler },
@@ -65,7 +82,7 @@ forward! {
     ] {
         job.control(item, control)
     }
-    fn queue_again(items: Selection, changes: Box<Settings>) -> Vec<Batch> [Long, Refuse] {
+    fn queue_again(items: Selection, changes: Box<Settings>) -> Vec<(JobId, Batch)> [Long, Refuse] {
         job.restart(items, changes)
     }
 }
@@ -100,9 +117,34 @@ impl JobRef {
 
     /// Restarts the items, and runs them now if the job is an inline one.
     pub fn restart(&self, items: Selection, changes: Settings) -> Result<()> {
-        let batches = self.queue_again(items, Box::new(changes))?;
-        let Self::Local(job) = self else { return Ok(()) };
-        batches.iter().try_for_each(|batch| sendoff_runner::inline::run(job, batch))
+        self.run_if_inline(self.queue_again(items, Box::new(changes))?)
+    }
+
+    pub fn restart_dependents(&self) -> Result<usize> {
+        let (batches, count) = self.queue_dependents_again()?;
+        self.run_if_inline(batches).map(|()| count as usize)
+    }
+
+    fn run_if_inline(&self, batches: Vec<(JobId, Batch)>) -> Result<()> {
+        let Self::Local(own) = self else { return Ok(()) };
+        batches.iter().try_for_each(|(id, batch)| {
+            let job = if *id == own.spec.id {
+                own.clone()
+            } else {
+                StoredJob::open(&own.folder, *id)?.into()
+            };
+            sendoff_runner::inline::run(&job, batch)
+        })
+    }
+
+    /// Tells whoever is about to use a result that it may not fit its parents' any more.
+    pub fn warn_if_stale(&self, item: Option<u64>) {
+        if self.spec().has_parents() && self.is_stale(item).unwrap_or(false) {
+            let id = self.id(item);
+            notice::alert(format!(
+                "job {id} is stale, since a parent of it has run again; restart it, or submit it again"
+            ));
+        }
     }
 
     /// All that rank 0 of an item has printed to one stream so far.

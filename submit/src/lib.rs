@@ -24,10 +24,15 @@
 //! | Run many items | [`Executor::map`], [`Options::workers`], [`Array`] |
 //! | Wait for many jobs | [`as_completed`] for their results; [`WaitSet`] for the states of any jobs and arrays |
 //! | Run on several nodes | [`Options::nodes`], [`Context::rank`], [`Job::results`] |
-//! | Run one job after another | [`Options::after`], [`Options::after_any`] |
+//! | Run one job after another | Capture its [`Job`]; [`Executor::map_results`], [`Options::after`] |
+//! | Compute only what is new or failed | [`MapTask::cache`], [`Job::prune`] |
+//! | Follow a loss while it runs | [`Context::report`], [`Job::metrics`] |
+//! | Give more to what runs out | [`Options::max_memory`], [`Options::max_timeout`] |
 //! | Come back to a job later | [`Executor::attach`], [`Task::key`], [`Executor::find`] |
 //! | Submit from outside the cluster | [`Options::login`] |
 //! | Learn why a job failed | [`Error::failure`], [`Job::stderr`], [`Job::info`], [`Job::events`] |
+//! | Get an error of your own type back | [`Task::fails_with`], [`Error::downcast`] |
+//! | Debug or test a task | [`Job::debug`], [`Executor::inline`], [`TestContext`] |
 //! | Check a site; clear out a folder | [`Executor::doctor`]; [`Executor::gc`] |
 //!
 //! # Surviving an interruption
@@ -93,10 +98,12 @@ mod advice;
 mod agent;
 mod array;
 mod attach;
+mod capturing;
 mod command;
 mod completion;
 mod config;
 mod controls;
+mod debugging;
 mod doctor;
 mod executor;
 mod executor_ref;
@@ -112,6 +119,7 @@ mod profile;
 mod progress;
 mod script;
 mod ssh;
+mod submitting;
 mod upkeep;
 mod wait;
 mod wait_set;
@@ -130,9 +138,11 @@ pub use pool::{
 pub use profile::Profile;
 pub use script::Script;
 pub use sendoff_backend::{Finding, License, Memory, Options, Severity, Signal};
-pub use sendoff_job::{Counts, Event, EventKind, Garbage, Info, Output, Paths, Progress, State};
-pub use sendoff_runner::{Context, MapTask, Task};
-pub use sendoff_store::{Cause, Codec, Error, ErrorKind, Failure, JobId, Result, Stream};
+pub use sendoff_job::{
+    Counts, Event, EventKind, Garbage, Info, Output, Paths, Progress, State, Usage,
+};
+pub use sendoff_runner::{Context, MapTask, Task, TestContext};
+pub use sendoff_store::{Cause, Codec, Error, ErrorKind, Failure, JobId, Metrics, Result, Stream};
 /// Any result, as JSON.
 pub use serde_json::Value;
 pub use wait_set::WaitSet;
@@ -143,11 +153,29 @@ pub use wait_set::WaitSet;
 /// started again: there `init` runs the task and never returns, so whatever comes before it runs
 /// in every job too.
 pub fn init() {
-    sendoff_runner::role::init(&[
+    init_with(|| {});
+}
+
+/// [`init`], with what this program and each of its tasks need set up, such as a logger or rayon's pool.
+///
+/// `setup` runs once here, and once in each process that runs tasks. A job's supervisor does without it.
+/// Parse the command line afterwards, since a job has other arguments.
+///
+/// ```
+/// sendoff::init_with(|| eprintln!("in the submitter, and in each job's log"));
+/// ```
+pub fn init_with(setup: impl FnOnce()) {
+    let roles: &[sendoff_runner::Role] = &[
         (ssh::wire::AGENT_ROLE, agent::serve),
+        (debugging::ROLE, debugging::main),
         #[cfg(feature = "pool")]
         sendoff_pool::CALLS_ROLE,
-    ]);
+    ];
+    let task_roles = [
+        #[cfg(feature = "pool")]
+        sendoff_pool::CALLS_ROLE.0,
+    ];
+    sendoff_runner::role::init(roles, &task_roles, setup);
 }
 
 /// Reads a length of time as [`Options`] does in `sendoff.toml`: as Slurm writes it, or with units.
@@ -167,7 +195,11 @@ pub fn parse_duration(text: &str) -> Result<std::time::Duration> {
 #[doc(hidden)]
 pub mod __private {
     pub use sendoff_backend::slurm::{is_reserved, spellings};
+    pub use sendoff_job::{
+        template::{INDEX, Template},
+        value::error_as_json,
+    };
     pub use sendoff_options::{FlagValue, Numbers, OPTIONS, OptionFlag, OptionRow};
-    pub use sendoff_runner::task::{map_task, task};
-    pub use sendoff_store::files::Pace;
+    pub use sendoff_runner::{syntax, task::Types};
+    pub use sendoff_store::{files::Pace, json};
 }

@@ -3,12 +3,9 @@
 use std::{path::PathBuf, sync::Arc};
 
 use sendoff_backend::{BackendKind, Settings};
-use sendoff_job::{NewJob, StoredJob, Work};
-use sendoff_store::{Folder, Label, Result};
+use sendoff_job::{NewJob, Request, StoredJob, Work};
+use sendoff_store::{Folder, Result};
 use serde::{Deserialize, Serialize};
-
-/// The types of a job's inputs and of its results.
-pub(crate) type Labels = (Label, Label);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct LocalExecutor {
@@ -35,13 +32,8 @@ impl LocalExecutor {
     }
 
     /// Queues a job, and runs it now if it is an inline one.
-    pub fn submit(
-        &self,
-        work: Work,
-        key: Option<String>,
-        labels: Labels,
-    ) -> Result<Arc<StoredJob>> {
-        let job = self.new_job()?.submit(work, key, labels.0, labels.1)?;
+    pub fn submit(&self, work: Work, request: Request) -> Result<Arc<StoredJob>> {
+        let job = self.new_job()?.submit(work, request)?;
         sendoff_runner::inline::run(&job, &*job.first_batch()?).map(|()| job)
     }
 

@@ -1,7 +1,7 @@
 //! Cancelling, holding, requeueing, signalling and updating jobs.
 
 use sendoff_options::BackendColumn;
-use sendoff_store::Result;
+use sendoff_store::{Result, bail};
 
 use super::{
     client::{IDS_PER_CALL, Instance},
@@ -15,6 +15,7 @@ use crate::{Control, Phase, Queued, Settings, scope, validate_values};
 pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
     let changes = match control {
         Control::Update(settings) => changes(settings)?,
+        Control::Unblock => bail!(Refused, "Flux cannot take a dependency from a queued job"),
         _ => Vec::new(),
     };
     let (mut any_waits, mut any_runs) = (false, false);
@@ -66,6 +67,7 @@ pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
                 let ids = [waiting, select(&|_, phase| phase == Phase::Active)].concat();
                 call_on_all("raise", "--type=cancel".into(), &ids, "cancel the job")?;
             }
+            Control::Unblock => {}
             Control::Hold => set_hold(true)?,
             Control::Release => set_hold(false)?,
             Control::Requeue { hold } => {

@@ -63,6 +63,7 @@ fn change(entry: &mut QueueEntry, control: &Control, now: i64) -> Result<()> {
     match (control, &mut entry.run) {
         (Control::Hold, _) | (Control::Requeue { hold: true }, None) => entry.held = true,
         (Control::Release, _) => entry.held = false,
+        (Control::Unblock, None) => entry.after.clear(),
         (Control::Cancel, Some(run)) => run.stop_for(Stop::Cancel),
         (Control::Requeue { .. }, Some(_)) if entry.no_requeue => {
             return Err(refused(format!(

@@ -174,6 +174,10 @@ impl Backend for Local {
         Some(SchedulerId { id, ..array.clone() })
     }
 
+    fn can_unblock(&self) -> bool {
+        true
+    }
+
     fn pace(&self) -> Duration {
         Duration::from_millis(250)
     }

@@ -31,6 +31,7 @@ const EFFECT_PAUSES: [u64; 3] = [0, 1, 2];
 pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
     let changes = match control {
         Control::Update(settings) => changes(settings)?,
+        Control::Unblock => vec![Change { key: "Dependency", value: String::new(), letter: None }],
         _ => Vec::new(),
     };
     let (mut any_waits, mut any_runs, mut suspended) = (false, false, None);
@@ -105,7 +106,9 @@ pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
                     call("scancel", words, ids, "signal the job")?;
                 }
             }
-            Control::Update(_) => update(cluster, &select(&|phase, _| !started(phase)), &changes)?,
+            Control::Update(_) | Control::Unblock => {
+                update(cluster, &select(&|phase, _| !started(phase)), &changes)?
+            }
         }
         check_effect(scope, &own, control, targets)?;
     }

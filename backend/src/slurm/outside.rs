@@ -233,6 +233,10 @@ impl Backend for Slurm {
         Some(SchedulerId { id: format!("{array}_{slot}"), ..array.clone() })
     }
 
+    fn can_unblock(&self) -> bool {
+        true
+    }
+
     fn pace(&self) -> Duration {
         PACE
     }

@@ -9,7 +9,7 @@ use std::{
 
 use chardetng::EncodingDetector;
 use encoding_rs::{Encoding, UTF_8};
-use sendoff::Value;
+use sendoff::{__private::json, Value};
 use serde_json::value::RawValue;
 
 use crate::show::counted;
@@ -56,21 +56,36 @@ pub fn decode<'a>(
 }
 
 impl Rows {
-    pub fn parse(text: &str, delimiter: Option<u8>) -> Result<Self, String> {
+    /// `is_named_json` is true if the file's name says that it is JSON.
+    pub fn parse(text: &str, delimiter: Option<u8>, is_named_json: bool) -> Result<Self, String> {
         // A line break inside a cell is then the same whichever system saved the file.
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
-        let rows = match delimiter.is_none() && text.trim_start().starts_with(['{', '[']) {
-            true => Self::of_json(&text)?,
-            false => Self::of_table(&text, delimiter)?,
-        };
-        let why = " has no rows; it needs a line of column names, and a line for each item";
-        if rows.rows.is_empty() { Err(why.into()) } else { Ok(rows) }
+        let first = text.lines().map(str::trim).find(|line| !line.is_empty() && !is_comment(line));
+        let is_json =
+            delimiter.is_none() && first.map_or(is_named_json, |line| line.starts_with(['{', '[']));
+        let rows = if is_json { Self::of_json(&text)? } else { Self::of_table(&text, delimiter)? };
+        match (rows.rows.is_empty(), is_json) {
+            (true, true) => Err(" has no rows; it needs an object on each line".into()),
+            (true, false) => {
+                Err(" has no rows; it needs a line of column names, and a line for each item"
+                    .into())
+            }
+            (false, _) => Ok(rows),
+        }
+    }
+
+    pub fn is_json(&self) -> bool {
+        self.rows.first().is_some_and(|row| row.typed.is_some())
     }
 
     fn of_json(text: &str) -> Result<Self, String> {
         let (mut columns, mut rows) = (Vec::<String>::new(), Vec::new());
         let mut known = HashMap::new();
-        for (line, text) in (1..).zip(text.lines()).filter(|(_, text)| !text.trim().is_empty()) {
+        for (line, text) in
+            (1..).zip(text.lines()).filter(|(_, text)| !text.trim().is_empty() && !is_comment(text))
+        {
+            let quoted = json::quote_numbers(text.as_bytes());
+            let text = str::from_utf8(&quoted).unwrap_or(text);
             let refuse = |why: serde_json::Error| {
                 let why = why.to_string().replace(" at line 1 column ", " at column ");
                 format!(", line {line}: {why}; JSON Lines has one whole object on each line")
@@ -116,6 +131,18 @@ impl Rows {
         let unspaced = |(at, cell): (usize, &String)| {
             cell.strip_prefix(' ').filter(|_| is_spaced && at > 0).unwrap_or(cell).to_owned()
         };
+        let records = Vec::from_iter(records);
+        let mut commented =
+            records.iter().filter(|(_, record)| record.first().is_some_and(|it| is_comment(it)));
+        if let Some((line, _)) = commented.next() {
+            let more = Some(commented.count())
+                .filter(|more| *more > 0)
+                .map(|more| format!(" and {more} more"));
+            log::warn!(
+                "line {line}{} may be commented out, but a table has no comments, so each row is an item; remove those that should not run",
+                more.unwrap_or_default()
+            );
+        }
         let row = |(line, record): (usize, CsvRecord)| {
             if record.len() < width || record.iter().skip(width).any(|cell| !cell.trim().is_empty())
             {
@@ -132,7 +159,11 @@ impl Rows {
             let named = cells.filter(|(_, name)| !name.is_empty()).map(|(cell, _)| cell);
             Ok(SweepRow { line, cells: named.enumerate().collect(), typed: None })
         };
-        Ok(Self { columns, header_line, rows: records.map(row).collect::<Result<_, _>>()? })
+        Ok(Self {
+            columns,
+            header_line,
+            rows: records.into_iter().map(row).collect::<Result<_, _>>()?,
+        })
     }
 
     /// Refuses a row that lacks one of these columns, and points out one where it is empty.
@@ -173,6 +204,11 @@ impl SweepRow {
         let at = self.cells.binary_search_by_key(&column, |(column, _)| *column).ok()?;
         Some(&self.cells[at].1)
     }
+}
+
+fn is_comment(text: &str) -> bool {
+    let text = text.trim_start();
+    text.starts_with('#') || text.starts_with("// ") || text.starts_with("//{")
 }
 
 type CsvRecord = Vec<String>;
@@ -235,7 +271,7 @@ mod tests {
     use super::*;
 
     fn read(bytes: &[u8]) -> Result<Vec<Value>, String> {
-        let rows = Rows::parse(&decode(bytes, None, "it")?, None)?;
+        let rows = Rows::parse(&decode(bytes, None, "it")?, None, false)?;
         Ok((0..rows.len()).map(|row| rows.input(row)).collect())
     }
 
@@ -273,7 +309,7 @@ mod tests {
     #[test]
     fn json_keeps_its_digits_for_the_command_and_its_types_for_the_result() {
         let text = "{\"lr\": 1e-3, \"s\": \"a\\tb\", \"v\": [1, 2]}\n\n{\"lr\": 0.10}\n";
-        let rows = Rows::parse(text, None).unwrap();
+        let rows = Rows::parse(text, None, false).unwrap();
         let texts = [rows.text(0, 0), rows.text(0, 1), rows.text(0, 2), rows.text(1, 0)];
         assert_eq!(texts, ["1e-3", "a\tb", "[1, 2]", "0.10"]);
         assert_eq!(rows.input(1), json!({"lr": 0.1}));
@@ -311,7 +347,7 @@ mod tests {
         let header: String = (0..3000).map(|column| format!("c{column},")).collect();
         for (text, is_sound) in [(new_keys, true), (header + &"\n1".repeat(3000), false)] {
             let peak = sendoff_testing::peak_bytes(|| {
-                assert_eq!(Rows::parse(&text, None).is_ok(), is_sound)
+                assert_eq!(Rows::parse(&text, None, false).is_ok(), is_sound)
             });
             assert!(peak < 8 << 20, "{peak}");
         }
@@ -343,7 +379,7 @@ mod tests {
             b"{\"lr\": 1e-3, \"v\": [1, {\"s\": \"a\\tb\"}]}\n\n{\"lr\": null}\n",
         ];
         sendoff_testing::fuzz_bytes(&samples, 0, |bytes| {
-            match decode(bytes, None, "it").and_then(|text| Rows::parse(&text, None)) {
+            match decode(bytes, None, "it").and_then(|text| Rows::parse(&text, None, false)) {
                 Ok(rows) => {
                     let is_whole = rows.require(0..rows.columns.len().min(3)).is_ok();
                     assert!(is_whole || rows.rows[0].typed.is_some());

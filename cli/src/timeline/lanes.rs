@@ -29,7 +29,7 @@ impl Activity {
             State::Held => Self::Held,
             State::Completed => Self::Completed,
             State::Failed => Self::Failed,
-            State::Cancelled => Self::Cancelled,
+            State::Cancelled | State::Pruned => Self::Cancelled,
             State::Running | State::Suspended => Self::Running,
             _ => Self::Queued,
         }

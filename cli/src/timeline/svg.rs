@@ -1,6 +1,4 @@
 //! Drawing lanes. The picture's size is bounded, however many lanes and events there are.
-//!
-//! It has no style sheet and no ids, since a notebook puts it into a page with others.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,7 +6,10 @@ use std::{
 };
 
 use super::lanes::{Activity, Lane, Mark, Period};
-use crate::{output::one_line, show};
+use crate::{
+    show,
+    svg::{self, GREY, escape},
+};
 
 const WIDTH: f64 = 1000.0;
 const LEFT: f64 = 190.0;
@@ -27,7 +28,6 @@ const ROWS: usize = 130;
 const COLUMNS: usize = 260;
 const GRID_HEIGHT: f64 = 390.0;
 const LOAD_HEIGHT: f64 = 60.0;
-const GREY: &str = "#555";
 
 /// From Okabe and Ito's palette, which colour-blind readers can tell apart.
 const PHASES: [(Activity, &str, &str); 7] = [
@@ -51,15 +51,6 @@ const MARKS: [MarkStyle; 3] = [
 /// Among many lanes, checkpoints would only hide the rest.
 fn shown_marks(is_many: bool) -> impl Iterator<Item = MarkStyle> {
     MARKS.into_iter().filter(move |(mark, ..)| !is_many || *mark != Mark::Checkpoint)
-}
-
-/// Escapes text for XML, and cuts it to a length.
-fn escape(text: &str, most: usize) -> String {
-    let text = one_line(text).replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}");
-    let text = console::truncate_str(&text, most, "…");
-    // A combining letter has no width, so a cut by width alone bounds nothing.
-    let text: String = text.chars().take(4 * most).collect();
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }
 
 struct Canvas<'a> {
@@ -114,13 +105,7 @@ pub fn draw(title: &str, lanes: &[Lane]) -> String {
         false => canvas.bars(),
     }
     canvas.marks(is_many);
-    let (width, height) = (WIDTH - edge, canvas.bottom() + 46.0);
-    format!(
-        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width}\" height=\"{height}\" \
-         viewBox=\"{edge} 0 {width} {height}\" font-family=\"sans-serif\" font-size=\"11\">\n\
-         <rect x=\"{edge}\" width=\"100%\" height=\"100%\" fill=\"#fff\"/>\n{}</svg>\n",
-        canvas.body
-    )
+    svg::document(edge, WIDTH - edge, canvas.bottom() + 46.0, &canvas.body)
 }
 
 impl Canvas<'_> {
@@ -142,7 +127,7 @@ impl Canvas<'_> {
     }
 
     fn text(&mut self, x: f64, y: f64, attributes: &str, escaped: &str) {
-        self.body += &format!("<text x=\"{x:.0}\" y=\"{y:.0}\" {attributes}>{escaped}</text>\n");
+        self.body += &svg::text(x, y, attributes, escaped);
     }
 
     fn label(&mut self, middle: f64, text: &str) {

@@ -11,6 +11,9 @@ pub struct LogsArgs {
     /// Go on, across requeues, until the job has finished
     #[arg(short, long)]
     follow: bool,
+    /// Begin with the last N lines of each log
+    #[arg(short = 'n', long, value_name = "N")]
+    tail: Option<u64>,
     /// Only this item of an array, which ID_N names too
     #[arg(long, value_name = "N")]
     item: Option<u64>,
@@ -33,7 +36,8 @@ impl LogsArgs {
             (Some(rank), all) if rank < all => vec![rank],
             (Some(_), all) => return Err(show::no_such_rank(job.id(), all as usize)),
         };
-        LogPrinter { ranks, stream: self.stream, json: session.json }.print(&job, self.follow)?;
+        LogPrinter { ranks, stream: self.stream, json: session.json, tail: self.tail }
+            .print(&job, self.follow)?;
         Ok(Exit::SUCCESS)
     }
 }

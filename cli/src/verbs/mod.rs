@@ -1,11 +1,13 @@
 //! The verbs. Each has a file, except that those which control jobs share one.
 
 mod control;
+mod debug;
 mod doctor;
 mod events;
 mod gc;
 mod logs;
 mod ls;
+mod metrics;
 mod plot;
 mod result;
 mod run;
@@ -53,10 +55,14 @@ verbs! {
     Result(result::ResultArgs) => result::ResultArgs::run,
     /// Print what a job has printed
     Logs(logs::LogsArgs) => logs::LogsArgs::run,
+    /// Print what a job has reported, as a line of JSON for each record
+    Metrics(metrics::MetricsArgs) => metrics::MetricsArgs::run,
     /// Print the history of a job, or of the whole folder
     Events(events::EventsArgs) => events::EventsArgs::run,
     /// Cancel jobs; one that is resumable saves first
-    Cancel(control::Targets) => control::cancel,
+    Cancel(control::CancelArgs) => control::cancel,
+    /// Give jobs up for good: they fail no dependent, and restart --failed and --cache leave them
+    Prune(control::Targets) => control::prune,
     /// Keep waiting jobs from starting
     Hold(control::Targets) => |jobs: control::Targets, session| jobs.each(session, Handle::hold),
     /// Let held jobs start
@@ -69,8 +75,10 @@ verbs! {
     Update(control::UpdateArgs) => control::update,
     /// Send a signal to every process of running jobs
     Signal(control::SignalArgs) => control::signal,
-    /// Draw a timeline of queueing, attempts and interruptions, as SVG
+    /// Draw a timeline of queueing, attempts and interruptions, or a metric's curves, as SVG
     Plot(plot::PlotArgs) => plot::PlotArgs::run,
+    /// Run one job or item here in the foreground, from its checkpoint, and change nothing of it
+    Debug(debug::DebugArgs) => debug::DebugArgs::run,
     /// Check the scheduler, the folder and the nodes, and say what to change
     Doctor(doctor::DoctorArgs) => doctor::DoctorArgs::run,
     /// Remove old finished jobs, with their results, and what no job needs any more

@@ -1,6 +1,6 @@
 //! `sendoff result`.
 
-use sendoff::{Array, Failure, Handle, Job, JobId, State, Value};
+use sendoff::{__private::error_as_json, Array, Failure, Handle, Job, JobId, State, Value};
 use serde::Serialize;
 use serde_json::Map;
 
@@ -34,6 +34,8 @@ struct ItemLine {
     #[serde(flatten)]
     values: Map<String, Value>,
     failure: Option<Failure>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<Value>,
 }
 
 impl ResultArgs {
@@ -67,7 +69,7 @@ impl ResultArgs {
         let (mut lines, mut exit, mut missing) = (String::new(), Exit::SUCCESS, 0);
         for (index, input) in array.inputs().enumerate() {
             let Some(job) = array.get(index) else { break };
-            let (state, result, failure) = match in_order.as_mut().and_then(Iterator::next) {
+            let (state, result, error) = match in_order.as_mut().and_then(Iterator::next) {
                 Some(outcome) => split_outcome(outcome)?,
                 None => match job.state()? {
                     state if state.is_finished() => split_outcome(self.of_rank(&job)?)?,
@@ -75,10 +77,15 @@ impl ResultArgs {
                 },
             };
             exit = exit.max(Exit::of_state(state));
-            missing += usize::from(state != State::Completed);
+            missing += usize::from(!matches!(state, State::Completed | State::Pruned));
             let values =
                 self.columns([("input", input?), ("result", own_value(result, is_command))]);
-            lines += &output::to_json(&ItemLine { id: job.id(), index, state, values, failure })?;
+            let (failure, error) = (
+                error.as_ref().and_then(|it| it.failure().cloned()),
+                error.as_ref().and_then(error_as_json),
+            );
+            lines +=
+                &output::to_json(&ItemLine { id: job.id(), index, state, values, failure, error })?;
             lines.push('\n');
             if lines.len() > BATCH_BYTES {
                 output::bytes(std::mem::take(&mut lines).as_bytes())?;
@@ -106,14 +113,20 @@ impl ResultArgs {
     }
 }
 
-fn split_outcome(outcome: sendoff::Result<Value>) -> Result<(State, Value, Option<Failure>)> {
+fn split_outcome(
+    outcome: sendoff::Result<Value>,
+) -> Result<(State, Value, Option<sendoff::Error>)> {
     let error = match outcome {
         Ok(value) => return Ok((State::Completed, value, None)),
         Err(error) => error,
     };
-    let failure = error.failure().cloned().ok_or(error)?;
-    let state = if failure == Failure::Cancelled { State::Cancelled } else { State::Failed };
-    Ok((state, Value::Null, Some(failure)))
+    let state = match error.failure() {
+        None => return Err(error.into()),
+        Some(Failure::Cancelled) => State::Cancelled,
+        Some(Failure::Pruned) => State::Pruned,
+        Some(_) => State::Failed,
+    };
+    Ok((state, Value::Null, Some(error)))
 }
 
 /// A command's result is the JSON that it wrote, which the SDK wraps in an `Output`.

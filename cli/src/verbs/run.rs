@@ -28,7 +28,7 @@ pub fn run(work: JobArgs, session: &Session) -> Result {
 
 fn follow(session: &Session, job: &Handle) -> Result {
     let ranks = (0..job.info()?.ranks).collect();
-    LogPrinter { ranks, stream: None, json: session.json }.print(job, true)?;
+    LogPrinter { ranks, stream: None, json: session.json, tail: None }.print(job, true)?;
     let info = job.info()?;
     if session.json {
         output::json(&info)?;

@@ -42,14 +42,22 @@ fn describe(job: &Handle, info: &Info) -> Result<()> {
     text("id", Some(info.id.to_string()))?;
     text("name", info.name.clone())?;
     text("key", info.key.clone())?;
+    text("cache", info.cache.clone())?;
+    text("reuses", info.origin.map(|id| id.to_string()))?;
+    text(
+        "reuses",
+        (info.counts.is_some() && info.reused > 0).then(|| show::counted(info.reused, "item")),
+    )?;
     let which = if info.counts.is_some() { "first item" } else { "command" };
     text(which, info.command.as_ref().map(show::command))?;
     fact("state", Some(show::state(info.state)))?;
+    text("stale", info.stale.then(|| "a parent has run again since it began; restart it".into()))?;
     text("reason", info.explain_reason())?;
     text("failure", show::failure(info).filter(|_| info.state == State::Failed))?;
     text("warning", info.warning.clone())?;
     text("items", info.counts.as_ref().map(show::counts))?;
     text("progress", info.progress.map(|steps| format!("{} of {}", steps.done, steps.total)))?;
+    text("metrics", info.metrics.as_ref().map(show::metrics))?;
     let words = info.scheduler_id.iter().chain(&info.scheduler_state);
     text("scheduler", Some(words.fold(info.executor.clone(), |all, word| all + " " + word)))?;
     text("nodes", (!info.nodes.is_empty()).then(|| info.nodes.join(",")))?;
@@ -101,17 +109,24 @@ fn resources(info: &Info) -> Vec<[String; 3]> {
     let times = info.cpu_time.zip(info.run_time).filter(|(_, run)| !run.is_zero());
     let busy = times.map(|(cpu, run)| cpu.div_duration_f64(run) / f64::from(info.ranks.max(1)));
     let busy = busy.map(|cpus| format!("{cpus:.1} on average"));
+    let of_rank = if info.ranks > 1 { " in rank 0" } else { "" };
+    let with_now = |now: Option<String>, before: Option<String>| match (now, before) {
+        (Some(now), Some(before)) => Some(format!("{now} now{of_rank}; before, {before}")),
+        (now, before) => now.map(|now| format!("{now} now{of_rank}")).or(before),
+    };
+    let busy = with_now(info.usage.map(|now| format!("{:.1}", now.cpus)), busy);
     let share = |peak: u64| {
         let limit: Memory = options.get("memory")?.as_str()?.parse().ok()?;
         Some(format!(" ({}%)", peak.saturating_mul(100).checked_div(limit.as_bytes())?))
     };
     let peak = |peak| format!("{} at most{}", show::size(peak), share(peak).unwrap_or_default());
+    let held = with_now(info.usage.map(|now| show::size(now.memory)), info.peak_memory.map(peak));
     let memory = [("memory", ""), ("memory_per_cpu", " per CPU"), ("memory_per_gpu", " per GPU")];
     let gpus = [("gpus", ""), ("gpus_per_node", " per node"), ("gpus_per_task", " per rank")];
     let mut rows = vec![
         row("time", time, asked(&[("timeout", if is_several { " per attempt" } else { "" })])),
         row("CPUs", busy, asked(&[("cpus", if info.ranks > 1 { " per rank" } else { "" })])),
-        row("memory", info.peak_memory.map(peak), asked(&memory)),
+        row("memory", held, asked(&memory)),
     ];
     rows.extend(asked(&gpus).map(|gpus| row("GPUs", None, Some(gpus))));
     rows.extend((info.ranks > 1).then(|| row("ranks", None, Some(info.ranks.to_string()))));

@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, path::PathBuf};
 
-use sendoff::{Command, Executor, Handle, Script};
+use sendoff::{Array, Command, Executor, Handle, Script, Value};
 use serde_json::json;
 
 use crate::{
@@ -36,11 +36,14 @@ pub struct JobArgs {
     /// If a job has this key, use that one and queue nothing, so that this is safe to repeat
     #[arg(long)]
     key: Option<String>,
+    /// Compute only the items that are new or failed under this name, and reuse the others
+    #[arg(long, value_name = "NAME", conflicts_with = "key")]
+    cache: Option<String>,
     /// An sbatch script to run as it is. Flags override its directives, and the words after -- are its arguments.
     #[arg(long, value_name = "FILE")]
     script: Option<PathBuf>,
     /// The program and its arguments, after --. No shell is involved.
-    #[arg(required_unless_present = "script", trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
+    #[arg(required_unless_present_any = ["script", "commands"], trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
     #[command(flatten)]
     options: OptionFlags,
@@ -55,11 +58,18 @@ struct Prepared {
     /// It has all of the job's options.
     executor: Executor,
     sweep: Option<Sweep>,
+    /// The array of `--each-result`.
+    parents: Option<Array<Value>>,
     /// The script, with the executor whose options it overrides.
     script: Option<(Script, Executor)>,
 }
 
 impl Prepared {
+    /// The number of items, if it is an array.
+    fn len(&self) -> Option<usize> {
+        self.sweep.as_ref().map(Sweep::len).or(self.parents.as_ref().map(Array::len))
+    }
+
     /// What comes before the words of each command.
     fn start(&self) -> Command {
         self.script.as_ref().map_or(Command::from([""; 0]), |(script, _)| script.command())
@@ -74,13 +84,26 @@ impl JobArgs {
         let options = options.merge(self.raw.options(self.script.is_some())?);
         let flags = options.merge(self.options.resolve(&executor)?);
         let executor = self.key.iter().fold(executor, |executor, key| executor.with_key(key));
+        let executor = self.cache.iter().fold(executor, |executor, name| executor.with_cache(name));
+        let parents =
+            match self.sweep.each_result.as_ref().map(|id| executor.find(id)).transpose()? {
+                Some(Handle::Array(array)) => Some(array),
+                Some(job) => {
+                    return Err(CliError::usage(format!(
+                        "job {} is no array; to run after it, use --after",
+                        job.id()
+                    )));
+                }
+                None => None,
+            };
         let Some(path) = &self.script else {
-            return Ok(Prepared { executor: executor.with(flags), sweep, script: None });
+            return Ok(Prepared { executor: executor.with(flags), sweep, parents, script: None });
         };
         let script = Script::read(path)?.with(flags);
         Ok(Prepared {
             executor: executor.for_script(&script)?,
             sweep,
+            parents,
             script: Some((script, executor)),
         })
     }
@@ -90,6 +113,11 @@ impl JobArgs {
         let (sendoff, unsure) = (session.as_typed(), "interrupted while submitting");
         waiting::on_interrupt(format!("{unsure}; `{sendoff} ls` shows whether the job is queued"))?;
         let (start, executor) = (job.start(), &job.executor);
+        if let Some(parents) = &job.parents {
+            return Ok(
+                (&executor.map_command_on_results(parents, start.args(&self.command))?).into()
+            );
+        }
         Ok(match (&job.sweep, job.script) {
             (Some(sweep), _) => {
                 (&executor.map_commands(sweep.commands(&start).map(|(_, it)| it))?).into()
@@ -107,9 +135,10 @@ impl SubmitArgs {
         if self.dry_run {
             self.print_dry_run(session)?;
         } else if self.test_only {
-            let Prepared { executor, sweep, .. } = self.work.prepare(session)?;
+            let job = self.work.prepare(session)?;
+            let executor = &job.executor;
             // The scheduler is asked about one item, so what is wrong with the whole is found here.
-            sweep.map(|sweep| executor.script_for_array(sweep.len())).transpose()?;
+            job.len().map(|len| executor.script_for_array(len)).transpose()?;
             let answer = executor.check()?;
             match session.json {
                 true => output::json(&json!({ "answer": answer }))?,
@@ -128,8 +157,7 @@ impl SubmitArgs {
 
     fn print_dry_run(&self, session: &Session) -> Result<()> {
         let job = self.work.prepare(session)?;
-        let (start, Prepared { executor, sweep, .. }) = (job.start(), job);
-        let len = sweep.as_ref().map(Sweep::len);
+        let (start, len, Prepared { executor, sweep, .. }) = (job.start(), job.len(), job);
         let script = len.map_or_else(|| executor.script(), |len| executor.script_for_array(len))?;
         let commands =
             sweep.iter().flat_map(|sweep| sweep.commands(&start)).map(|(words, _)| words);
@@ -150,7 +178,7 @@ impl SubmitArgs {
             let who = if sweep.is_some() { format!("item {index}") } else { "it".into() };
             log::info!("{who} would run: {}", show::command(words));
         }
-        if let Some(len) = len.filter(|len| *len > SAMPLES) {
+        if let Some(len) = len.filter(|len| *len > SAMPLES && sweep.is_some()) {
             log::info!("and {} more; --json lists all", len - SAMPLES);
         }
         Ok(())

@@ -15,6 +15,9 @@ pub struct WaitArgs {
     /// An id or its start, a name, a key or a scheduler's id
     #[arg(value_name = "ID", required = true)]
     ids: Vec<String>,
+    /// Only until one of them has finished, and list that one
+    #[arg(long)]
+    any: bool,
     #[command(flatten)]
     timeout: Timeout,
 }
@@ -24,12 +27,15 @@ impl WaitArgs {
         let (deadline, mut jobs) = (self.timeout.start(session)?, session.find_all(&self.ids)?);
         waiting::on_interrupt("stopped waiting; the jobs go on".into())?;
         let (mut waiting, mut errors) = (WaitWithBars::new(&jobs)?, JobErrors::default());
-        while let Some((job, state)) = waiting.next(deadline.left()) {
+        let mut has_first = false;
+        while !has_first && let Some((job, state)) = waiting.next(deadline.left()) {
             if errors.check(state).is_none() {
                 jobs.retain(|other| other.id() != job.id());
+            } else if self.any {
+                (jobs, has_first) = (vec![job], true);
             }
         }
-        let is_over = waiting.unfinished().len() == 0;
+        let is_over = has_first || waiting.unfinished().len() == 0;
         drop(waiting);
         let infos: Vec<_> = jobs.iter().filter_map(|job| errors.check(job.info())).collect();
         if infos.is_empty() {

@@ -6,11 +6,11 @@ use std::{
 };
 
 use sendoff::__private::Pace;
-use sendoff::{Handle, Info, JobId};
+use sendoff::{Handle, Info, JobId, State};
 
 use super::ls;
 use crate::{
-    CliError, Exit, Result, Session,
+    CliError, Exit, Result, Session, bars,
     listing::{PAGE, visit_all},
     output,
     parameters::ItemLabels,
@@ -97,7 +97,22 @@ impl WatchArgs {
             }
             let unfinished = waiting.unfinished().len();
             if !has_bars {
-                let mut infos = waiting.unfinished().filter_map(|job| errors.check(job.info()));
+                // With --json, a line of an item could be mistaken for one of a job that is watched.
+                let reporting = |job: &Handle, info: &Info| match job {
+                    Handle::Array(array) if info.state == State::Running && !session.json => {
+                        bars::running_items(array)
+                            .into_iter()
+                            .filter(|item| item.metrics.is_some())
+                            .collect()
+                    }
+                    _ => Vec::new(),
+                };
+                let infos =
+                    waiting.unfinished().filter_map(|job| Some((job, errors.check(job.info())?)));
+                let mut infos = infos.flat_map(|(job, info)| {
+                    let items = reporting(job, &info);
+                    [info].into_iter().chain(items)
+                });
                 pace.round(|| infos.try_for_each(|info| changes.print(&info)))?;
             }
             if unfinished == 0 {

@@ -1,6 +1,7 @@
 //! The command as a user sees it, on the local executor. `UPDATE_EXPECT=1` rewrites the snapshots.
 
 mod controls;
+mod experiments;
 mod jobs;
 mod log_bars;
 mod reasons;
@@ -75,8 +76,9 @@ impl Desk {
             all += &format!("$ {line}\n");
             let mut said = String::from_utf8_lossy(&output.stdout).into_owned();
             let errors = String::from_utf8_lossy(&output.stderr);
-            let errors = errors.lines().filter(|line| !line.contains("using the local executor"));
-            said.extend(errors.map(|line| format!("! {line}").trim_end().to_owned() + "\n"));
+            said.extend(
+                errors.lines().map(|line| format!("! {line}").trim_end().to_owned() + "\n"),
+            );
             all += &self.steady(&said);
             all.extend(
                 output.status.code().filter(|code| *code != 0).map(|code| format!("exit {code}\n")),
@@ -97,6 +99,7 @@ impl Desk {
             (r"(?m)(^|  )(\d\.\ds|\d\ds|\dm\d\ds)\b", "${1}SPAN"),
             (r"[\d.]+ on average", "N on average"),
             (r"\d+M at most( \(\d+%\))?", "N at most"),
+            (r"[\d.]+[KMG]? now", "N now"),
             (r#"("(run_time|cpu_time|peak_memory)":)[\d.e-]+"#, "${1}N"),
             (r"jobs/\w{4}/\w\w/", "jobs/../"),
             (&host, "${1}HOST"),

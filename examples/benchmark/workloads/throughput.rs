@@ -37,6 +37,18 @@ pub fn map(back_end: &str, option: fn(Options, u32) -> Options, mut args: Args) 
     Ok(json!({ "seconds": seconds, "peak_bytes": peak_bytes(std::process::id())? }))
 }
 
+/// `FOLDER ITEMS`, under a cache on two Slurm workers.
+pub fn cached(mut args: Args) -> Result<Value> {
+    let began = Instant::now();
+    let executor = Executor::slurm(args.next::<PathBuf>()?)?.with(Options::new().workers(2));
+    let items = args.next::<u64>()?;
+    let array = executor.map(0..items, task!(|_, item: u64| Ok(item)).cache("no-op"))?;
+    let results = array.results().collect::<sendoff::Result<Vec<_>>>()?;
+    let seconds = began.elapsed().as_secs_f64();
+    ensure!(results.into_iter().eq(0..items));
+    Ok(json!({ "seconds": seconds, "reused": array.info()?.reused }))
+}
+
 /// `FOLDER COUNT`
 pub fn commands(mut args: Args) -> Result<Value> {
     let began = Instant::now();

@@ -94,7 +94,9 @@ fn auto_picks_and_says_which() -> Result<()> {
     let with_slurm = intercept(&bed, "sbatch", "exit 1");
     assert_says(&auto("", "/absent"), &["using the local executor", "no scheduler", "\nlocal\n"]);
     assert_says(&auto("", &with_slurm), &["using the slurm executor", "\nslurm\n"]);
-    assert_says(&auto("inline", &with_slurm), &["SENDOFF_EXECUTOR", "\ninline\n"]);
+    assert_eq!(auto("inline", &with_slurm), "inline\n", "what the user has chosen is no news");
+    bed.command(["true"])?;
+    assert_eq!(auto("", "/absent"), "local\n", "nor is the back end of the latest job");
     assert_says(&auto("pbs", &with_slurm), &["SENDOFF_EXECUTOR", "\"pbs\"", "slurm, "]);
     Ok(())
 }

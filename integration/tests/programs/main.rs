@@ -1,11 +1,16 @@
-//! Other people's programs on a real Slurm: sbatch scripts, wrappers and PyTorch.
+//! Other people's programs on a real Slurm: sbatch scripts, wrappers, PyTorch and the example study.
 
 #[macro_use]
 extern crate sendoff_integration;
 
 mod differential;
+#[path = "../../../examples/study/network.rs"]
+mod network;
 mod requeues;
 mod scripts;
+#[path = "../../../examples/study/stages.rs"]
+mod stages;
+mod study;
 mod training;
 
 use std::fs;

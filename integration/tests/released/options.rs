@@ -20,6 +20,8 @@ const ADDED_FLAGS: &[&str] = &[
     "--open-mode=append",
     "--run-in-snapshot",
     "--gpus-per-slot=1",
+    "--max-memory=9G",
+    "--max-timeout=9h",
 ];
 
 /// Text, counts, switches, times, sizes, signals, lists and maps. A restart cannot change the codec.
@@ -53,7 +55,8 @@ fn an_option_that_the_release_lacks_is_refused_by_name(case: &Case) {
     assert!(released.is_subset(&today), "gone: {:?}", released.difference(&today));
 
     let id = submit_and_fail(case);
-    for flag in today.difference(&released) {
+    // That one is no option of the job.
+    for flag in today.difference(&released).filter(|flag| *flag != "--dependents") {
         let used = ADDED_FLAGS.iter().find(|used| used.split('=').next() == Some(flag));
         let used = used.unwrap_or_else(|| panic!("add {flag} to ADDED_FLAGS"));
         let refusal = case.today.command(&format!("restart {id} {used}")).output().unwrap();

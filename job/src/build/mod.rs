@@ -24,7 +24,7 @@ use sendoff_store::{Folder, Result};
 pub use identity::identity;
 pub use memory::owns;
 pub use snapshot::{Content, Part, Snapshot};
-pub use way_in::way_in;
+pub use way_in::{check_init, way_in};
 
 /// Notes that `init` was called, and opens the program's own libraries before a rebuild replaces them.
 pub fn note_way_in() {
@@ -39,6 +39,12 @@ pub fn note_way_in() {
 /// The snapshot of this build in `folder`, whether or not it has been written.
 pub fn program(folder: &Folder) -> Result<Program> {
     let path = folder.snapshots().join(&Snapshot::get()?.name);
+    Ok(Program { path, args: way_in()?, env: way_in::variables() })
+}
+
+/// This program, by a path that holds while this process lives.
+pub fn this_program() -> Result<Program> {
+    let path = format!("/proc/{}/exe", std::process::id()).into();
     Ok(Program { path, args: way_in()?, env: way_in::variables() })
 }
 

@@ -1,29 +1,101 @@
 //! Cancelling, holding, releasing, updating, requeueing and signalling.
 
-use std::ops::Range;
-
 use sendoff_backend::{Control, HELD_BY_USER};
-use sendoff_store::{ErrorKind, Hold, RequeueRequest, Result, StopMarker, err, warn};
+use sendoff_store::{
+    ErrorKind, FinalState, Hold, RequeueRequest, Result, Selection, StopMarker, err, warn,
+};
 
-use crate::{State, StoredJob, UnitView, unit::OptionUpdate};
+use crate::{State, StoredJob, UnitView, origins::Share, unit::OptionUpdate};
+
+const HAS_ENDED: &str = "it has ended; restart it to run it again";
+
+fn verb(control: &Control) -> &'static str {
+    match control {
+        Control::Cancel => "cancel",
+        Control::Hold => "hold",
+        Control::Release | Control::Unblock => "release",
+        Control::Update(_) => "update",
+        Control::Requeue { .. } => "requeue",
+        Control::Signal(_) => "signal",
+    }
+}
+
+impl Share<'_> {
+    /// Each unfinished item by its origin's index, or one `None` if they are all that the origin has left.
+    fn to_control(&self) -> Result<Vec<Option<u64>>> {
+        let own = Share::own(self.origin, self.origin.storage.files().own.spans().collect());
+        let (open, theirs) =
+            (own.select(|_, state| Ok(!matches!(state, Ok(Some(_)))))?, self.their_items());
+        let chosen = Vec::from_iter(open.iter().filter(|item| theirs.contains(*item)).map(Some));
+        Ok(if chosen.len() > 1 && chosen.len() as u64 == open.len() { vec![None] } else { chosen })
+    }
+}
 
 impl StoredJob {
     /// Applies a control to one item, or to those units of the job that it suits.
     ///
     /// A unit whose files are at fault is reported once the others have been controlled.
     pub fn control(&self, item: Option<u64>, control: Control) -> Result<()> {
+        if self.spec.computed.is_none() {
+            return self.control_own(item, &control);
+        }
+        // An item is the same one in every job that reuses it, so it is controlled where it runs.
+        let (mut is_any_done, mut outcome) = (false, Ok(()));
+        for share in self.shares_of(item)? {
+            for item in share.to_control()? {
+                match share.origin.control_own(item, &control) {
+                    Ok(()) => is_any_done = true,
+                    Err(why) if why.kind() == ErrorKind::Refused => outcome = outcome.and(Err(why)),
+                    failed => outcome = failed,
+                }
+            }
+        }
+        match outcome {
+            Err(why)
+                if why.kind() == ErrorKind::Refused
+                    && is_any_done
+                    && !matches!(control, Control::Cancel) =>
+            {
+                Ok(())
+            }
+            Ok(()) if !is_any_done && !matches!(control, Control::Cancel) => {
+                Err(err!(Refused, "cannot {} job {}: {HAS_ENDED}", verb(&control), self.id(item)))
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Gives one item up for good, or every item that has no result. What has not finished is cancelled.
+    pub fn prune(&self, item: Option<u64>) -> Result<()> {
+        let shares = self.shares_of(item)?;
+        let mut pruned = Vec::new();
+        for share in &shares {
+            let own = Share::own(share.origin, share.their_items().spans().collect());
+            let items =
+                own.select(|_, state| Ok(!matches!(state, Ok(Some(FinalState::Completed)))))?;
+            // The markers come first, so that no dependent sees a mere cancel.
+            items.iter().try_for_each(|item| share.origin.paths.mark_pruned(item))?;
+            pruned.push((share.origin, items));
+        }
+        self.control(item, Control::Cancel)?;
+        pruned.iter().try_for_each(|(origin, items)| origin.tell_dependents(items))
+    }
+
+    fn control_own(&self, item: Option<u64>, control: &Control) -> Result<()> {
         let done = match control {
             Control::Cancel => self.cancel(item),
-            _ => self.control_unfinished(item, &control),
+            _ => self.control_unfinished(item, control),
         };
         self.expect_change();
         done
     }
 
-    fn units_to_control(&self, item: Option<u64>, verb: &str) -> Result<Range<u64>> {
+    fn units_to_control(&self, item: Option<u64>, verb: &str) -> Result<Selection> {
         match item {
-            Some(item) => self.storage.unit_to_control(item, verb).map(|unit| unit..unit + 1),
-            None => Ok(0..self.storage.unit_count()?),
+            Some(item) => {
+                self.storage.unit_to_control(item, verb).map(|unit| (unit..unit + 1).into())
+            }
+            None => self.storage.units(),
         }
     }
 
@@ -34,7 +106,7 @@ impl StoredJob {
                 Some(unit) => self.stop_units([unit], marker)?,
                 None => return self.wake_worker_of(item),
             },
-            None => self.stop_units(0..self.storage.unit_count()?, marker)?,
+            None => self.stop_units(self.storage.units()?.iter(), marker)?,
         };
         // A job whose receipt was lost is in the queue all the same, and if it is held it stays there.
         for batch in unsent {
@@ -54,17 +126,11 @@ impl StoredJob {
     }
 
     fn control_unfinished(&self, item: Option<u64>, control: &Control) -> Result<()> {
-        let (verb, needs_running) = match control {
-            Control::Cancel => ("cancel", false),
-            Control::Hold => ("hold", false),
-            Control::Release => ("release", false),
-            Control::Update(_) => ("update", false),
-            Control::Requeue { .. } => ("requeue", true),
-            Control::Signal(_) => ("signal", true),
-        };
+        let (verb, needs_running) =
+            (verb(control), matches!(control, Control::Requeue { .. } | Control::Signal(_)));
         let (mut suited, mut is_any_unfinished, mut unreadable) = (Vec::new(), false, Ok(()));
         let mut is_any_suspended = false;
-        for seen in self.observe_each(self.units_to_control(item, verb)?, true) {
+        for seen in self.observe_each(self.units_to_control(item, verb)?.iter(), true) {
             is_any_suspended |=
                 seen.as_ref().is_ok_and(|seen| seen.state().is_ok_and(|it| it == State::Suspended));
             match seen.and_then(|seen| {
@@ -79,7 +145,7 @@ impl StoredJob {
             }
         }
         let why_not = match control {
-            _ if !is_any_unfinished => "it has ended; restart it to run it again",
+            _ if !is_any_unfinished => HAS_ENDED,
             // What is not running is in the queue already, and only needs the hold.
             Control::Requeue { hold: true } if suited.is_empty() => {
                 return self.control_unfinished(item, &Control::Hold);

@@ -1,19 +1,19 @@
 //! Writing a new job and queueing it.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{collections::HashSet, path::PathBuf, sync::Arc};
 
 use jiff::Timestamp;
 use sendoff_backend::{BackendKind, Launch, Settings, Variables};
 use sendoff_store::{
-    Folder, JobId, Label, Process, Result, bail, err, files, format, id,
+    ErrorKind, Fingerprint, Folder, JobId, Result, err, error, files,
     job_dir::{self, FIRST_BATCH},
 };
 
 use super::fit;
 use crate::{
-    JobSpec, Shape, StoredJob, Work, build,
-    dependencies::{check_references, named_jobs},
-    environment,
+    JobSpec, Request, Shape, StoredJob, Work, build,
+    dependencies::{check_parents, named_jobs, parent_ids},
+    environment, resume,
     submit::{Sent, WhenFull, check_job_count},
     variables,
 };
@@ -39,25 +39,12 @@ impl NewJob {
             (options.workers, options.slots, options.hold) = (None, None, None);
             (options.max_jobs, options.gpus_per_slot) = (Some(u64::MAX), None);
         }
-        let nothing = Label::of::<()>(options.codec.unwrap_or_default());
         let spec = JobSpec {
-            format: format::VERSION,
-            id: id::generate(),
-            key: None,
             backend,
-            shape: Shape::Closure,
-            len: 1,
-            command: None,
-            default_name: None,
             submitted_in: here.and_then(|here| here.into_os_string().into_string().ok()),
-            input: nothing.clone(),
-            result: nothing,
             options,
-            known_options: Some(Settings::NAMES.join(" ")),
             program: build::program(folder)?,
-            submitted: Timestamp::now(),
-            submitter: Process::current(),
-            owner: nix::unistd::getuid().as_raw(),
+            ..JobSpec::of_no_job()
         };
         Ok(Self { folder: folder.clone(), spec, when_full: WhenFull::Wait })
     }
@@ -87,16 +74,9 @@ impl NewJob {
     }
 
     /// Writes and queues the job, or finds the one that has its key.
-    pub fn submit(
-        mut self,
-        work: Work,
-        key: Option<String>,
-        input: Label,
-        result: Label,
-    ) -> Result<Arc<StoredJob>> {
+    pub fn submit(mut self, work: Work, request: Request) -> Result<Arc<StoredJob>> {
         let (folder, when_full) = (self.folder.clone(), self.when_full);
-        let id = match (&work, key.as_deref()) {
-            (_, Some("")) => bail!("a key is empty; give the job a name of its own, or no key"),
+        let id = match (&work, request.key.as_deref()) {
             // An agent died while it queued this upload.
             (Work::Uploaded(id, _), key) if folder.has_job(*id)? => {
                 let holder = key.map_or(Ok(*id), |key| folder.claim_key(key, *id))?;
@@ -104,13 +84,19 @@ impl NewJob {
             }
             (Work::Uploaded(id, _), _) => *id,
             (_, Some(key)) if folder.keyed(key)?.is_some() => {
-                return StoredJob::keyed(&folder, key).map(Arc::new);
+                let holder = StoredJob::keyed(&folder, key)?;
+                return work.compare_with(&request, &holder.spec).map(|()| holder.into());
             }
             _ => folder.reserve()?,
         };
-        (self.spec.id, self.spec.key, self.spec.input, self.spec.result) = (id, key, input, result);
-        let publish = |job: StoredJob| Ok(Arc::new(job.publish(when_full)?.unwrap_or(job)));
-        let created = self.write(work).and_then(publish);
+        let Request { key, cache, each_result, input, result, .. } = request.clone();
+        self.spec = JobSpec { id, key, cache, each_result, input, result, ..self.spec };
+        let publish = |(job, digest): (StoredJob, _)| {
+            let holder = job.publish(when_full)?;
+            holder.as_ref().inspect(|holder| holder.spec.warn_if_other_work(digest, job.spec.len));
+            Ok(Arc::new(holder.unwrap_or(job)))
+        };
+        let created = self.write(work, &request).and_then(publish);
         match &created {
             Ok(job) if job.spec.id == id => job.track(),
             _ => _ = folder.remove(id),
@@ -118,18 +104,23 @@ impl NewJob {
         created
     }
 
-    /// Writes all of the job but its description, so that nobody can open it yet.
-    fn write(mut self, work: Work) -> Result<StoredJob> {
-        let (dir, JobSpec { options, input, .. }) = (self.folder.job_dir(self.spec.id), &self.spec);
-        check_references(&self.folder, &self.spec, options)?;
-        let contents = work.write(&dir, self.folder.root(), options, input)?;
+    /// Writes all of the job but its description, so that nobody can open it yet. It gives its digest too.
+    fn write(mut self, work: Work, request: &Request) -> Result<(StoredJob, Fingerprint)> {
+        let (dir, options) = (self.folder.job_dir(self.spec.id), &self.spec.options);
+        check_parents(&self.folder, &self.spec, options)?;
+        options.resume_from.map_or(Ok(()), |id| resume::check_source(&self.folder, id))?;
+        let contents = work.write(&dir, self.folder.root(), options, request)?;
+        self.run_after(&contents.captured)?;
+        let options = &self.spec.options;
         fit::check(options, contents.shape, contents.len)?;
         let has_files = options.output.is_some() || options.error.is_some();
         let backend = self.spec.backend.backend(&self.folder);
         if has_files && options.open_mode.is_none() && backend.appends_to_output()? {
             self.spec.options.open_mode = Some("append".into());
         }
-        self.spec.default_name = fit::default_name(self.spec.key.as_deref(), &contents);
+        self.spec.default_name =
+            fit::default_name(self.spec.key.as_deref().or(self.spec.cache.as_deref()), &contents);
+        self.spec.digest = request.key.as_ref().map(|_| contents.digest.to_string());
         self.spec.command = contents.command;
         build::snapshot(&self.folder, self.spec.backend)?;
         let (job, mut variables) = self.into_job(contents.shape, contents.len);
@@ -138,7 +129,20 @@ impl NewJob {
             variables.push((variables::SNAPSHOT.into(), job.paths.frozen().into()));
         }
         environment::write(&dir.join(job_dir::environment_file(FIRST_BATCH)), &variables)?;
-        Ok(job)
+        job.check_growth()?;
+        job.with_earlier_work(request).map(|job| (job, contents.digest))
+    }
+
+    /// Makes parents of the jobs whose handles the work holds, unless the options name them.
+    fn run_after(&mut self, captured: &[JobId]) -> Result<()> {
+        let named: HashSet<JobId> = parent_ids(&self.spec.options).map(|(id, _)| id).collect();
+        let after = Vec::from_iter(captured.iter().copied().filter(|id| !named.contains(id)));
+        if !after.is_empty() {
+            let added = Settings { after: Some(after.clone()), ..Settings::default() };
+            check_parents(&self.folder, &self.spec, &added)?;
+            self.spec.options.after.get_or_insert_default().extend(after);
+        }
+        Ok(())
     }
 }
 
@@ -158,6 +162,47 @@ impl StoredJob {
         job.complete_submission().map(|()| job)
     }
 
+    /// Refuses now a `max_memory` or a `max_timeout` that the scheduler would refuse once it is reached.
+    fn check_growth(&self) -> Result<()> {
+        let options = &self.spec.options;
+        if !options.may_grow() || self.spec.len == 0 {
+            return Ok(());
+        }
+        let launch =
+            Launch { settings: options.fully_grown(), ..self.launch(&*self.first_batch()?, 0..1)? };
+        match self.backend.would_take(&launch) {
+            Err(why) if why.kind() != ErrorKind::Unreachable => {
+                Err(error::new(why.kind(), format!("with its max_memory and max_timeout, {why}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// This new job, with the saved states and the results that it takes from earlier ones.
+    fn with_earlier_work(self, request: &Request) -> Result<Self> {
+        let given = self.match_resume_source()?;
+        if let Some(name) = &request.cache {
+            let JobSpec { shape, each_result, result, options, .. } = &self.spec;
+            // A command's relative paths and its input file are a part of what it is given.
+            let places = shape.is_command().then_some((&options.cwd, &options.input));
+            let kind = (shape, each_result.is_some(), result.codec, places);
+            let scope = Fingerprint::of(&(name, kind))?.then(request.captures);
+            let log = self.folder.cache_log(scope);
+            return self.with_cache(name, &log, &given);
+        }
+        let mut spec = JobSpec { resumes: self.write_resumed(&[&given])?, ..self.spec };
+        spec.format = spec.format_needed();
+        Ok(Self::new(&self.folder, spec))
+    }
+
+    /// Makes the job visible. Whoever finds it in a cache's log may do this too.
+    pub(super) fn describe(&self) -> Result<()> {
+        self.storage.create(&*self.first_batch()?, self.has_unfinished_inputs()?)?;
+        self.ask_to_be_told()?;
+        files::claim_json(&self.paths.description(), &self.spec)?;
+        if self.spec.cache.is_some() { files::remove(&self.paths.draft()) } else { Ok(()) }
+    }
+
     /// Makes the job visible and queues it, unless another has taken its key; then it gives that one.
     ///
     /// It fails only if the scheduler is not known to have accepted any of it. If the scheduler has
@@ -165,11 +210,10 @@ impl StoredJob {
     fn publish(&self, when_full: WhenFull) -> Result<Option<Self>> {
         let (batch, id) = (self.first_batch()?, self.spec.id);
         let _sending = self.begin_sending(&batch.name);
-        self.storage.create(&batch)?;
-        files::claim_json(&self.paths.description(), &self.spec)?;
+        self.describe()?;
         // Until now gc could not see that the job needs its snapshot and the jobs that it names.
         self.keep_from_gc(&self.spec.options)?;
-        for named in named_jobs(&self.spec.options) {
+        for named in named_jobs(&self.spec, &self.spec.options) {
             if !self.folder.has_job(named)? {
                 return Err(self.folder.no_such_job(named));
             }
@@ -182,7 +226,7 @@ impl StoredJob {
         }
         // The handle of what was accepted is worth more than the error.
         match self.send(&batch, when_full) {
-            Ok(Sent::Done) => {}
+            Ok(Sent::Done) => self.unblock_after_sending(),
             Ok(Sent::Unrecorded(error)) => sendoff_store::warn!(
                 "job {id} is queued, but its receipt is missing until it is next looked at: {error}"
             ),

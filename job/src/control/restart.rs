@@ -6,14 +6,15 @@ use std::{
 };
 
 use sendoff_backend::{SchedulerId, Settings};
-use sendoff_store::{ErrorKind, Failure, FinalState, Result, Selection, bail, job_dir};
+use sendoff_store::{ErrorKind, Failure, FinalState, JobId, Result, Selection, bail, job_dir};
 
 use super::fit;
 use crate::{
     Batch, StoredJob, UnitView,
-    dependencies::check_references,
+    dependencies::check_parents,
     environment,
     items::Restart,
+    origins::Share,
     submit::{WhenFull, check_job_count},
 };
 
@@ -32,24 +33,47 @@ impl StoredJob {
     /// The items that have failed or were cancelled. One that cannot be read is left out, with a warning.
     pub fn failed_items(&self) -> Result<Selection> {
         // This gives an outcome to items that have died unseen. Its errors come up again below.
-        self.observe_each(0..self.storage.unit_count()?, false);
-        let mut failed = Selection::default();
-        self.storage.final_states(self.items(None), &mut |item, state| {
-            match state {
-                Ok(Some(FinalState::Failed | FinalState::Cancelled)) => failed.push(item),
-                Err(error) if error.kind() == ErrorKind::Data => {
-                    sendoff_store::warn!("job {} is not restarted: {error}", self.item_id(item));
-                }
-                other => _ = other?,
+        for Share { origin, theirs, .. } in self.shares_of(None)? {
+            origin.observe_each(origin.storage.units_for(&theirs)?.iter(), false);
+        }
+        self.select(&[self.items(None)], |item, state| match state {
+            Err(error) if error.kind() == ErrorKind::Data => {
+                sendoff_store::warn!("job {} is not restarted: {error}", self.item_id(item));
+                Ok(false)
             }
-            Ok(())
-        })?;
-        Ok(failed)
+            state => Ok(matches!(state?, Some(FinalState::Failed | FinalState::Cancelled))),
+        })
+    }
+
+    /// What a restart of one item takes, or of the whole array, whose pruned items stay so.
+    pub fn items_to_restart(&self, item: Option<u64>) -> Result<Selection> {
+        let is_taken =
+            |_, state| Ok(item.is_some() || !matches!(state, Ok(Some(FinalState::Pruned))));
+        self.select(&[self.items(item)], is_taken)
+    }
+
+    /// Restarts each item in the job that computes it, and gives each new batch with its job.
+    pub fn restart(
+        self: &Arc<Self>,
+        items: Selection,
+        changes: Box<Settings>,
+    ) -> Result<Vec<(JobId, Batch)>> {
+        let (shares, mut batches) = (self.shares(&Vec::from_iter(items.spans()))?, Vec::new());
+        for share in shares.iter().filter(|_| shares.len() > 1) {
+            // An item that has not ended must not leave the others restarted.
+            share.origin.storage.visit_finished(&share.their_items(), &mut |_, _, _| Ok(()))?;
+        }
+        for share in shares {
+            let own =
+                self.handle_of(share.origin)?.restart_own(share.their_items(), changes.clone())?;
+            batches.extend(own.into_iter().map(|batch| (share.origin.spec.id, batch)));
+        }
+        Ok(batches)
     }
 
     /// Opens a new run of finished items, with `changes` on top of their settings.
     /// Returns a batch for each set of settings among them.
-    pub fn restart(
+    fn restart_own(
         self: &Arc<Self>,
         items: Selection,
         changes: Box<Settings>,
@@ -62,7 +86,11 @@ impl StoredJob {
         // Settings that are refused must not cost any item its outcome, so all are checked first.
         let mut batches =
             groups.iter().map(|group| self.batch_for(group)).collect::<Result<Vec<_>>>()?;
-        let mut previous = Vec::new();
+        let pruned = self.paths.marked_pruned()?.into_iter();
+        pruned
+            .filter(|item| items.contains(*item))
+            .try_for_each(|item| self.paths.unmark_pruned(item))?;
+        let (mut previous, wait_singly) = (Vec::new(), self.has_unfinished_inputs()?);
         for (group, batch) in groups.into_iter().zip(&mut batches) {
             if batch.options.max_running.is_some() {
                 batch.behind = previous;
@@ -70,7 +98,9 @@ impl StoredJob {
             batch.behind.extend(self.may_have_steps_left(&group.restart.units));
             let _sending = self.begin_sending(&batch.name);
             let is_any_taken =
-                self.storage.restart(group.restart, batch, &|batch| self.write_batch(batch));
+                self.storage.restart(Restart { wait_singly, ..group.restart }, batch, &|batch| {
+                    self.write_batch(batch)
+                });
             self.paths.mark_restarted(&batch.name)?;
             self.keep_from_gc(&batch.options)?;
             self.track();
@@ -79,6 +109,7 @@ impl StoredJob {
             }
             previous = self.accepted(batch)?.1;
         }
+        self.unblock_after_sending();
         Ok(batches)
     }
 
@@ -102,7 +133,7 @@ impl StoredJob {
             bail!("a restart cannot pack a job that had no `workers`; map its items again");
         }
         environment::anchor_paths(&mut changes)?;
-        check_references(&self.folder, &self.spec, &changes).map(|()| changes)
+        check_parents(&self.folder, &self.spec, &changes).map(|()| changes)
     }
 
     /// Sorts finished items by what they would be restarted with.

@@ -134,6 +134,19 @@ fn tidy(folder: &Folder, now: SystemTime) -> Result<()> {
     for trash in children(&Trash::home(folder)).filter(is_abandoned) {
         let _ = fs::remove_dir_all(trash);
     }
+    for log in folder.cache_logs().filter(|log| is_abandoned(&log.dir().to_owned())) {
+        for number in log.numbers()? {
+            if log
+                .job(number)
+                .ok()
+                .flatten()
+                .is_some_and(|id| files::exists(&folder.job_dir(id)).is_ok_and(|is| !is))
+            {
+                files::remove(&log.path(number))?;
+            }
+        }
+        let _ = fs::remove_dir(log.dir());
+    }
     let dirs = folder.stored_snapshots()?.into_iter().filter_map(|snapshot| snapshot.dir);
     let dirs =
         dirs.flat_map(|dir| [dir.join(snapshots::LIBRARIES), dir]).chain([folder.snapshots()]);

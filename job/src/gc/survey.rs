@@ -75,16 +75,24 @@ impl<'a> Survey<'a> {
 
         let (mut plan, mut needed) = (GcPlan::default(), HashSet::new());
         let (mut finished, mut recent) = (Vec::new(), HashMap::<BackendKind, Vec<_>>::new());
+        let mut origins = HashMap::new();
         for ids in self.folder.ids("") {
             for id in ids? {
                 let dir = JobDir::at(&self.folder.job_dir(id));
                 if !dir.is_described()? {
                     let is_idle = || self.idle(measure(dir.path()).1) >= ABANDONED_AFTER;
-                    plan.abandoned.extend((self.is_due(dir.path()) && is_idle()).then_some(id));
+                    match self.is_due(dir.path()) && is_idle() {
+                        true => plan.abandoned.push(id),
+                        // The description may have taken the draft's place meanwhile.
+                        false => needed.extend(
+                            [words_in(&dir.draft())?, words_in(&dir.description())?].concat(),
+                        ),
+                    }
                     continue;
                 }
                 plan.kept += 1;
                 let judged = StoredJob::open(self.folder, id)
+                    .inspect(|job| _ = origins.insert(id.to_string(), job.spec.reuses.clone()))
                     .and_then(|job| Ok((job.needs()?, self.last_jobs(&job)?, job.spec.backend)));
                 match judged {
                     Ok((needs, None, _)) => needed.extend(needs),
@@ -109,6 +117,12 @@ impl<'a> Survey<'a> {
         let staying = finished.extract_if(.., |(id, _)| busy.contains(id));
         needed.extend(staying.flat_map(|(_, needs)| needs));
 
+        // A job is of no use without those that have computed its items. One of them may reuse others too.
+        let mut unvisited = Vec::from_iter(needed.iter().cloned());
+        while let Some(id) = unvisited.pop() {
+            let others = origins.remove(&id).into_iter().flatten().map(|id| id.to_string());
+            unvisited.extend(others.filter(|other| needed.insert(other.clone())));
+        }
         // A job that stays only because another names it keeps its snapshot, but no further jobs:
         // otherwise a chain that goes on would never lose its beginning.
         let staying: Vec<_> =
@@ -122,11 +136,18 @@ impl<'a> Survey<'a> {
 
     /// `None` unless the job finished long enough ago; then its scheduler jobs that may linger.
     pub fn last_jobs(&self, job: &StoredJob) -> Result<Option<Vec<Queued>>> {
-        if !self.is_due(job.dir()) || !job.have_finished(job.items(None))? {
+        let has_finished = || match job.has_finished(None) {
+            // An origin has been removed, and the job's own units are looked at below.
+            Err(error) if error.kind() == ErrorKind::NotFound && job.spec.computed.is_some() => {
+                Ok(true)
+            }
+            has_finished => has_finished,
+        };
+        if !self.is_due(job.dir()) || !has_finished()? {
             return Ok(None);
         }
         let mut lingering = Vec::new();
-        for index in 0..job.storage.unit_count()? {
+        for index in job.storage.units()?.iter() {
             let view = job.read_unit(index)?;
             // Committing an outcome dates the unit's folder.
             let changed = files::metadata(view.unit.dir())?.and_then(|found| found.modified().ok());
@@ -242,9 +263,9 @@ fn words_in(path: &Path) -> Result<Vec<String>> {
 impl StoredJob {
     /// What it needs to run, now or after a restart.
     fn needs(&self) -> Result<Referenced> {
-        let mut ids: Vec<JobId> = named_jobs(&self.spec.options).collect();
+        let mut ids: Vec<JobId> = named_jobs(&self.spec, &self.spec.options).collect();
         for name in self.paths.later_batches()? {
-            ids.extend(named_jobs(&self.batch(&name)?.options));
+            ids.extend(named_jobs(&self.spec, &self.batch(&name)?.options));
         }
         Ok(ids.iter().map(JobId::to_string).chain([name_of(&self.spec.program.path)]).collect())
     }

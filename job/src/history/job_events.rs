@@ -1,15 +1,23 @@
 //! The events of a job or an item: those of its units, merged.
 
-use std::{collections::VecDeque, time::SystemTime};
+use std::{cell::OnceCell, collections::VecDeque, time::SystemTime};
 
 use sendoff_backend::{HELD_BY_USER, Phase};
-use sendoff_store::Result;
+use sendoff_store::{Failure, Result};
 
 use super::unit_events::{UnitEvent, UnitHistory, waiting};
 use crate::{Event, EventKind, State, StoredJob, reconcile::Observation};
 
 impl StoredJob {
+    /// A reused item has the events of its origin. An array has those of the items that it computes.
     pub fn events(&self, item: Option<u64>) -> Result<Vec<Event>> {
+        match self.named_item(item).map(|item| self.origin(item)).transpose()? {
+            Some((origin, theirs)) => origin.own_events(Some(theirs)),
+            None => self.own_events(None),
+        }
+    }
+
+    fn own_events(&self, item: Option<u64>) -> Result<Vec<Event>> {
         let spec = &self.spec;
         let queue = Event {
             event: EventKind::Queue,
@@ -23,18 +31,30 @@ impl StoredJob {
             cause: None,
         };
         let units = self.units_of(item)?;
-        let mut seen = self.observe(units.clone(), false)?;
+        let mut seen = self.observe(units.iter(), false)?;
         if seen.len() > 1 && seen.iter().any(is_listing_outdated) {
             // The rest of the array may have been released with it.
-            seen = self.observe(units, true)?;
+            seen = self.observe(units.iter(), true)?;
         }
 
-        let mut histories = Vec::new();
+        let (mut histories, pruned) = (Vec::new(), OnceCell::new());
         for Observation { view, .. } in &seen {
             let own_item = self.storage.item_of(view.index);
             let worker = own_item.is_none().then_some(view.index);
             let first = Event { job: self.id(own_item), worker, ..queue.clone() };
-            histories.push(UnitHistory::read(self, view, first)?);
+            let mut history = UnitHistory::read(self, view, first)?;
+            if let Some(last) = history
+                .back_mut()
+                .filter(|last| last.event.state.may_be_pruned() && view.is_finished())
+                && let Some(item) = own_item
+                && pruned
+                    .get_or_init(|| self.paths.marked_pruned().unwrap_or_default())
+                    .contains(&item)
+            {
+                (last.event.state, last.event.reason) =
+                    (State::Pruned, Some(Failure::Pruned.to_string()));
+            }
+            histories.push(history);
         }
         let mut events = vec![queue.clone()];
         if item.is_none() && self.is_array() {

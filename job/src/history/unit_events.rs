@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use jiff::Timestamp;
-use sendoff_backend::HELD_BY_USER;
+use sendoff_backend::{HELD_BY_USER, Settings};
 use sendoff_store::{Attempt, Cause, Ending, Entry, FinalState, Hold, Outcome, Replay, Result};
 
 use crate::{
@@ -19,6 +19,15 @@ pub(super) fn waiting(is_held: bool) -> State {
     if is_held { State::Held } else { State::Pending }
 }
 
+fn explain_growth(growth: &Settings) -> String {
+    match (growth.memory, growth.memory_per_cpu, growth.timeout) {
+        (Some(amount), ..) => format!("it ran out of memory, and tries again with {amount}"),
+        (_, Some(each), _) => format!("it ran out of memory, and tries again with {each} per CPU"),
+        (.., Some(limit)) => format!("it reached its time limit, and tries again with {limit}"),
+        _ => String::new(),
+    }
+}
+
 pub(super) struct UnitEvent {
     pub event: Event,
     /// True if it was done to this item, and not to its array.
@@ -26,6 +35,7 @@ pub(super) struct UnitEvent {
 }
 
 pub(super) struct UnitHistory<'a> {
+    job: &'a StoredJob,
     view: &'a UnitView,
     events: VecDeque<UnitEvent>,
     /// The next event has the same job, run and attempt.
@@ -36,11 +46,15 @@ pub(super) struct UnitHistory<'a> {
 
 impl<'a> UnitHistory<'a> {
     /// The unit's events after the first, `queue`.
-    pub fn read(job: &StoredJob, view: &'a UnitView, queue: Event) -> Result<VecDeque<UnitEvent>> {
+    pub fn read(
+        job: &'a StoredJob,
+        view: &'a UnitView,
+        queue: Event,
+    ) -> Result<VecDeque<UnitEvent>> {
         let submissions = [vec![job.storage.first_submission(view.index)?], view.all()?].concat();
         let (holds, attempts) = (view.all::<Hold>()?, view.all::<Attempt>()?);
         let replays = view.all::<Replay>()?;
-        let mut history = Self { view, events: VecDeque::new(), last: queue, restarts: 0 };
+        let mut history = Self { job, view, events: VecDeque::new(), last: queue, restarts: 0 };
         for (number, submission) in (0..).zip(&submissions) {
             let is_held = |name| job.batch(name).map(|batch| batch.options.is_held());
             history.restarts = 0;
@@ -168,12 +182,14 @@ impl<'a> UnitHistory<'a> {
             return Ok(journal.last_cause());
         };
         let ending = self.view.ending(attempt.number)?;
-        let (state, reason, cause) = match ending.unwrap_or(Ending::Interrupted(Cause::NodeFailure))
-        {
+        let ending = ending.unwrap_or(Ending::Interrupted(Cause::NodeFailure));
+        let growth = self.job.growth(self.view, attempt.number, &ending)?;
+        let (state, reason, cause) = match ending {
             Ending::Interrupted(cause) => (State::Pending, cause.to_string(), Some(cause)),
             Ending::Failed(failure) => (State::Failed, failure.to_string(), None),
             Ending::Completed => return Ok(journal.last_cause()),
         };
+        let reason = growth.map_or(reason, |growth| explain_growth(&growth));
         let ended = journal.end().map_or(requeued, |(time, ..)| time);
         self.add(Finish, ended, state, &reason).event.cause = cause;
         self.add(Requeue, requeued.max(ended), waiting(is_held), &reason).event.cause = cause;

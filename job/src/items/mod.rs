@@ -6,7 +6,7 @@ mod storage;
 mod units;
 
 pub use storage::Encoded;
-pub(crate) use storage::{Items, JobFiles, Restart};
+pub(crate) use storage::{Items, JobFiles, Restart, Spans, UnitStates, each, only};
 
 pub(crate) fn of(files: JobFiles, is_packed: bool) -> Box<dyn Items> {
     match is_packed {

@@ -8,19 +8,22 @@ use std::{
 
 use jiff::Timestamp;
 use sendoff_store::{
-    Claim, Failure, FinalState, JobDir, Outcome, PackedReader, PackedRun, PackedRunDir, Result,
-    Selection, Stream, Submission, Tally, Unit, err, files::Moment, lock,
+    Attachment, Claim, Failure, FinalState, JobDir, Outcome, PackedReader, PackedRun, PackedRunDir,
+    ParentRuns, Result, Selection, Stream, Submission, Tally, Unit, err, files::Moment, lock,
 };
 
 use super::storage::{
-    Encoded, ItemOutcome, Items, JobFiles, LogPart, LogParts, Restart, UnitStates, VisitFinished,
-    VisitState, WriteBatch,
+    Encoded, ItemOutcome, Items, JobFiles, LogPart, LogParts, Restart, Spans, UnitStates,
+    VisitFinished, VisitState, VisitStates, WriteBatch, each,
 };
 use crate::{Batch, Counts, Info, State, UnitView};
 
 /// How many results, and how many bytes of them, are read at once.
 const PAGE_ITEMS: usize = 4096;
 const PAGE_BYTES: usize = 4 << 20;
+
+/// A range's items run in order, so up to this many that wait for parents get a range each.
+const MOST_SINGLE_RANGES: u64 = 2048;
 
 /// The pause between two looks for records that a network file system shows late.
 const LATE_PAUSE: Duration = Duration::from_millis(100);
@@ -78,11 +81,14 @@ impl PackedItems {
 
     /// Writes the run in which the batch's workers run these items, unless that number is taken.
     fn open_run(&self, number: u32, restart: Restart, batch: &Batch) -> Result<bool> {
-        let Restart { items, fresh, .. } = restart;
+        let Restart { items, fresh, wait_singly, .. } = restart;
         let slots = batch.units.len().saturating_mul(batch.options.slots.unwrap_or(1).into());
         self.run_dir(number).claim(&PackedRun {
             number,
-            ends: PackedRun::cut(items.len(), slots),
+            ends: match items.len() {
+                len @ ..=MOST_SINGLE_RANGES if wait_singly => (1..=len).collect(),
+                len => PackedRun::cut(len, slots),
+            },
             items,
             fresh,
             workers: batch.units.spans().next().unwrap_or_default(),
@@ -138,8 +144,8 @@ impl Items for PackedItems {
         &self.files
     }
 
-    fn create(&self, batch: &Batch) -> Result<()> {
-        let all = Restart { items: (0..self.files.len).into(), ..Restart::default() };
+    fn create(&self, batch: &Batch, wait_singly: bool) -> Result<()> {
+        let all = Restart { items: self.files.own.clone(), wait_singly, ..Restart::default() };
         self.open_run(1, all, batch).map(drop)
     }
 
@@ -151,8 +157,8 @@ impl Items for PackedItems {
         JobDir::worker_in_shell(variable)
     }
 
-    fn unit_count(&self) -> Result<u64> {
-        Ok(self.reader().runs()?.last().map_or(0, |run| run.workers.end))
+    fn units(&self) -> Result<Selection> {
+        Ok((0..self.reader().runs()?.last().map_or(0, |run| run.workers.end)).into())
     }
 
     fn first_submission(&self, unit: u64) -> Result<Submission> {
@@ -174,8 +180,8 @@ impl Items for PackedItems {
         None
     }
 
-    fn units_for(&self, _items: Range<u64>) -> Result<Range<u64>> {
-        Ok(0..self.unit_count()?)
+    fn units_for(&self, _items: Spans) -> Result<Selection> {
+        self.units()
     }
 
     fn unit_to_control(&self, _item: u64, verb: &str) -> Result<u64> {
@@ -193,28 +199,30 @@ impl Items for PackedItems {
         runs.iter().try_for_each(|run| self.close_if_over(run))
     }
 
-    fn final_states(&self, mut items: Range<u64>, visit: VisitState) -> Result<()> {
+    fn final_states(&self, items: Spans, visit: VisitState) -> Result<()> {
         let mut reader = self.patient_reader()?;
-        items.try_for_each(|item| visit(item, reader.final_state(item)))
+        each(items).try_for_each(|item| visit(item, reader.final_state(item)))
     }
 
-    fn tally(&self, items: Range<u64>) -> Result<Tally> {
-        let (mut reader, mut tally, mut item) =
-            (self.patient_reader()?, Tally::default(), items.start);
-        while item < items.end {
-            let whole_range = reader.range_tally(item)?.filter(|(_, end)| *end <= items.end);
-            if let Some((of_range, end)) = whole_range {
-                tally.merge(of_range);
-                item = end;
-            } else {
-                tally.count(reader.final_state(item)?);
-                item += 1;
+    fn tally(&self, items: Spans) -> Result<Tally> {
+        let (mut reader, mut tally) = (self.patient_reader()?, Tally::default());
+        for span in items {
+            let mut item = span.start;
+            while item < span.end {
+                let whole_range = reader.range_tally(item)?.filter(|(_, end)| *end <= span.end);
+                if let Some((of_range, end)) = whole_range {
+                    tally.merge(of_range);
+                    item = end;
+                } else {
+                    tally.count(reader.final_state(item)?);
+                    item += 1;
+                }
             }
         }
         Ok(tally)
     }
 
-    fn first_unfinished(&self, spans: &[Range<u64>]) -> Result<Vec<u64>> {
+    fn first_unfinished(&self, spans: Spans) -> Result<Vec<u64>> {
         let mut reader = self.reader();
         let scan = |span: &Range<u64>| {
             let mut item = span.start;
@@ -234,14 +242,17 @@ impl Items for PackedItems {
         Ok(if self.has_late_records(&mut self.reader())? { items.start } else { items.end })
     }
 
-    fn strides(&self) -> Result<Vec<Range<u64>>> {
-        let ranges = |run: &PackedRun| (0..run.ends.len()).map(|range| run.range(range)).collect();
-        Ok(self.reader().runs()?.first().map_or_else(Vec::new, |run| ranges(run)))
+    fn stride_starts(&self) -> Result<Vec<u64>> {
+        let starts = |run: &PackedRun| {
+            (0..run.ends.len()).filter_map(|range| run.items.get(run.range(range).start)).collect()
+        };
+        Ok(self.reader().runs()?.first().map_or_else(Vec::new, |run| starts(run)))
     }
 
-    fn outcomes(&self, items: Range<u64>, _rank: u32) -> Vec<ItemOutcome> {
+    fn outcomes(&self, items: Spans, _rank: u32) -> Vec<ItemOutcome> {
         let (mut reader, mut outcomes, mut bytes) = (self.reader(), Vec::new(), 0);
-        for item in items.take(PAGE_ITEMS) {
+        reader.is_read_out_of_order |= !items.is_sorted_by_key(|span| span.start);
+        for item in each(items).take(PAGE_ITEMS) {
             let Some(outcome) = reader.outcome(item).transpose() else { break };
             bytes += outcome.iter().flatten().map(Vec::len).sum::<usize>();
             outcomes.push(outcome.map(|outcome| outcome.map(Encoded::Bytes)));
@@ -249,7 +260,38 @@ impl Items for PackedItems {
                 break;
             }
         }
+        reader.close_files();
         outcomes
+    }
+
+    fn attachment(&self, item: u64, kind: Attachment) -> Result<Option<Vec<u8>>> {
+        self.reader().attachment(item, kind)
+    }
+
+    fn attempts(&self, item: u64) -> Result<u32> {
+        Ok(self.reader().earlier_runs(u32::MAX, item)?.1)
+    }
+
+    fn restarts(&self, items: Spans) -> Result<Vec<u32>> {
+        let runs = self.reader().runs()?.to_vec();
+        let count =
+            |item| runs.iter().skip(1).filter(|run| run.items.contains(item)).count() as u32;
+        Ok(each(items).map(count).collect())
+    }
+
+    fn visit_parent_runs(
+        &self,
+        items: Spans,
+        visit: &mut dyn FnMut(u64, &ParentRuns),
+    ) -> Result<()> {
+        let mut reader = self.reader();
+        each(items).try_for_each(|item| {
+            reader
+                .claim_if_begun(item)?
+                .and_then(|claim| claim.parents.as_ref())
+                .inspect(|parents| visit(item, parents));
+            Ok(())
+        })
     }
 
     fn ranks(&self, _item: u64) -> Result<u32> {
@@ -277,31 +319,35 @@ impl Items for PackedItems {
             return Ok(state.into());
         }
         // Asking about the workers may end them, and with them the item.
-        let workers = unit_states(0..self.unit_count()?)?;
+        let workers = unit_states(&self.units()?)?;
         state_of_item(&mut *self.patient_reader()?, item, &workers)
     }
 
-    fn states(&self, unit_states: UnitStates, visit: &mut dyn FnMut(usize, State)) -> Result<()> {
-        let workers = unit_states(0..self.unit_count()?)?;
-        let (mut reader, waiting, mut item) = (self.patient_reader()?, waiting_state(&workers), 0);
-        while item < self.files.len {
-            let (end, state) = match reader.range_tally(item)? {
-                Some((tally, end)) if tally.total() == 0 => (end, waiting),
-                Some((tally, end)) if tally.completed == end - item => (end, State::Completed),
-                _ => (item + 1, state_of_item(&mut reader, item, &workers)?),
-            };
-            visit((end - item) as usize, state);
-            item = end;
+    fn states(&self, items: Spans, unit_states: UnitStates, visit: VisitStates) -> Result<()> {
+        let workers = unit_states(&self.units()?)?;
+        let (mut reader, waiting) = (self.patient_reader()?, waiting_state(&workers));
+        for span in items {
+            let mut item = span.start;
+            while item < span.end {
+                let (end, state) = match reader.range_tally(item)? {
+                    Some((tally, end)) if tally.total() == 0 => (end, waiting),
+                    Some((tally, end)) if tally.completed == end - item => (end, State::Completed),
+                    _ => (item + 1, state_of_item(&mut reader, item, &workers)?),
+                };
+                visit((end.min(span.end) - item) as usize, state);
+                item = end;
+            }
         }
         Ok(())
     }
 
     fn counts(&self, unit_states: UnitStates) -> Result<Counts> {
         let (mut counts, len) = (Counts::default(), self.files.len);
-        let mut tally = self.tally(0..len)?;
+        let all = Vec::from_iter(self.files.own.spans());
+        let mut tally = self.tally(&all)?;
         if tally.total() < len {
-            let workers = unit_states(0..self.unit_count()?)?;
-            tally = self.tally(0..len)?;
+            let workers = unit_states(&self.units()?)?;
+            tally = self.tally(&all)?;
             let (left, holders) =
                 (len.saturating_sub(tally.total()) as usize, self.reader().holders()?);
             let started = holders.iter().filter_map(|claim| state_of_holder(claim, &workers));

@@ -4,8 +4,8 @@ use std::{ops::Range, path::PathBuf};
 
 use jiff::Timestamp;
 use sendoff_store::{
-    Error, Failure, FinalState, Folder, JobDir, JobId, LateFiles, Result, Sealed, Selection,
-    Stream, Submission, Tally, Unit, err,
+    Attachment, Error, Failure, FinalState, Folder, JobDir, JobId, LateFiles, ParentRuns, Result,
+    Sealed, Selection, Stream, Submission, Tally, Unit, err,
 };
 
 use crate::{Batch, Counts, Info, JobSpec, State, UnitView};
@@ -31,11 +31,17 @@ pub type VisitState<'a> = &'a mut dyn FnMut(u64, Result<Option<FinalState>>) -> 
 /// Visits an item with whether it completed, and with the unit whose settings it ran under.
 pub type VisitFinished<'a> = &'a mut dyn FnMut(u64, bool, &UnitView) -> Result<()>;
 
+/// Visits how many items in a row, within one span, have a state.
+pub type VisitStates<'a> = &'a mut dyn FnMut(usize, State);
+
+/// Items, as spans in any order. What is visited or returned for them is in that order.
+pub type Spans<'a> = &'a [Range<u64>];
+
 /// Writes a batch's description.
 pub type WriteBatch<'a> = &'a dyn Fn(&Batch) -> Result<()>;
 
 /// Gives the present state of each of these units.
-pub type UnitStates<'a> = &'a dyn Fn(Range<u64>) -> Result<Vec<State>>;
+pub type UnitStates<'a> = &'a dyn Fn(&Selection) -> Result<Vec<State>>;
 
 /// Finished items that are to run again as one batch.
 #[derive(Default)]
@@ -43,6 +49,8 @@ pub struct Restart {
     pub items: Selection,
     /// Those that had completed, and so start without their checkpoints.
     pub fresh: Selection,
+    /// True if each waits for a parent of its own.
+    pub wait_singly: bool,
     /// The units that the items were found to have finished in.
     pub units: Vec<UnitView>,
 }
@@ -53,6 +61,8 @@ pub struct JobFiles {
     pub dir: JobDir,
     pub id: JobId,
     pub len: u64,
+    /// The items that the job computes itself. It is asked about no others.
+    pub own: Selection,
     pub is_array: bool,
     pub submitted: Timestamp,
     pub late: LateFiles,
@@ -62,7 +72,8 @@ impl JobFiles {
     pub fn new(folder: &Folder, spec: &JobSpec) -> Self {
         let (&JobSpec { id, len, submitted, .. }, dir) = (spec, folder.job_dir(spec.id));
         let (late, is_array) = (LateFiles::of(&dir), spec.shape.is_array());
-        Self { folder: folder.clone(), dir: JobDir::at(&dir), id, len, is_array, submitted, late }
+        let (folder, own) = (folder.clone(), spec.own_items());
+        Self { folder, dir: JobDir::at(&dir), id, len, own, is_array, submitted, late }
     }
 
     /// Fails if the job has been removed, since its items would otherwise seem to wait for ever.
@@ -80,8 +91,8 @@ impl JobFiles {
 pub trait Items: Send + Sync {
     fn files(&self) -> &JobFiles;
 
-    /// Writes what a new job needs before it becomes visible.
-    fn create(&self, _batch: &Batch) -> Result<()> {
+    /// Writes what a new job needs before it becomes visible. With `wait_singly`, each item waits for a parent.
+    fn create(&self, _batch: &Batch, _wait_singly: bool) -> Result<()> {
         Ok(())
     }
 
@@ -90,7 +101,7 @@ pub trait Items: Send + Sync {
     /// [`unit`](Self::unit) in an array's script: relative to the job's folder, with the index in `variable`.
     fn unit_in_shell(&self, variable: &str) -> String;
 
-    fn unit_count(&self) -> Result<u64>;
+    fn units(&self) -> Result<Selection>;
 
     /// A unit's submission number 0, which has no file of its own.
     fn first_submission(&self, unit: u64) -> Result<Submission>;
@@ -121,7 +132,7 @@ pub trait Items: Send + Sync {
     fn item_of(&self, unit: u64) -> Option<u64>;
 
     /// The units that may run any of these items.
-    fn units_for(&self, items: Range<u64>) -> Result<Range<u64>>;
+    fn units_for(&self, items: Spans) -> Result<Selection>;
 
     /// The unit that a control of this item alone applies to. `verb` names the control in a refusal.
     fn unit_to_control(&self, item: u64, verb: &str) -> Result<u64>;
@@ -134,22 +145,38 @@ pub trait Items: Send + Sync {
         Ok(())
     }
 
-    fn final_states(&self, items: Range<u64>, visit: VisitState) -> Result<()>;
+    fn final_states(&self, items: Spans, visit: VisitState) -> Result<()>;
 
-    fn tally(&self, items: Range<u64>) -> Result<Tally>;
+    fn tally(&self, items: Spans) -> Result<Tally>;
 
     /// For each span, its first item without an outcome, or its end. It never sleeps.
-    fn first_unfinished(&self, spans: &[Range<u64>]) -> Result<Vec<u64>>;
+    fn first_unfinished(&self, spans: Spans) -> Result<Vec<u64>>;
 
     /// The first of these finished items whose result may yet appear on a network file system, or
     /// their end. It never sleeps.
     fn first_late(&self, items: Range<u64>) -> Result<u64>;
 
-    /// Spans that cover all items, within which items tend to finish in order.
-    fn strides(&self) -> Result<Vec<Range<u64>>>;
+    /// The first items of the spans within which items tend to finish in order.
+    fn stride_starts(&self) -> Result<Vec<u64>>;
 
     /// The outcomes of some of the first items, up to one that has none, as `rank` has them.
-    fn outcomes(&self, items: Range<u64>, rank: u32) -> Vec<ItemOutcome>;
+    fn outcomes(&self, items: Spans, rank: u32) -> Vec<ItemOutcome>;
+
+    /// What a finished item has left beside its outcome.
+    fn attachment(&self, item: u64, kind: Attachment) -> Result<Option<Vec<u8>>>;
+
+    /// How often an item has been started, in all runs.
+    fn attempts(&self, item: u64) -> Result<u32>;
+
+    /// How often each of these items has been restarted.
+    fn restarts(&self, items: Spans) -> Result<Vec<u32>>;
+
+    /// For each of these items that has begun its latest run, what it found of its parents then.
+    fn visit_parent_runs(
+        &self,
+        items: Spans,
+        visit: &mut dyn FnMut(u64, &ParentRuns),
+    ) -> Result<()>;
 
     /// How many ranks a completed item has results from.
     fn ranks(&self, item: u64) -> Result<u32>;
@@ -168,12 +195,14 @@ pub trait Items: Send + Sync {
 
     fn state(&self, item: u64, unit_states: UnitStates) -> Result<State>;
 
-    /// Visits all items in order, each time with how many in a row have a state.
-    fn states(&self, unit_states: UnitStates, visit: &mut dyn FnMut(usize, State)) -> Result<()>;
+    fn states(&self, items: Spans, unit_states: UnitStates, visit: VisitStates) -> Result<()>;
 
+    /// Of a job that computes all of its items.
     fn counts(&self, unit_states: UnitStates) -> Result<Counts> {
         let mut counts = Counts::default();
-        self.states(unit_states, &mut |items, state| counts.add(state, items)).map(|()| counts)
+        let all = Vec::from_iter(self.files().own.spans());
+        self.states(&all, unit_states, &mut |items, state| counts.add(state, items))
+            .map(|()| counts)
     }
 
     /// Fills in an item's run, attempts, nodes, times and usage. `unit` is the one that runs it.
@@ -190,4 +219,13 @@ pub trait Items: Send + Sync {
     /// Opens a new run of the items under `batch`, and says whether any item was still there to take.
     /// It gives the batch its final units and calls `write` before anything refers to it.
     fn restart(&self, restart: Restart, batch: &mut Batch, write: WriteBatch) -> Result<bool>;
+}
+
+pub fn each(spans: Spans<'_>) -> impl Iterator<Item = u64> {
+    spans.iter().cloned().flatten()
+}
+
+/// One item, as [`Spans`].
+pub fn only(item: u64) -> [Range<u64>; 1] {
+    std::array::from_fn(|_| item..item + 1)
 }

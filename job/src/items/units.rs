@@ -4,13 +4,15 @@ use std::ops::Range;
 
 use jiff::Timestamp;
 use sendoff_store::{
-    Attempt, Ending, Entry, Failure, FinalState, JobDir, Result, Sealed, Selection, Stream,
-    Submission, Tally, Unit, files::Moment, job_dir::FIRST_BATCH,
+    Attachment, Attempt, Ending, Entry, Failure, FinalState, JobDir, Outcome, ParentRuns, Result,
+    Sealed, Selection, Stream, Submission, Tally, Unit,
+    files::{self, Moment},
+    job_dir::FIRST_BATCH,
 };
 
 use super::storage::{
-    Encoded, ItemOutcome, Items, JobFiles, LogPart, LogParts, Restart, UnitStates, VisitFinished,
-    VisitState, WriteBatch,
+    Encoded, ItemOutcome, Items, JobFiles, LogPart, LogParts, Restart, Spans, UnitStates,
+    VisitFinished, VisitState, VisitStates, WriteBatch, each,
 };
 use crate::{Batch, Info, State, UnitView, info};
 
@@ -57,12 +59,13 @@ impl Items for UnitItems {
         JobDir::item_in_shell(variable)
     }
 
-    fn unit_count(&self) -> Result<u64> {
-        Ok(self.0.len)
+    fn units(&self) -> Result<Selection> {
+        Ok(self.0.own.clone())
     }
 
     fn first_submission(&self, unit: u64) -> Result<Submission> {
-        Ok(Submission::first(FIRST_BATCH, unit, self.0.submitted))
+        let position = self.0.own.position(unit).unwrap_or(unit);
+        Ok(Submission::first(FIRST_BATCH, position, self.0.submitted))
     }
 
     fn unit_of(&self, item: u64) -> Result<Option<u64>> {
@@ -73,8 +76,8 @@ impl Items for UnitItems {
         Some(unit)
     }
 
-    fn units_for(&self, items: Range<u64>) -> Result<Range<u64>> {
-        Ok(items)
+    fn units_for(&self, items: Spans) -> Result<Selection> {
+        Ok(Selection::covering(items.iter().cloned()))
     }
 
     fn unit_to_control(&self, item: u64, _verb: &str) -> Result<u64> {
@@ -89,18 +92,18 @@ impl Items for UnitItems {
         Ok(Some(item))
     }
 
-    fn final_states(&self, mut items: Range<u64>, visit: VisitState) -> Result<()> {
-        let _moment = (items.end - items.start > FEW_SPANS as u64).then(Moment::begin);
-        items.try_for_each(|item| visit(item, self.final_state(item)))
+    fn final_states(&self, items: Spans, visit: VisitState) -> Result<()> {
+        let _moment = each(items).nth(FEW_SPANS).map(|_| Moment::begin());
+        each(items).try_for_each(|item| visit(item, self.final_state(item)))
     }
 
-    fn tally(&self, items: Range<u64>) -> Result<Tally> {
+    fn tally(&self, items: Spans) -> Result<Tally> {
         let mut tally = Tally::default();
         self.final_states(items, &mut |_, state| state.map(|state| tally.count(state)))?;
         Ok(tally)
     }
 
-    fn first_unfinished(&self, spans: &[Range<u64>]) -> Result<Vec<u64>> {
+    fn first_unfinished(&self, spans: Spans) -> Result<Vec<u64>> {
         // An item that has not begun has no folder, so one listing answers for a thousand.
         let list = || self.0.dir.items_with_folders(self.0.len);
         let begun = (spans.len() > FEW_SPANS).then(list).transpose()?;
@@ -119,12 +122,42 @@ impl Items for UnitItems {
         Ok(items.clone().find(|item| self.is_late(*item).unwrap_or(false)).unwrap_or(items.end))
     }
 
-    fn strides(&self) -> Result<Vec<Range<u64>>> {
-        Ok((0..self.0.len).map(|item| item..item + 1).collect())
+    fn stride_starts(&self) -> Result<Vec<u64>> {
+        Ok(self.0.own.iter().collect())
     }
 
-    fn outcomes(&self, items: Range<u64>, rank: u32) -> Vec<ItemOutcome> {
-        items.take(1).filter_map(|item| self.outcome(item, rank).transpose()).collect()
+    fn outcomes(&self, items: Spans, rank: u32) -> Vec<ItemOutcome> {
+        each(items).take(1).filter_map(|item| self.outcome(item, rank).transpose()).collect()
+    }
+
+    fn attachment(&self, item: u64, kind: Attachment) -> Result<Option<Vec<u8>>> {
+        if kind != Attachment::TypedError {
+            return Ok(None);
+        }
+        let view = self.read_unit(item)?;
+        let file = |outcome: Outcome| Some(view.unit.typed_error(outcome.attempt?, outcome.rank));
+        view.outcome()?.and_then(file).map_or(Ok(None), |path| files::read(&path))
+    }
+
+    fn attempts(&self, item: u64) -> Result<u32> {
+        Ok(self.read_unit(item)?.attempts())
+    }
+
+    fn restarts(&self, items: Spans) -> Result<Vec<u32>> {
+        each(items).map(|item| Ok(self.read_unit(item)?.submission.run.saturating_sub(1))).collect()
+    }
+
+    fn visit_parent_runs(
+        &self,
+        items: Spans,
+        visit: &mut dyn FnMut(u64, &ParentRuns),
+    ) -> Result<()> {
+        for item in each(items) {
+            let view = self.read_unit(item)?;
+            let first = view.all::<Attempt>()?.into_iter().find(|it| it.run == view.submission.run);
+            first.and_then(|first| first.parents).inspect(|parents| visit(item, parents));
+        }
+        Ok(())
     }
 
     fn ranks(&self, item: u64) -> Result<u32> {
@@ -166,11 +199,15 @@ impl Items for UnitItems {
     }
 
     fn state(&self, item: u64, unit_states: UnitStates) -> Result<State> {
-        Ok(unit_states(item..item + 1)?[0])
+        Ok(unit_states(&(item..item + 1).into())?[0])
     }
 
-    fn states(&self, unit_states: UnitStates, visit: &mut dyn FnMut(usize, State)) -> Result<()> {
-        unit_states(0..self.0.len)?.into_iter().for_each(|state| visit(1, state));
+    fn states(&self, items: Spans, unit_states: UnitStates, visit: VisitStates) -> Result<()> {
+        let units = self.units_for(items)?;
+        let states = unit_states(&units)?;
+        each(items)
+            .filter_map(|item| units.position(item))
+            .for_each(|at| visit(1, states[at as usize]));
         Ok(())
     }
 

@@ -19,7 +19,7 @@ impl StoredJob {
     /// `starting` is the unit that this process has just begun an attempt at.
     pub fn take_up_interrupted(&self, starting: u64, whole_job: bool) -> Result<()> {
         if whole_job && self.is_array() {
-            self.observe_each(0..self.storage.unit_count()?, false);
+            self.observe_each(self.storage.units()?.iter(), false);
         }
         let mut marked = self.folder.interrupted()?;
         if let Some(own) = marked.get_mut(&self.spec.id).filter(|own| own.contains(&starting)) {
@@ -47,8 +47,10 @@ impl StoredJob {
         if (job.spec.backend, job.spec.owner) != (self.spec.backend, self.spec.owner) {
             return Ok(());
         }
-        let count = job.storage.unit_count()?;
-        for seen in job.observe_each(units.iter().copied().filter(|unit| *unit < count), false) {
+        let all = job.storage.units()?;
+        for seen in
+            job.observe_each(units.iter().copied().filter(|unit| all.contains(*unit)), false)
+        {
             let seen = seen?;
             if job.is_seen_to(&seen)? {
                 unmark(seen.view.index)?;

@@ -2,8 +2,8 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
-use sendoff_backend::{Phase, Report, Settings, Status};
-use sendoff_store::{FinalState, Result, lock};
+use sendoff_backend::{Phase, Report, Status};
+use sendoff_store::{FinalState, Result, Selection, lock};
 
 use super::round::{TrackedUnit, reconcile, warn_if_unanswered};
 use crate::{Parents, State, StoredJob, UnitView, state};
@@ -104,25 +104,46 @@ impl StoredJob {
     }
 
     /// Like [`observe`](Self::observe), with a fresh query if the scheduler's last listing lacks a unit.
-    pub(crate) fn observe_with_status(
-        &self,
-        units: std::ops::Range<u64>,
-    ) -> Result<Vec<Observation<'_>>> {
+    pub(crate) fn observe_with_status(&self, units: &Selection) -> Result<Vec<Observation<'_>>> {
         let is_incomplete = |seen: &[Observation]| seen.iter().any(|unit| unit.is_unaccounted_for);
-        let mut seen = self.observe(units.clone(), false)?;
+        let mut seen = self.observe(units.iter(), false)?;
         // Asking again at once would cost a query for each job, and give the same answer.
         let was_just_asked =
             lock(&self.asked_in_vain).is_some_and(|then| then.elapsed() < self.backend.pace());
         if is_incomplete(&seen) && !was_just_asked {
-            seen = self.observe(units, true)?;
+            seen = self.observe(units.iter(), true)?;
             *lock(&self.asked_in_vain) = is_incomplete(&seen).then(Instant::now);
         }
         Ok(seen)
     }
 
     /// How the parents stand, once those whose scheduler jobs have ended have an outcome or a successor.
-    pub fn parents(&self, options: &Settings) -> Result<Parents> {
-        self.read_parents(options, |parent, units| parent.observe(units, true).map(drop))
+    ///
+    /// After its first attempt in a run, a unit waits only for the result that is its input.
+    pub fn parents(&self, view: &UnitView) -> Result<Parents> {
+        let observe =
+            |parent: &StoredJob, units: &Selection| parent.observe(units.iter(), true).map(drop);
+        let own = self.storage.item_of(view.index).map(|item| self.read_own_parent(item, &observe));
+        let own = own.transpose()?.unwrap_or(Parents::Done);
+        if view.attempt_of_run()?.is_some() {
+            return Ok(own);
+        }
+        Ok(match (own, self.read_parents(&self.settings(view)?, &observe)?) {
+            (failed @ Parents::Failed(_), _) | (_, failed @ Parents::Failed(_)) => failed,
+            (Parents::Unfinished(own), Parents::Unfinished(others)) => {
+                Parents::Unfinished([own, others].concat())
+            }
+            (Parents::Done, others) => others,
+            (own, _) => own,
+        })
+    }
+
+    /// Reconciles the units of the array whose results are this job's inputs.
+    pub fn observe_input_array(&self) -> Result<()> {
+        let Some(array) = self.input_array()? else { return Ok(()) };
+        let observe =
+            |parent: &StoredJob, units: &Selection| parent.observe(units.iter(), false).map(drop);
+        self.jobs_to_wait_for(array, &[array.items(None)], &observe).map(drop)
     }
 
     /// Reconciles whole jobs and single items, with one fresh query of each back end.
@@ -131,15 +152,19 @@ impl StoredJob {
     pub fn refresh(jobs: &[(Arc<Self>, Option<u64>)]) -> Result<()> {
         let mut by_back_end = BTreeMap::<usize, Vec<(&Self, TrackedUnit)>>::new();
         for (job, item) in jobs {
-            let units = match item {
-                Some(item) => match job.storage.unit_to_ask_about(*item) {
-                    Ok(Some(unit)) => unit..unit + 1,
-                    _ => continue,
-                },
-                None => 0..job.storage.unit_count().unwrap_or(0),
-            };
-            let group = by_back_end.entry(Arc::as_ptr(&job.backend).addr()).or_default();
-            group.extend(units.map(|index| (&**job, TrackedUnit::new(index))));
+            for share in job.shares_of(*item).unwrap_or_default() {
+                let origin = share.origin;
+                let units = match item.and(share.theirs.first()) {
+                    Some(item) => {
+                        origin.storage.unit_to_ask_about(item.start).map(Selection::from_iter)
+                    }
+                    None => origin.storage.units_for(&share.theirs),
+                };
+                let group = by_back_end.entry(Arc::as_ptr(&origin.backend).addr()).or_default();
+                group.extend(
+                    units.unwrap_or_default().iter().map(|index| (origin, TrackedUnit::new(index))),
+                );
+            }
         }
         let refresh = |mut group: Vec<(&Self, TrackedUnit)>| {
             let answered =

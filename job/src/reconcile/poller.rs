@@ -62,6 +62,7 @@ fn address(backend: &Arc<dyn Backend>) -> usize {
 /// Exists while someone waits for a job. Inside a local job, it frees that job's CPUs meanwhile.
 pub struct Waiting {
     job: Arc<StoredJob>,
+    _origins: Vec<Waiting>,
     _lent_cpus: Option<local::LentCpus>,
 }
 
@@ -74,6 +75,11 @@ impl Drop for Waiting {
 impl StoredJob {
     /// Has the job reconciled in the background, until it has finished or is dropped.
     pub(crate) fn track(self: &Arc<Self>) {
+        self.other_origins().into_iter().flatten().for_each(StoredJob::track_own_units);
+        self.track_own_units();
+    }
+
+    fn track_own_units(self: &Arc<Self>) {
         let (was_tracked, is_awaited) = {
             let mut polling = lock(&self.polling);
             (std::mem::replace(&mut polling.is_tracked, true), polling.waiters > 0)
@@ -92,9 +98,17 @@ impl StoredJob {
     }
 
     pub fn begin_waiting(self: &Arc<Self>) -> Waiting {
-        lock(&self.polling).waiters += 1;
-        self.track();
-        Waiting { job: self.clone(), _lent_cpus: local::lend_slot() }
+        let wait = |job: &Arc<Self>, _origins, _lent_cpus| {
+            lock(&job.polling).waiters += 1;
+            job.track_own_units();
+            Waiting { job: job.clone(), _origins, _lent_cpus }
+        };
+        let origins = self.other_origins().into_iter().flatten();
+        wait(
+            self,
+            origins.map(|origin| wait(origin, Vec::new(), None)).collect(),
+            local::lend_slot(),
+        )
     }
 
     /// Ends the poller's back-off and wakes waiters, since this process has just controlled the job.

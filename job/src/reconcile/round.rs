@@ -239,7 +239,7 @@ fn record_hold(job: &StoredJob, unit: &mut TrackedUnit) -> Result<()> {
 }
 
 /// A scheduler that does not answer, or refuses, is asked again in the next round.
-fn warn_if_scheduler_failed(result: Result<()>) -> Result<()> {
+pub(super) fn warn_if_scheduler_failed(result: Result<()>) -> Result<()> {
     match result {
         Err(error) if matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::Refused) => {
             sendoff_store::warn!("{error}");

@@ -9,7 +9,10 @@ use std::{
 use sendoff_backend::{Phase, Report, Status};
 use sendoff_store::{Error, JobId, Result, lock, warn};
 
-use super::{listener::NotificationListener, round::TrackedUnit};
+use super::{
+    listener::NotificationListener,
+    round::{TrackedUnit, warn_if_scheduler_failed},
+};
 use crate::{
     StoredJob,
     dependencies::parent_ids,
@@ -56,7 +59,7 @@ impl TrackedJob {
     pub fn before_round(&mut self, job: &StoredJob) -> Result<()> {
         let restart_count = Some(job.paths.restart_count()?);
         if self.restart_count != restart_count {
-            self.units = (0..job.storage.unit_count()?).map(TrackedUnit::new).collect();
+            self.units = job.storage.units()?.iter().map(TrackedUnit::new).collect();
             self.restart_count = restart_count;
         }
         Ok(())
@@ -84,6 +87,7 @@ impl TrackedJob {
         self.listener.as_ref().is_some_and(NotificationListener::is_reliable)
             && self.failed_rounds == 0
             && self.parents.is_empty()
+            && job.spec.each_result.is_none()
             && !self.units.is_empty()
             && self.units.iter().all(is_steady)
     }
@@ -98,6 +102,7 @@ impl TrackedJob {
             self.parents.extend(options.after.iter().flatten());
             if unit.has_changed && status_in(&unit.report).is_some_and(is_waiting) {
                 self.parents_to_track.extend(parent_ids(options).map(|(id, _)| id.whole()));
+                self.parents_to_track.extend(job.spec.each_result);
             }
         }
         if may_have_open_items && self.units.is_empty() {
@@ -118,7 +123,9 @@ impl TrackedJob {
 
     fn check_parents(&mut self, job: &StoredJob) -> Result<()> {
         let began = Instant::now();
-        if self.parents.is_empty() || Some(began) < self.parents_due {
+        if self.parents.is_empty() && job.spec.each_result.is_none()
+            || Some(began) < self.parents_due
+        {
             return Ok(());
         }
         let waiting =
@@ -126,6 +133,8 @@ impl TrackedJob {
         let waiting: Vec<u64> = waiting.map(|(unit, _)| unit.index).collect();
         if !waiting.is_empty() {
             job.fail_if_parent_failed(&waiting, &self.parents)?;
+            // A parent that was killed, or is of an older build, tells nobody.
+            warn_if_scheduler_failed(job.unblock_ready())?;
             // Reading a large parent takes no more than a three-hundredth of the time.
             self.parents_due =
                 Some(began + (began.elapsed() * 300).clamp(PARENTS_EVERY[0], PARENTS_EVERY[1]));

@@ -1,6 +1,6 @@
 //! A job's logs, and where its files are.
 
-use std::{os::unix::fs::FileExt, path::PathBuf};
+use std::{ops::Range, os::unix::fs::FileExt, path::PathBuf};
 
 use sendoff_store::{IoContext, Result, Stream, files};
 use serde_bytes::ByteBuf;
@@ -32,6 +32,13 @@ impl StoredJob {
         Ok(ByteBuf::new())
     }
 
+    pub fn log_length(&self, item: u64, stream: Stream, rank: u32) -> Result<u64> {
+        let length = |(path, part): (PathBuf, Range<u64>)| {
+            Ok(files::length(&path)?.min(part.end).saturating_sub(part.start))
+        };
+        self.storage.log_parts(item, stream, rank)?.into_iter().map(length).sum()
+    }
+
     pub fn paths(&self, item: u64) -> Result<Paths> {
         let (own, generation) = self.latest_checkpoints(item)?;
         let log = |stream| -> Result<PathBuf> {
@@ -42,7 +49,7 @@ impl StoredJob {
         if self.is_array()
             && !self.is_packed()
             && self.spec.owner == nix::unistd::getuid().as_raw()
-            && self.have_finished(item..item + 1)?
+            && self.has_finished(Some(item))?
         {
             own.restore_empty(generation);
         }

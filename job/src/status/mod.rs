@@ -1,6 +1,8 @@
-//! What a handle reads: states, `Info`, results, inputs and logs.
+//! What a handle reads: states, `Info`, results, inputs, logs and metrics.
 
+mod facts;
 mod logs;
+mod metrics;
 mod reasons;
 mod results;
 mod states;

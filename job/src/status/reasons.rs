@@ -33,7 +33,7 @@ impl StoredJob {
     /// The warning of an item, or the first of the whole array's. `units` are those that run it.
     pub(super) fn warning(&self, item: Option<u64>, units: &[Observation]) -> Option<String> {
         let has_started = |unit: &Observation| unit.view.attempts() > 0;
-        if !self.spec.shape.is_command() || !units.iter().any(has_started) {
+        if !units.iter().any(has_started) {
             return None;
         }
         let named = |item| Some(format!("{}: {}", self.item_id(item), self.read_warning(item)?));

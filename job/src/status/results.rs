@@ -1,18 +1,28 @@
 //! Results and inputs, and the errors that stand in for results.
 
-use std::ops::Range;
+use std::{
+    cell::OnceCell,
+    collections::{BTreeSet, HashMap},
+    ops::Range,
+};
 
-use sendoff_store::{Error, Failure, Inputs, Result, error, lock, notice::printable, tail};
+use sendoff_store::{
+    Attachment, Codec, Error, Failure, Inputs, Result, TypedError, codec, error, lock,
+    notice::printable, tail,
+};
 use serde_json::Value;
 
 use crate::{
     CommandLine, Encoded, Shape, StoredJob,
+    items::{Spans, each},
+    origins::{Segment, Share},
     value::{self, ValueName},
 };
 
 /// How many inputs are read at once.
 const INPUTS_PER_PAGE: usize = 4096;
 const BYTES_PER_PAGE: usize = 4 << 20;
+const SEGMENTS_PER_PAGE: usize = 4096;
 
 impl StoredJob {
     /// For each span, its first item that a waiter must still wait for, or its end.
@@ -20,6 +30,40 @@ impl StoredJob {
     /// It reads only the folder, and never sleeps. An item that cannot get an outcome is passed
     /// over, since [`results`](Self::results) gives its error.
     pub fn first_unfinished(&self, spans: &[Range<u64>]) -> Result<Vec<u64>> {
+        if self.spec.computed.is_none() {
+            return self.first_unfinished_own(spans);
+        }
+        let mut firsts = Vec::from_iter(spans.iter().map(|span| span.start));
+        let (mut open, mut at_once) = (Vec::from_iter(0..spans.len()), 1);
+        // Most spans are held up by their first segment, so later ones are read in growing steps.
+        while !open.is_empty() {
+            let (mut segments, mut reached) = (Vec::new(), Vec::new());
+            for &at in &open {
+                let before = segments.len();
+                segments.extend(self.segments(firsts[at]..spans[at].end)?.take(at_once));
+                reached.push(segments[before..].last().map_or(spans[at].end, Segment::end));
+            }
+            segments.sort_by_key(|segment| segment.theirs.start);
+            let mut unfinished = BTreeSet::new();
+            for share in Share::group(segments) {
+                let found = share.origin.first_unfinished_own(&share.theirs)?;
+                let all = share.firsts.iter().zip(&share.theirs).zip(found);
+                let held_up = all.filter(|((_, span), found)| *found < span.end);
+                unfinished
+                    .extend(held_up.map(|((first, span), found)| first + (found - span.start)));
+            }
+            let mut reached = reached.into_iter();
+            open.retain(|&at| {
+                let end = reached.next().unwrap_or(spans[at].end);
+                firsts[at] = unfinished.range(firsts[at]..end).next().copied().unwrap_or(end);
+                firsts[at] == end && end < spans[at].end
+            });
+            at_once *= 8;
+        }
+        Ok(firsts)
+    }
+
+    fn first_unfinished_own(&self, spans: &[Range<u64>]) -> Result<Vec<u64>> {
         let mut firsts = self.storage.first_unfinished(spans)?;
         for (span, first) in spans.iter().zip(&mut firsts) {
             while *first < span.end && self.item_error(*first).is_some() {
@@ -40,12 +84,58 @@ impl StoredJob {
 
     /// The results of some of the first items, up to one that has no outcome, as `rank` has them.
     pub fn results(&self, items: Range<u64>, rank: u32) -> Vec<Result<Encoded>> {
-        let outcomes = self.storage.outcomes(items.clone(), rank);
-        if outcomes.is_empty() {
-            return items.take(1).filter_map(|item| self.item_error(item)).map(Err).collect();
+        let mut segments = match self.segments(items) {
+            Ok(segments) => segments.peekable(),
+            Err(error) => return vec![Err(error)],
+        };
+        // Packed results are read a page at a time, and each of the others is a file to keep open.
+        let mut page = Vec::from_iter(segments.next());
+        while page.last().is_some_and(|last| last.origin.is_packed())
+            && page.len() < SEGMENTS_PER_PAGE
+        {
+            let Some(next) = segments.next_if(|next| next.origin.is_packed()) else { break };
+            page.push(next);
         }
-        let outcomes = items.zip(outcomes);
-        outcomes.map(|(item, outcome)| outcome?.map_err(|why| self.explain(item, why))).collect()
+        let order = Vec::from_iter(
+            page.iter().map(|it| (it.origin.spec.id, it.theirs.end - it.theirs.start)),
+        );
+        let read = |share: &Share| {
+            (share.origin.spec.id, share.origin.own_results(&share.theirs, rank).into_iter())
+        };
+        let mut read: HashMap<_, _> = Share::group(page).iter().map(read).collect();
+        let mut results = Vec::new();
+        for (origin, count) in order {
+            let wanted = results.len() + count as usize;
+            results.extend(read.get_mut(&origin).into_iter().flatten().take(count as usize));
+            if results.len() < wanted {
+                break;
+            }
+        }
+        results
+    }
+
+    fn own_results(&self, items: Spans, rank: u32) -> Vec<Result<Encoded>> {
+        let outcomes = self.storage.outcomes(items, rank);
+        if outcomes.is_empty() {
+            return each(items).take(1).filter_map(|item| self.item_error(item)).map(Err).collect();
+        }
+        let marked = OnceCell::new();
+        let explain = |item, failure| {
+            let marked =
+                marked.get_or_init(|| self.paths.marked_pruned()).as_ref().map_err(Clone::clone)?;
+            Err(self.explain(item, if marked.contains(&item) { Failure::Pruned } else { failure }))
+        };
+        each(items)
+            .zip(outcomes)
+            .map(|(item, outcome)| outcome?.or_else(|why| explain(item, why)))
+            .collect()
+    }
+
+    /// The error of the user's own type that one of its own items has failed with.
+    pub(super) fn typed_error(&self, item: u64, failure: &Failure) -> Option<TypedError> {
+        let Failure::Task { .. } = failure else { return None };
+        let bytes = self.storage.attachment(item, Attachment::TypedError).ok()??;
+        codec::decode(Codec::MessagePack, &bytes[..]).ok()
     }
 
     /// The error for a failed item: the job, the node, the cause, the log and the log's last lines.
@@ -53,7 +143,11 @@ impl StoredJob {
         let (rank, node) = self.storage.failed_at(item).unwrap_or_default();
         let mut message = format!("job {}", self.item_id(item));
         message.extend(self.spec.options.name.iter().map(|name| format!(" ({name})")));
-        message += if failure == Failure::Cancelled { " has no result" } else { " failed" };
+        message += if matches!(failure, Failure::Cancelled | Failure::Pruned) {
+            " has no result"
+        } else {
+            " failed"
+        };
         message.extend(node.iter().map(|node| format!(" on {node}")));
         let has_ranks = self.spec.options.ranks() > 1;
         message.extend((has_ranks && node.is_some()).then(|| format!(" in rank {rank}")));
@@ -69,7 +163,8 @@ impl StoredJob {
             message += &format!("\nlog: {}", log.display());
             message.extend((!lines.is_empty()).then(|| format!("\n{lines}")));
         }
-        error::failed(failure, printable(&message))
+        let typed = self.typed_error(item, &failure);
+        error::failed(failure, typed, printable(&message))
     }
 
     pub(super) fn command_of(&self, item: u64) -> Result<Option<Vec<String>>> {
@@ -82,10 +177,13 @@ impl StoredJob {
         Ok(Some(line.words()))
     }
 
-    /// The inputs of at least one item, from `first` on.
-    pub fn inputs(&self, first: u64) -> Result<Vec<Result<Value, error::SentError>>> {
+    /// The inputs of some of the first items, and of one at least. A map over results has those of its parents.
+    pub fn inputs(&self, items: Range<u64>) -> Result<Vec<Result<Value, error::SentError>>> {
+        if let Some(array) = self.input_array()? {
+            return array.inputs(items);
+        }
         let (spec, mut page, mut total) = (&self.spec, Vec::new(), 0);
-        let items = (first..spec.len).take(INPUTS_PER_PAGE);
+        let items = items.take(INPUTS_PER_PAGE);
         if !matches!(spec.shape, Shape::Map | Shape::Commands) {
             return Ok(items.map(|_| Ok(spec.command.clone().into())).collect());
         }

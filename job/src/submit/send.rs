@@ -8,10 +8,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use sendoff_backend::{Launch, Receipt, Submitted};
+use sendoff_backend::{Launch, Receipt, SchedulerId, Submitted};
 use sendoff_store::{
-    Error, ErrorKind, Failure, PendingFile, Result, StopMarker, error,
+    Error, ErrorKind, Failure, PendingFile, Result, Selection, StopMarker, error,
     files::{self, READABLE},
+    job_dir::FIRST_BATCH,
     lock, warn,
 };
 
@@ -79,9 +80,12 @@ impl StoredJob {
             if throttle.is_some() {
                 launch.after = previous;
             } else if let Parents::Unfinished(jobs) =
-                self.read_parents(&batch.options, |_, _| Ok(()))?
+                self.read_parents(&batch.options, &|_, _| Ok(()))?
             {
                 launch.after.extend(jobs);
+            }
+            if self.can_be_unblocked(batch, first) {
+                launch.after.extend(self.jobs_of_own_parents(batch, part.clone())?);
             }
             let refusal = match self.submit_part(&launch)? {
                 Submitted::QueueFull(refusal) => refusal,
@@ -118,6 +122,37 @@ impl StoredJob {
                 self.stop_units(batch.units_at(first..len), StopMarker::PendingTooLong)?;
             }
         }
+    }
+
+    /// Whether the part of a map over results that begins at `first` waits for nothing but parents.
+    /// Any other starts without regard to its items' parents, and is queued again if one has not finished.
+    pub(crate) fn can_be_unblocked(&self, batch: &Batch, first: u64) -> bool {
+        let is_throttled =
+            batch.options.max_running.is_some() && !self.backend.throttles_whole_maps();
+        self.spec.each_result.is_some()
+            && batch.behind.is_empty()
+            && batch.options.by_name("dependency").is_none()
+            && !(is_throttled && first > 0)
+    }
+
+    /// In a map over results, the scheduler jobs of the unfinished parents of what these units may run.
+    fn jobs_of_own_parents(
+        &self,
+        batch: &Batch,
+        positions: Range<u64>,
+    ) -> Result<Vec<SchedulerId>> {
+        let Some(array) = self.input_array()? else { return Ok(Vec::new()) };
+        let is_blocked = |unit: &u64| {
+            !self
+                .read_unit(*unit)
+                .is_ok_and(|view| view.listing.is_unblocked(view.submission_number))
+        };
+        let is_new = batch.name == FIRST_BATCH;
+        let units = batch.units_at(positions).filter(|unit| is_new || is_blocked(unit));
+        let items = units.map(|unit| self.storage.item_of(unit));
+        let items = items.collect::<Option<Selection>>().unwrap_or_else(|| self.spec.own_items());
+        let jobs = self.jobs_to_wait_for(array, &Vec::from_iter(items.spans()), &|_, _| Ok(()))?;
+        Ok(jobs.into_iter().flatten().collect())
     }
 
     /// How many units one part may have.

@@ -119,6 +119,7 @@ impl StoredJob {
         for successor in successors {
             let hold = successor.hold.then_some(true);
             let mut options = Settings { hold, begin: None, ..self.settings(&successor.view)? };
+            self.due_growth(&successor.view)?.into_iter().for_each(|more| options.overlay(more));
             if let Some(named) = options.sbatch.as_mut().filter(|_| successor.view.attempts() > 0) {
                 // It has been met, and Slurm refuses one on a job that it has since forgotten.
                 named.retain(|name, value| name != "dependency" || value == "singleton");
@@ -166,7 +167,8 @@ impl StoredJob {
     /// The scheduler jobs and arrays of the unfinished units that are not among `units`.
     fn jobs_of_other_units(&self, units: &Selection) -> Result<HashSet<SchedulerId>> {
         let _moment = Moment::begin();
-        let others = (0..self.storage.unit_count()?).filter(|unit| units.position(*unit).is_none());
+        let all = self.storage.units()?;
+        let others = all.iter().filter(|unit| !units.contains(*unit));
         let views =
             others.filter_map(|unit| self.read_unit(unit).ok()).filter(|view| !view.is_finished());
         let jobs = views.filter_map(|view| self.scheduler_job(&view).ok()?);

@@ -8,7 +8,7 @@ use std::{
 };
 
 use sendoff_backend::{BackendKind, Control};
-use sendoff_job::{NewJob, StoredJob, Work};
+use sendoff_job::{NewJob, Request, StoredJob, Work};
 use sendoff_runner::{Closure, Context, task::task};
 use sendoff_store::{ErrorKind, Folder, Label, PoolDir, Result};
 
@@ -90,7 +90,7 @@ impl WorkerJobs {
         let nothing = Label::of::<()>(settings.codec.unwrap_or_default());
         self.backend.backend(&self.folder).require(settings)?;
         let job = NewJob::new(&self.folder, self.backend, settings.clone())?;
-        job.impatient().submit(work, None, nothing.clone(), nothing)
+        job.impatient().submit(work, Request::of(nothing.clone(), nothing))
     }
 
     /// Acts on the job's stage, and says whether the job must be checked again.

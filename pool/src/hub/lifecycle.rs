@@ -18,7 +18,7 @@ use super::{
 use crate::{
     HubEvent, PoolEvent, PoolEventKind, PoolStatus, ProfileSpec, ProfileStatus, WorkerStatus,
     needs::describe,
-    wire::{FromWorker, Hello, ToWorker},
+    wire::{FailureDetail, FromWorker, Hello, ToWorker},
 };
 
 impl HubState {
@@ -94,7 +94,12 @@ impl HubState {
     fn fail_unserved(&mut self, profile: usize, failure: &Failure, lines: &str, now: Instant) {
         for class in self.unserved(profile, now).cloned().collect::<Vec<_>>() {
             for (_, entry) in self.queues.remove(&class).into_iter().flat_map(|queue| queue.calls) {
-                self.fail(entry, failure.clone(), None, lines);
+                self.fail(
+                    entry,
+                    failure.clone(),
+                    None,
+                    FailureDetail { lines: lines.into(), typed: None },
+                );
             }
         }
     }
@@ -189,7 +194,13 @@ impl HubState {
         let stop = if let WorkerPhase::Stopping(stop) = phase { stop } else { Cause::NodeFailure };
         for CallBatch { class, mut calls, .. } in std::mem::take(&mut worker.batches) {
             if let Some(call) = calls.pop_front() {
-                self.retry_or_fail(worker_id, class.clone(), call, Ending::Interrupted(stop), "");
+                self.retry_or_fail(
+                    worker_id,
+                    class.clone(),
+                    call,
+                    Ending::Interrupted(stop),
+                    Default::default(),
+                );
             }
             calls.into_iter().for_each(|entry| _ = self.enqueue(&class, entry));
         }

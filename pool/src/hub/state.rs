@@ -7,7 +7,7 @@ use std::{
 };
 
 use sendoff_job::{NextStep, RetryBudget, RetrySubject};
-use sendoff_store::{Ending, Failure, notice::printable};
+use sendoff_store::{Ending, Failure, SentError, error, notice::printable};
 
 use super::{
     attached::{AttachedWorker, CallBatch, CallClass, OpenCall},
@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Blob, HubEvent, Needs, ResolvedProfile, smallest_covering,
-    wire::{CallOutcome, CallSpec, ToWorker},
+    wire::{CallOutcome, CallSpec, FailureDetail, ToWorker},
 };
 
 /// A batch takes no more calls once it is this large.
@@ -86,7 +86,7 @@ impl HubState {
     /// Queues a call by its number, so a retry keeps its place. Returns the profile that it awaits.
     pub fn enqueue(&mut self, class: &CallClass, entry: OpenCall) -> Option<usize> {
         if entry.is_cancelled {
-            self.fail(entry, Failure::Cancelled, None, "");
+            self.fail(entry, Failure::Cancelled, None, Default::default());
             return None;
         }
         if let Some(queue) = self.queues.get_mut(class) {
@@ -99,7 +99,12 @@ impl HubState {
                 let queue = CallQueue { profile: *profile, calls: [(entry.call.id, entry)].into() };
                 self.queues.insert(class.clone(), queue);
             }
-            Err(why) => self.fail(entry, Failure::Launch { message: why.to_string() }, None, ""),
+            Err(why) => self.fail(
+                entry,
+                Failure::Launch { message: why.to_string() },
+                None,
+                Default::default(),
+            ),
         }
         profile.ok()
     }
@@ -108,7 +113,7 @@ impl HubState {
         let mut running = HashSet::new();
         for call in calls {
             match self.queues.values_mut().find_map(|queue| queue.calls.remove(&call)) {
-                Some(entry) => self.fail(entry, Failure::Cancelled, None, ""),
+                Some(entry) => self.fail(entry, Failure::Cancelled, None, Default::default()),
                 None => drop(running.insert(call)),
             }
         }
@@ -181,13 +186,13 @@ impl HubState {
         if batch.calls.is_empty() {
             worker.batches.swap_remove(at);
         }
-        let (ending, lines) = match outcome {
+        let (ending, detail) = match outcome {
             CallOutcome::Value(bytes) => return self.finish(entry, Ok(bytes)),
-            CallOutcome::Failed(failure, lines) => (Ending::Failed(*failure), lines),
-            CallOutcome::Interrupted(cause) => (Ending::Interrupted(cause), String::new()),
+            CallOutcome::Failed(failure, detail) => (Ending::Failed(*failure), detail),
+            CallOutcome::Interrupted(cause) => (Ending::Interrupted(cause), Default::default()),
         };
         if let Some(class) = class {
-            self.retry_or_fail(worker_id, class, entry, ending, &lines);
+            self.retry_or_fail(worker_id, class, entry, ending, detail);
         }
     }
 
@@ -212,13 +217,13 @@ impl HubState {
         class: CallClass,
         mut entry: OpenCall,
         ending: Ending,
-        lines: &str,
+        detail: FailureDetail,
     ) {
         let profile = self.workers.get(&worker_id).map_or(0, |worker| worker.profile);
         match entry.budget.spend(&ending, RetrySubject::Call, &self.profiles[profile].call_settings)
         {
             NextStep::Finish(Some(failure)) if !entry.is_cancelled => {
-                self.fail(entry, failure, Some(worker_id), lines);
+                self.fail(entry, failure, Some(worker_id), detail);
             }
             _ => {
                 entry.call.attempt = entry.call.attempt.saturating_add(1);
@@ -227,8 +232,15 @@ impl HubState {
         }
     }
 
-    /// Fails a call. As for a job, the message names the node, the cause and the log, then `lines`.
-    pub fn fail(&mut self, entry: OpenCall, failure: Failure, worker_id: Option<u64>, lines: &str) {
+    /// Fails a call. As for a job, the message names the node, the cause and the log, then its last lines.
+    pub fn fail(
+        &mut self,
+        entry: OpenCall,
+        failure: Failure,
+        worker_id: Option<u64>,
+        detail: FailureDetail,
+    ) {
+        let FailureDetail { lines, typed } = detail;
         let verb = if failure == Failure::Cancelled { "has no result" } else { "failed" };
         let mut message = format!("call {} {verb}", entry.call.id);
         message += &match worker_id.and_then(|worker_id| self.workers.get(&worker_id)) {
@@ -239,10 +251,15 @@ impl HubState {
             None => format!(": {failure}"),
         };
         message.extend((!lines.is_empty()).then(|| format!("\n{lines}")));
-        self.finish(entry, Err((failure, printable(&message)).into()));
+        self.finish(
+            entry,
+            Err(Box::new(
+                error::failed(failure, typed.map(|typed| *typed), printable(&message)).into(),
+            )),
+        );
     }
 
-    fn finish(&mut self, entry: OpenCall, outcome: Result<Blob, Box<(Failure, String)>>) {
+    fn finish(&mut self, entry: OpenCall, outcome: Result<Blob, Box<SentError>>) {
         self.events.push(HubEvent::Finished(entry.call.id, outcome));
         if let Some(map) = entry.call.map {
             self.release(map);

@@ -6,7 +6,7 @@ use std::{
 };
 
 use sendoff_backend::Options;
-use sendoff_store::{Cause, Failure};
+use sendoff_store::{Cause, Error, Failure, SentError};
 
 use super::*;
 use crate::{
@@ -82,7 +82,8 @@ impl Simulation {
         }
         for event in self.state.events.drain(..) {
             if let HubEvent::Finished(call, outcome) = event {
-                assert!(self.finished.insert(call, outcome.err().map(|fault| fault.0)).is_none());
+                let failure = |sent: Box<SentError>| Error::from(*sent).failure().unwrap().clone();
+                assert!(self.finished.insert(call, outcome.err().map(failure)).is_none());
             }
         }
         assert!(self.batches.len() <= self.state.profiles[0].spec.max_workers as usize);

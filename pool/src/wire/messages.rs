@@ -2,7 +2,7 @@
 
 use std::{ops::Deref, path::PathBuf, sync::Arc, time::Duration};
 
-use sendoff_store::{Cause, Failure, JobId};
+use sendoff_store::{Cause, Failure, JobId, TypedError};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// How often each side shows that it is alive.
@@ -84,9 +84,16 @@ pub enum FromWorker {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum CallOutcome {
     Value(Blob),
-    /// With the last lines of the worker's log.
-    Failed(Box<Failure>, String),
+    Failed(Box<Failure>, FailureDetail),
     Interrupted(Cause),
+}
+
+/// What a failure itself does not say.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct FailureDetail {
+    /// The last lines of the worker's log.
+    pub lines: String,
+    pub typed: Option<Box<TypedError>>,
 }
 
 /// Who a worker is, and what it has.
@@ -154,7 +161,7 @@ mod tests {
         fuzz_as(&[
             FromWorker::Hello(hello.into()),
             FromWorker::Ended(7, CallOutcome::Value(vec![1; 20].into()), 300),
-            FromWorker::Ended(7, CallOutcome::Failed(failure.into(), "its log".into()), 300),
+            FromWorker::Ended(7, CallOutcome::Failed(failure.into(), Default::default()), 300),
             FromWorker::Stopping(Cause::Preempted),
         ]);
     }

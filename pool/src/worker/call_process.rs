@@ -128,7 +128,7 @@ impl CallProcess {
         self.kill();
         self.receive(reports);
         let Some(&call) = self.calls.front() else { return };
-        let failed = |failure: Failure| CallOutcome::Failed(failure.into(), String::new());
+        let failed = |failure: Failure| CallOutcome::Failed(failure.into(), Default::default());
         let outcome = match self.process.ending() {
             _ if self.cancelled.contains(&call) => failed(Failure::Cancelled),
             // The signal that killed it may still be on its way to the worker.

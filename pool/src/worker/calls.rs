@@ -19,13 +19,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Blob,
-    wire::{CallOutcome, CallSpec, ToWorker},
+    wire::{CallOutcome, CallSpec, FailureDetail, ToWorker},
 };
 
 pub const CALLS_ROLE: Role = ("calls", main);
 
 /// Calls that have waited this long behind others go back to the hub, which may have a free CPU.
 const HAND_BACK_AFTER: Duration = Duration::from_millis(20);
+
+/// A map's task stays encoded too, in case a call needs a thread of its own, unless it is larger than this.
+const MAX_BYTES_KEPT: usize = 16 << 20;
 
 /// The worker's second message: the pool's folder, and the time that the job has left.
 pub(super) type PoolSetup = (PoolDir, Option<Duration>);
@@ -53,7 +56,7 @@ impl WaitingCalls {
     }
 }
 
-fn main() -> Result<i32> {
+fn main(_: &[String]) -> Result<i32> {
     let fail = |cause| error::io("set up", Path::new("a call's process"), cause);
     prctl::set_pdeathsig(Signal::SIGKILL).map_err(|cause| fail(cause.into()))?;
     let (shared, mut from, reporter) = child::start()?;
@@ -64,7 +67,7 @@ fn main() -> Result<i32> {
     let (watched, timer) = (waiting.clone(), thread::Builder::new().name("sendoff-batches".into()));
     let timer = timer.spawn(move || hand_back_slow_batches(&watched)).map_err(fail)?;
 
-    let label = Label { codec: shared.job.spec.input.codec, type_name: "value".into() };
+    let label = Label { type_name: "value".into(), ..shared.job.spec.input.clone() };
     let (pool, (tasks, bodies)) = (Arc::new(pool), Default::default());
     let mut runner = CallRunner { shared, pool, label, tasks, bodies };
     while let Ok(message) = child::receive(&mut from) {
@@ -94,7 +97,7 @@ struct CallRunner {
     shared: Arc<Shared>,
     pool: Arc<PoolDir>,
     label: Label,
-    /// Maps whose captures have not been decoded, and those whose have.
+    /// Maps as they came, and those whose captures have been decoded.
     tasks: HashMap<u64, Blob>,
     bodies: HashMap<u64, Body>,
 }
@@ -133,8 +136,18 @@ impl CallRunner {
             return CallOutcome::Interrupted(Cause::Signal);
         }
         let ran = child::catch(|| self.enter(call, &context, Delivery::Buffer(&mut value)));
-        let ending = ran.unwrap_or_else(|ending| ending);
+        let mut ending = ran.unwrap_or_else(|ending| ending);
+        let task = call.map.map_or(Some((&call.bytes[..], &[][..])), |map| {
+            Some((&self.tasks.get(&map)?[..], &call.bytes[..]))
+        });
+        if let Some((mut task, input)) = task.filter(|_| child::needs_own_thread(&ending)) {
+            let (label, to) = (&self.label, Delivery::Buffer(&mut value));
+            let run =
+                || Ok(child::run_body(&mut address::load(label, &mut task)?, &context, input, to));
+            ending = child::on_own_thread(|| child::catch(run).unwrap_or_else(|ending| ending));
+        }
         child::await_late_signal(&context, &ending, began);
+        let typed = context::take_typed_error(&context).map(Box::new);
         let failure = match ending {
             Ending::Completed if value.len() <= MAX_VALUE_BYTES => {
                 return CallOutcome::Value(value.into());
@@ -148,7 +161,7 @@ impl CallRunner {
             Ending::Interrupted(cause) => return CallOutcome::Interrupted(cause),
             Ending::Failed(failure) => failure,
         };
-        CallOutcome::Failed(failure.into(), String::new())
+        CallOutcome::Failed(failure.into(), FailureDetail { lines: String::new(), typed })
     }
 
     fn enter(&mut self, call: &CallSpec, context: &Context, delivery: Delivery) -> Result<Ending> {
@@ -160,8 +173,11 @@ impl CallRunner {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
                 let missing = || err!("the map's task did not reach the worker");
-                let body = load(self.tasks.get(&map).ok_or_else(missing)?)?;
-                self.tasks.remove(&map);
+                let task = self.tasks.get(&map).ok_or_else(missing)?;
+                let body = load(task)?;
+                if task.len() > MAX_BYTES_KEPT {
+                    self.tasks.remove(&map);
+                }
                 new.insert(body)
             }
         };

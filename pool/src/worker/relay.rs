@@ -236,8 +236,9 @@ impl PoolWorker<'_> {
         self.notice_stop()?;
         for mut report in self.reports.drain(..) {
             match (&mut report, self.stop) {
-                (FromWorker::Ended(_, CallOutcome::Failed(_, lines), _), _) => {
-                    *lines = tail::last_lines(&self.log, log_start..u64::MAX).unwrap_or_default();
+                (FromWorker::Ended(_, CallOutcome::Failed(_, detail), _), _) => {
+                    detail.lines =
+                        tail::last_lines(&self.log, log_start..u64::MAX).unwrap_or_default();
                 }
                 (FromWorker::Ended(_, CallOutcome::Interrupted(cause), _), Some((known, _))) => {
                     *cause = known
@@ -308,7 +309,7 @@ impl PoolWorker<'_> {
                 let failure = Failure::Launch { message: format!("its process: {cause}") };
                 let rest = calls.get(1).map(|next| FromWorker::Returned(next.id));
                 rest.map_or(Ok(()), |rest| self.hub.push(&rest))?;
-                let outcome = CallOutcome::Failed(failure.into(), String::new());
+                let outcome = CallOutcome::Failed(failure.into(), Default::default());
                 self.hub.push(&FromWorker::Ended(first, outcome, u64::MAX))
             }
         }

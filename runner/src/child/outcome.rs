@@ -10,7 +10,7 @@ use nix::sys::resource::{UsageWho, getrusage};
 use sendoff_store::{Cause, Ending, Error, ErrorKind, Failure, Result};
 
 use super::panics;
-use crate::{Body, Context, Delivery};
+use crate::{Body, Context, Delivery, context::Pruned};
 
 /// A scheduler signals a job's processes one by one, so a task's subprocess may die this much sooner.
 pub const SIGNAL_LAG: Duration = Duration::from_millis(200);
@@ -22,7 +22,20 @@ pub fn catch<T>(call: impl FnOnce() -> Result<T>) -> Result<T, Ending> {
 
 /// Calls a closure. A stop is given as `Yielded`, since only the supervisor knows a better cause.
 pub fn run_body(body: &mut Body, context: &Context, input: &[u8], delivery: Delivery) -> Ending {
-    let Err(error) = body(context, input, delivery) else { return Ending::Completed };
+    let returned = body(context, input, delivery);
+    let was_told_to_stop = context.shared.was_told_to_stop.swap(false, SeqCst);
+    let Err(error) = returned else {
+        if was_told_to_stop {
+            context.warn(
+                "the task returned Ok after `checkpoint` had told it to stop, so it counts as completed; \
+                 pass that error up with `?`, and name your own errors with `fails_with`",
+            );
+        }
+        return Ending::Completed;
+    };
+    if error.chain().any(|cause| cause.is::<Pruned>()) {
+        return Ending::Failed(Failure::Pruned);
+    }
     let mut own = error.chain().filter_map(|cause| cause.downcast_ref::<Error>());
     if own.any(|error| error.kind() == ErrorKind::Stopped) {
         return Ending::Interrupted(Cause::Yielded);

@@ -10,6 +10,8 @@ use std::{
 
 use sendoff_store::Failure;
 
+use super::own_thread::is_cured_by_own_thread;
+
 /// A message or a backtrace is cut to this, so that a failure stays small.
 const MAX_TEXT_BYTES: usize = 16 << 10;
 
@@ -42,6 +44,9 @@ pub(crate) fn catch<T>(call: impl FnOnce() -> T) -> Result<T, Failure> {
     HOOK.call_once(|| {
         let earlier = panic::take_hook();
         panic::set_hook(Box::new(move |info| {
+            if is_cured_by_own_thread(&message_of(info.payload())) {
+                return;
+            }
             // An inline task shares this hook with its submitter, whose panics should stay cheap.
             let backtrace =
                 WATCHER.get().map_or_else(Backtrace::capture, |_| Backtrace::force_capture());

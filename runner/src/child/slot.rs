@@ -10,13 +10,19 @@ use std::{
 };
 
 use sendoff_backend::Settings;
-use sendoff_job::{NextStep, RetryBudget};
+use sendoff_job::{NextStep, RetryBudget, StoredJob};
 use sendoff_store::{
-    Cause, Claim, ClaimWriter, Ending, FailedAttempt, Failure, IoContext, PackedReader, PackedRun,
-    PackedRunDir, RangeView, Result, Stream, files, lock,
+    Attachment, Cause, Claim, ClaimWriter, Ending, FailedAttempt, Failure, IoContext, PackedReader,
+    PackedRun, PackedRunDir, RangeView, Result, Stream, files, lock,
 };
 
-use super::{outcome::await_late_signal, spare::Spare, start::print_to, work::LoadedTask};
+use super::{
+    outcome::await_late_signal,
+    own_thread::needs_own_thread,
+    spare::Spare,
+    start::print_to,
+    work::{LoadedTask, typed_error},
+};
 use crate::{Context, Delivery, FromTask};
 
 /// Results reach the disk at least this often.
@@ -24,6 +30,7 @@ const SYNC_EVERY: Duration = Duration::from_secs(1);
 
 /// Records an attempt at an item that gave no result, and says whether the item runs again.
 pub(crate) fn record_failed_attempt(
+    (job, item): (&StoredJob, u64),
     writer: &mut ClaimWriter,
     place: usize,
     earlier: &[FailedAttempt],
@@ -37,7 +44,8 @@ pub(crate) fn record_failed_attempt(
     match budget.spend(&latest.into(), subject, settings) {
         NextStep::Again => writer.failed_attempt(place, latest).map(|()| true),
         NextStep::Finish(failure) => {
-            writer.failure(place, &failure.unwrap_or(Failure::Cancelled)).map(|()| false)
+            let failure = job.to_record(item, failure.unwrap_or(Failure::Cancelled))?;
+            writer.failure(place, &failure).map(|()| false)
         }
     }
 }
@@ -45,7 +53,7 @@ pub(crate) fn record_failed_attempt(
 pub(super) fn run(
     task: &mut LoadedTask,
     context: &mut Context,
-    claimed: &Receiver<(usize, u32)>,
+    claimed: &Receiver<(usize, u32, usize)>,
 ) -> Result<Ending> {
     let job = context.shared.job.clone();
     let mut reader = PackedReader::new(job.dir());
@@ -62,8 +70,8 @@ pub(super) fn run(
         });
         loop {
             slot.context.shared.tell(&FromTask::Idle);
-            let Ok((range, number)) = claimed.recv() else { return Ok(Ending::Completed) };
-            if let Some(ending) = slot.run_range(range, number)? {
+            let Ok((range, number, ready)) = claimed.recv() else { return Ok(Ending::Completed) };
+            if let Some(ending) = slot.run_range(range, number, ready)? {
                 return Ok(ending);
             }
         }
@@ -85,7 +93,8 @@ struct Slot<'a> {
 
 impl Slot<'_> {
     /// Returns an ending if the slot was stopped. The supervisor records what it was stopped in.
-    fn run_range(&mut self, range: usize, number: u32) -> Result<Option<Ending>> {
+    /// The items from the place `ready` on wait for their parents.
+    fn run_range(&mut self, range: usize, number: u32, ready: usize) -> Result<Option<Ending>> {
         let shared = self.context.shared.clone();
         let settings = &shared.setup.settings;
         let mut view = RangeView::new(&self.dir, &self.run, range);
@@ -104,7 +113,15 @@ impl Slot<'_> {
 
         let (mut marked, mut cancelled, mut looked) = (lengths(), BTreeSet::new(), None::<Instant>);
         let list_every = self.dir.life_of_a_listing();
-        let positions = self.run.range(range).enumerate();
+        let positions = self.run.range(range).take(ready);
+        self.task.expect_up_to(
+            positions
+                .clone()
+                .last()
+                .and_then(|last| self.run.items.get(last))
+                .map_or(0, |last| last + 1),
+        );
+        let positions = positions.enumerate();
         for (place, position) in positions.filter(|(place, _)| view.item(*place).is_none()) {
             let item = self.run.items.get(position).unwrap_or(position);
             let mut failed = view.failed_attempts(place).to_vec();
@@ -121,6 +138,22 @@ impl Slot<'_> {
                     true => Ending::Interrupted(Cause::Cancelled),
                     false => self.run_item(item, earlier + failed.len() as u32 + 1),
                 };
+                if needs_own_thread(&ending) {
+                    return Ok(Some(ending));
+                }
+                let is_first_and_last =
+                    failed.is_empty() && earlier == 0 && ending == Ending::Completed;
+                let attached = [
+                    (Attachment::Metrics, shared.finish_metrics(is_first_and_last)),
+                    (Attachment::TypedError, typed_error(self.context)),
+                ];
+                for (kind, bytes) in attached {
+                    bytes.map_or(Ok(()), |bytes| writer.attach(place, kind, &bytes))?;
+                }
+                if ending == Ending::Interrupted(Cause::Requeued) {
+                    // Its parent runs again, so the supervisor has to look anew.
+                    return Ok(None);
+                }
                 if marked != lengths() {
                     marked = lengths();
                     writer.mark(place, marked)?;
@@ -137,8 +170,14 @@ impl Slot<'_> {
                 };
                 runs_again = false;
                 if let Some(latest) = failed_attempt {
-                    runs_again =
-                        record_failed_attempt(&mut writer, place, &failed, &latest, settings)?;
+                    runs_again = record_failed_attempt(
+                        (&shared.job, item),
+                        &mut writer,
+                        place,
+                        &failed,
+                        &latest,
+                        settings,
+                    )?;
                     failed.push(latest);
                 }
                 // A write per item is what tells, after a crash, which item it was.

@@ -18,7 +18,7 @@ pub(super) struct Spare {
 impl Spare {
     /// It is `None` where another host may still know a folder by its old name, or where folders start as copies.
     pub fn of_slot(Shared { job, setup, .. }: &Shared) -> Option<Self> {
-        (job.spec.options.resume_from.is_none() && !job.folder.is_shared())
+        (!job.may_resume() && !job.folder.is_shared())
             .then(|| Self { worker: job.unit(setup.unit), attempt: setup.attempt.number })
     }
 

@@ -14,7 +14,7 @@ use sendoff_store::{Folder, IoContext, Result, Stream, err, files, frames, lock}
 use serde::{Serialize, de::DeserializeOwned};
 use signal_hook::consts::SIGTERM;
 
-use super::panics;
+use super::{own_thread, panics};
 use crate::{
     FromTask, Shared,
     wire::{MAX_FRAME_BYTES, TaskSetup},
@@ -55,6 +55,7 @@ pub fn start() -> Result<(Arc<Shared>, BufReader<UnixStream>, Reporter)> {
     print_to(&files::append(&log)?, None).doing("print to", &log)?;
     let (for_shared, for_panics) = (reporter.clone(), reporter.clone());
     let shared = Shared::new(job, setup, move |message| for_shared.send(message));
+    own_thread::note_first_thread();
     panics::watch(move |panic| for_panics.send::<()>(&FromTask::Panicked(panic.clone())));
     for flag in [&shared.stopping, &shared.attention] {
         let registered = signal_hook::flag::register(SIGTERM, flag.clone());

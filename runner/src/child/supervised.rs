@@ -10,7 +10,12 @@ use nix::sys::signal::{Signal, raise};
 use sendoff_backend::tree;
 use sendoff_store::{Ending, Result, error};
 
-use super::{command::CommandControl, slot, start, work::LoadedTask};
+use super::{
+    command::CommandControl,
+    own_thread::{needs_own_thread, on_own_thread},
+    slot, start,
+    work::LoadedTask,
+};
 use crate::{Context, FromTask, wire::ToTask};
 
 pub(crate) fn main() -> Result<i32> {
@@ -37,8 +42,8 @@ pub(crate) fn main() -> Result<i32> {
                 ToTask::Look => task.look_for_votes(),
                 ToTask::Answered(answer) => command.iter().for_each(|it| it.note_answer(answer)),
                 ToTask::TimeLeft(left) => task.set_time_left(left),
-                ToTask::Range(range, claim) => {
-                    _ = ranges.as_ref().map(|to| to.send((range, claim)))
+                ToTask::Range(range, claim, ready) => {
+                    _ = ranges.as_ref().map(|to| to.send((range, claim, ready)))
                 }
             }
         }
@@ -52,13 +57,18 @@ pub(crate) fn main() -> Result<i32> {
     std::thread::Builder::new().name("sendoff-orders".into()).spawn(listen).map_err(fail)?;
 
     let mut context = Context::new(&shared);
-    let ending = match LoadedTask::load(&shared.job, control) {
-        Ok(mut task) if shared.job.is_packed() => {
-            slot::run(&mut task, &mut context, &claimed).unwrap_or_else(Ending::launch_failure)
-        }
-        Ok(mut task) => task.run_alone(&context),
-        Err(ending) => ending,
-    };
+    let mut work =
+        |claimed: &mpsc::Receiver<_>| match LoadedTask::load(&shared.job, control.clone()) {
+            Ok(mut task) if shared.job.is_packed() => {
+                slot::run(&mut task, &mut context, claimed).unwrap_or_else(Ending::launch_failure)
+            }
+            Ok(mut task) => task.run_alone(&context),
+            Err(ending) => ending,
+        };
+    let mut ending = work(&claimed);
+    if needs_own_thread(&ending) {
+        ending = on_own_thread(move || work(&claimed));
+    }
     let _ = io::stdout().flush();
     shared.tell(&FromTask::Ended(ending.clone()));
     Ok(i32::from(ending != Ending::Completed))

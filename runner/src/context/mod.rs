@@ -1,7 +1,10 @@
 //! What a task knows of its job, and how it keeps its progress.
 
 mod lockstep;
+mod metrics;
+mod reports;
 mod shared;
+mod testing;
 
 use std::{
     fmt,
@@ -12,10 +15,11 @@ use std::{
 };
 
 use sendoff_job::{StoredJob, environment::copy_tree};
-use sendoff_store::{Error, JobId, PoolDir, Result, Sealed, Unit, err, files, lock};
+use sendoff_store::{Error, JobId, PoolDir, Result, Sealed, TypedError, Unit, err, files, lock};
 use serde::{Serialize, de::DeserializeOwned};
 
 pub use shared::Shared;
+pub use testing::TestContext;
 
 /// A task's view of its job: where it runs, how long it has, and its checkpoints.
 ///
@@ -28,22 +32,69 @@ pub struct Context {
     pub(crate) index: u64,
     pub(crate) attempt: u32,
     pub(crate) generation: u32,
-    /// In a pool, where the calls keep their files; `index` is then the call's number.
-    pool: Option<Arc<PoolDir>>,
+    place: Place,
 }
+
+/// Where a task keeps its files.
+enum Place {
+    Job,
+    /// The context's `index` is then the call's number.
+    Pool(Arc<PoolDir>),
+    /// A test or a debugger has a folder of its own, and starts from what the job has.
+    Apart(Unit),
+}
+
+/// The error with which a task prunes itself.
+#[derive(Debug)]
+pub(crate) struct Pruned;
+
+impl fmt::Display for Pruned {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the task pruned itself")
+    }
+}
+
+impl std::error::Error for Pruned {}
 
 impl Context {
     pub(crate) fn new(shared: &Arc<Shared>) -> Self {
         let (attention, index) = (shared.attention.clone(), shared.setup.unit);
         let (attempt, generation) = (shared.setup.attempt.number, shared.setup.attempt.generation);
-        Self { attention, shared: shared.clone(), index, attempt, generation, pool: None }
+        Self { attention, shared: shared.clone(), index, attempt, generation, place: Place::Job }
+    }
+
+    pub(crate) fn apart(shared: &Arc<Shared>, unit: Unit) -> Self {
+        Self { place: Place::Apart(unit), ..Self::new(shared) }
     }
 
     pub(crate) fn unit(&self) -> Unit {
-        match &self.pool {
-            Some(pool) => pool.call(self.index),
-            None => self.shared.job.item(self.index),
+        match &self.place {
+            Place::Job => self.shared.job.item(self.index),
+            Place::Pool(pool) => pool.call(self.index),
+            Place::Apart(unit) => unit.clone(),
         }
+    }
+
+    /// The folders whose saved state the task starts from while it has none of its own, the best first.
+    /// Each comes with its generation.
+    fn sources(&self) -> Result<Vec<(Unit, u32)>> {
+        let job = &self.shared.job;
+        let of_the_job =
+            matches!(self.place, Place::Apart(_)).then(|| (job.item(self.index), self.generation));
+        Ok(of_the_job.into_iter().chain(sources(job, self.index, self.generation)?).collect())
+    }
+
+    /// The checkpoint that the task resumes from, with the folder and the generation that have it.
+    fn checkpoint_to_restore(&self) -> Result<Option<(PathBuf, Unit, u32)>> {
+        let find = |(unit, generation): (Unit, u32)| {
+            let path = unit.checkpoints(generation).to_restore(self.rank(), self.world_size());
+            path.map(|path| Some((path?, unit, generation))).transpose()
+        };
+        match find((self.unit(), self.generation)) {
+            None => self.sources()?.into_iter().find_map(find),
+            own => own,
+        }
+        .transpose()
     }
 
     /// The id of this job, or of this item of an array.
@@ -120,14 +171,16 @@ impl Context {
     }
 
     pub(crate) fn make_dir(&self) -> Result<PathBuf> {
-        let (job, writer) = (&self.shared.job, (self.attempt, self.rank()));
-        make_work_dir(job, (&self.unit(), self.index), self.generation, writer)
+        let is_a_copy = self.generation == 1 && self.shared.job.may_resume()
+            || matches!(self.place, Place::Apart(_));
+        let sources = if is_a_copy { self.sources()? } else { Vec::new() };
+        make_work_dir(&self.unit(), self.generation, &sources, (self.attempt, self.rank()))
     }
 
     /// Reports that `done` of `total` steps are done. It is cheap; rank 0's reports are shown.
     pub fn progress(&self, done: u64, total: u64) {
         if self.rank() == 0 {
-            self.shared.report_progress(self.index, done, total);
+            self.shared.report_progress(|| self.unit(), self.index, done, total);
         }
     }
 
@@ -144,16 +197,13 @@ impl Context {
     /// If the checkpoint is damaged or does not decode as `T`. It stays as it is.
     pub fn restore<T: DeserializeOwned>(&self) -> Result<Option<T>> {
         self.shared.become_resumable();
-        let find = |unit: Unit, generation| {
-            unit.checkpoints(generation).to_restore(self.rank(), self.world_size())
-        };
-        let mut path = find(self.unit(), self.generation)?;
-        if path.is_none()
-            && let Some((source, generation)) = self.shared.job.resume_source(self.index)?
-        {
-            path = find(source, generation)?;
+        let Some((path, ..)) = self.checkpoint_to_restore()? else { return Ok(None) };
+        let file = Sealed::open(&path)?;
+        if file.label.metrics_bytes.is_some() {
+            // Its next checkpoint has to keep the earlier metrics, even if it reports none before that.
+            let _ = self.with_metrics(|_| Ok(()));
         }
-        path.map(|path| Sealed::open(&path)?.decode()).transpose()
+        file.decode().map(Some)
     }
 
     /// Marks a point from which the task could resume. Unless a save is due, it costs one atomic load.
@@ -176,6 +226,7 @@ impl Context {
         }
         if action.stop {
             self.shared.await_other_ranks();
+            self.shared.was_told_to_stop.store(true, Ordering::SeqCst);
             return Err(stopped());
         }
         Ok(())
@@ -194,33 +245,51 @@ impl Context {
     pub fn stop(&self) -> anyhow::Error {
         stopped().into()
     }
+
+    /// The error with which a task gives itself up for good: `return Err(ctx.prune())`.
+    ///
+    /// It is then pruned, as by `Job::prune`. In a pool, the call fails with `Failure::Pruned`.
+    pub fn prune(&self) -> anyhow::Error {
+        Pruned.into()
+    }
 }
 
 /// The context of a pool's call. This and [`shared`] are free functions to stay out of the public API.
 pub fn of_call(shared: &Arc<Shared>, pool: &Arc<PoolDir>, call: u64, attempt: u32) -> Context {
-    Context { index: call, attempt, pool: Some(pool.clone()), ..Context::new(shared) }
+    Context { index: call, attempt, place: Place::Pool(pool.clone()), ..Context::new(shared) }
+}
+
+/// The error of a type that the task has named, if its last call has returned one.
+pub fn take_typed_error(context: &Context) -> Option<TypedError> {
+    lock(&context.shared.typed_error).take()
 }
 
 pub fn shared(context: &Context) -> &Shared {
     &context.shared
 }
 
-/// Makes an item's own folder, from that of `resume_from` if there is one.
+/// The other jobs' items that an item starts from. Under a cache, one that is restarted anew has none.
+pub(crate) fn sources(job: &StoredJob, item: u64, generation: u32) -> Result<Vec<(Unit, u32)>> {
+    let has_any = job.may_resume() && (generation == 1 || job.spec.cache.is_none());
+    if has_any { job.resume_sources(item) } else { Ok(Vec::new()) }
+}
+
+/// Makes an item's own folder, as a copy of the first that `sources` have.
 pub(crate) fn make_work_dir(
-    job: &StoredJob,
-    (unit, index): (&Unit, u64),
+    unit: &Unit,
     generation: u32,
+    sources: &[(Unit, u32)],
     (attempt, rank): (u32, u32),
 ) -> Result<PathBuf> {
     let dir = unit.work_dir(generation);
-    if generation == 1
-        && let Some((source, generation)) = job.resume_source(index)?
-        && files::exists(&source.work_dir(generation))?
+    let mut theirs = sources.iter().map(|(source, generation)| source.work_dir(*generation));
+    if !sources.is_empty()
         && !files::exists(&dir)?
+        && let Some(source) = theirs.find(|dir| files::exists(dir).unwrap_or(true))
     {
-        files::refresh_tree(&source.work_dir(generation));
+        files::refresh_tree(&source);
         let copy = unit.work_dir_copy(attempt, rank);
-        copy_tree(&source.work_dir(generation), &copy, &mut Vec::new())?;
+        copy_tree(&source, &copy, &mut Vec::new())?;
         if std::fs::rename(&copy, &dir).is_err() {
             // Another rank's copy came first.
             let _ = std::fs::remove_dir_all(&copy);

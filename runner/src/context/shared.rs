@@ -1,23 +1,26 @@
 //! The state of a task's process, which its threads, its items and its signal handlers share.
 
 use std::{
-    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
     sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak},
     thread::{self, Thread},
     time::{Duration, Instant},
 };
 
 use sendoff_job::StoredJob;
-use sendoff_store::{Checkpoints, Result, lock, sealed};
+use sendoff_store::{Checkpoints, Label, Result, TypedError, Unit, lock, sealed};
 use serde::Serialize;
 
-use super::lockstep::{CheckpointAction, Lockstep};
+use super::{
+    lockstep::{CheckpointAction, Lockstep},
+    metrics::MetricsWriter,
+};
 use crate::{FromTask, wire::TaskSetup};
 
 const TICK: Duration = Duration::from_millis(250);
 /// How long `time_left` waits for the supervisor to learn a limit that the user did not set.
 const LIMIT_PATIENCE: Duration = Duration::from_secs(10);
-/// On a file server, progress is written less and less often, down to this.
+/// On a file server, progress and metrics are written less and less often, down to this.
 const LONGEST_PROGRESS_PAUSE: Duration = Duration::from_secs(30);
 
 pub struct Shared {
@@ -25,6 +28,14 @@ pub struct Shared {
     pub setup: TaskSetup,
     /// True if the task's last error came from a closed connection.
     pub(crate) is_connection_lost: AtomicBool,
+    /// The task's last error, if it is of a type that the task has named.
+    pub(crate) typed_error: Mutex<Option<TypedError>>,
+    /// True once `checkpoint` has told the task to stop.
+    pub(crate) was_told_to_stop: AtomicBool,
+    /// In a test, how many more calls of `checkpoint` it takes to stop the task; 0 for never.
+    checkpoints_left: AtomicU64,
+    /// It is made when the present item first needs it.
+    pub(super) metrics: Mutex<Option<MetricsWriter>>,
     /// Whether `checkpoint` has anything to do or to find out.
     pub attention: Arc<AtomicBool>,
     pub stopping: Arc<AtomicBool>,
@@ -36,7 +47,8 @@ pub struct Shared {
     /// The outer `None` until the supervisor has said.
     deadline: Mutex<Option<Option<Instant>>>,
     deadline_known: Condvar,
-    progress: Mutex<Option<(u64, u64, u64)>>,
+    /// An item's folder and index, and its steps done and in all.
+    progress: Mutex<Option<(Unit, u64, u64, u64)>>,
     progress_due: Mutex<Instant>,
     started: Instant,
     /// The work folder that was last made, and for which attempt.
@@ -60,6 +72,10 @@ impl Shared {
             job,
             setup,
             is_connection_lost: Default::default(),
+            typed_error: Mutex::default(),
+            was_told_to_stop: Default::default(),
+            checkpoints_left: Default::default(),
+            metrics: Mutex::default(),
             // The first call has to say that the task is resumable.
             attention: Arc::new(AtomicBool::new(true)),
             stopping: Default::default(),
@@ -99,6 +115,11 @@ impl Shared {
         self.wake_ticker();
     }
 
+    pub(super) fn stop_at_checkpoint(&self, call: u64) {
+        self.checkpoints_left.store(call.max(1), SeqCst);
+        self.attention.store(true, SeqCst);
+    }
+
     pub(crate) fn look_for_votes(&self) {
         self.lockstep.iter().for_each(Lockstep::expect_votes);
         self.wake_ticker();
@@ -136,8 +157,13 @@ impl Shared {
         }
         // Cleared before the flags are read, so that one set meanwhile is seen by the next call.
         self.attention.store(false, SeqCst);
+        let calls_left =
+            self.checkpoints_left.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1));
+        if calls_left == Ok(1) {
+            self.stop();
+        }
         let stop = self.is_stopping();
-        if stop {
+        if stop || calls_left.is_ok() {
             self.attention.store(true, SeqCst);
         }
         CheckpointAction { save: self.is_save_due.swap(false, SeqCst) || stop, stop }
@@ -161,7 +187,10 @@ impl Shared {
         if *saves == 1 && number.0 > 1 {
             checkpoints.remove_torn_saves(number.0);
         }
-        sealed::write(&path, self.job.spec.result.codec, state)?;
+        // The state matters more than the metrics, so without their length it is saved all the same.
+        let metrics_bytes = lock(&self.metrics).as_mut().map(|it| it.sync().unwrap_or(u64::MAX));
+        let label = Label { metrics_bytes, ..Label::of::<T>(self.job.spec.result.codec) };
+        sealed::write_as(&path, &label, state)?;
         *lock(&self.last_save) = Instant::now();
         self.tell(&FromTask::Saved);
         checkpoints.prune(self.setup.rank.rank)
@@ -179,21 +208,41 @@ impl Shared {
         self.lockstep.as_ref().map_or(Ok(()), Lockstep::retire)
     }
 
-    pub(super) fn report_progress(&self, index: u64, done: u64, total: u64) {
-        *lock(&self.progress) = Some((index, done, total));
+    pub(super) fn report_progress(
+        &self,
+        unit: impl FnOnce() -> Unit,
+        index: u64,
+        done: u64,
+        total: u64,
+    ) {
+        let mut progress = lock(&self.progress);
+        let unit = progress.take().filter(|it| it.1 == index).map_or_else(unit, |it| it.0);
+        *progress = Some((unit, index, done, total));
         self.ticker();
+    }
+
+    pub(crate) fn flush_metrics(&self) -> Result<()> {
+        lock(&self.metrics).as_mut().map_or(Ok(()), MetricsWriter::flush)
+    }
+
+    /// Ends an item's metrics. With `may_attach` it gives the lines that have no file, and writes none.
+    pub(crate) fn finish_metrics(&self, may_attach: bool) -> Option<Vec<u8>> {
+        let mut writer = lock(&self.metrics).take()?;
+        let lines = may_attach.then(|| writer.take_if_fileless()).flatten();
+        let _ = writer.flush().inspect_err(sendoff_store::notice::log_error);
+        lines
     }
 
     /// Failing to write the progress fails nothing.
     pub(crate) fn flush_progress(&self) {
         static WRITING: Mutex<()> = Mutex::new(());
         let _writing = lock(&WRITING);
-        let Some((index, done, total)) = lock(&self.progress).take() else { return };
-        let _ = self.job.item(index).write_progress(done, total);
+        let Some((unit, _, done, total)) = lock(&self.progress).take() else { return };
+        let _ = unit.write_progress(done, total);
     }
 
     /// Starts the thread that keeps time, if it is not running. It ends when the task has.
-    fn ticker(&self) {
+    pub(super) fn ticker(&self) {
         let (this, pause) = (self.this.clone(), TICK.min(self.setup.settings.checkpoint_every()));
         let keep_time = move || {
             thread::park_timeout(pause);
@@ -225,8 +274,12 @@ impl Shared {
             *lock(&self.last_save) = Instant::now();
         }
         let mut due = lock(&self.progress_due);
-        if *due <= Instant::now() && lock(&self.progress).is_some() {
+        let has_metrics = || lock(&self.metrics).as_ref().is_some_and(MetricsWriter::has_pending);
+        if (*due <= Instant::now() || self.is_stopping())
+            && (lock(&self.progress).is_some() || has_metrics())
+        {
             self.flush_progress();
+            let _ = self.flush_metrics();
             if self.job.folder.is_shared() {
                 *due = Instant::now() + (self.started.elapsed() / 4).min(LONGEST_PROGRESS_PAUSE);
             }

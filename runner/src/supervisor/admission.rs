@@ -1,7 +1,6 @@
 //! Whether a scheduler job that has started may run the task, and as which attempt.
 
 use std::{
-    net::TcpListener,
     path::Path,
     time::{Duration, Instant},
 };
@@ -10,10 +9,12 @@ use jiff::Timestamp;
 use sendoff_backend::RankInfo;
 use sendoff_job::{NextStep, Parents, StoredJob, Successor, UnitView};
 use sendoff_store::{
-    Attempt, Cause, Ending, Failure, Replay, Result, bail, files::Moment, notice::log,
+    Attempt, Cause, Ending, Failure, Replay, Result, bail,
+    files::Moment,
+    notice::{log, log_error},
 };
 
-use crate::signals::Signals;
+use crate::{signals::Signals, wire::new_attempt};
 
 /// How long a job waits in place for a parent that is in no queue, before it queues again itself.
 const PARENT_PATIENCE: Duration = Duration::from_secs(60);
@@ -41,23 +42,21 @@ pub(super) struct Candidate<'a> {
 }
 
 /// The record of the attempt that rank 0 is about to begin.
-pub(crate) fn next_attempt(view: &UnitView, rank: &RankInfo, script: &str) -> Attempt {
-    let free = TcpListener::bind(("127.0.0.1", 0)).and_then(|listener| listener.local_addr());
-    Attempt {
-        number: view.attempts() + 1,
+pub(crate) fn next_attempt(
+    job: &StoredJob,
+    view: &UnitView,
+    rank: &RankInfo,
+    script: &str,
+) -> Result<Attempt> {
+    let item = job.storage.item_of(view.index).map(|item| item..item + 1);
+    Ok(Attempt {
         run: view.submission.run,
         generation: view.submission.generation,
         submission: view.submission_number,
-        scheduler_id: rank.id.id.clone(),
-        cluster: rank.id.cluster.clone(),
         script: script.to_owned(),
-        restarts: rank.restarts,
-        hosts: rank.hosts.clone(),
-        world_size: rank.world_size,
-        rendezvous: (rank.address.clone(), free.map_or(0, |address| address.port())),
-        link: None,
-        time: Timestamp::now(),
-    }
+        parents: job.parent_runs(item.as_slice())?,
+        ..new_attempt(view.attempts() + 1, rank)
+    })
 }
 
 impl Candidate<'_> {
@@ -121,6 +120,7 @@ impl Candidate<'_> {
         let leave = |why, has_failed| Ok(Some(self.leave(why, has_failed)));
         let finish = |failure: Option<Failure>| {
             self.job.commit(view, failure.clone())?;
+            let _ = self.job.tell_dependents_of(view.index).inspect_err(log_error);
             leave("needs no further attempt", failure.is_some())
         };
         // A task may return its result after its job has been queued again, under any submission.
@@ -146,20 +146,24 @@ impl Candidate<'_> {
             return finish(Some(Failure::Cancelled));
         }
         let settings = self.job.settings(view)?;
-        let has_begun = last_of_run.is_some();
-        match if has_begun { Parents::Done } else { self.job.parents(&settings)? } {
+        let queue_again = |why| {
+            self.job.resubmit(vec![Successor { view: view.clone(), behind: None, hold: false }])?;
+            // Its parent may have finished meanwhile, and found nothing to unblock.
+            self.job.unblock_if_ready(view.index)?;
+            leave(why, false)
+        };
+        // The scheduler has requeued it as it was.
+        if self.job.due_growth(view)?.is_some() {
+            return queue_again("is queued again with more memory or time");
+        }
+        match self.job.parents(view)? {
             Parents::Done => {}
             Parents::Failed(failure) => return finish(Some(failure)),
             Parents::Unfinished(jobs) if jobs.is_empty() && began.elapsed() < PARENT_PATIENCE => {
                 return Ok(None);
             }
             Parents::Unfinished(_) => {
-                self.job.resubmit(vec![Successor {
-                    view: view.clone(),
-                    behind: None,
-                    hold: false,
-                }])?;
-                return leave("is queued again behind a job that has not ended", false);
+                return queue_again("is queued again behind a job that has not ended");
             }
         }
         #[allow(
@@ -173,8 +177,10 @@ impl Candidate<'_> {
             return finish(Some(Failure::Launch { message }));
         }
 
-        let mut attempt =
-            Attempt { link: self.link, ..next_attempt(view, self.rank_info, self.script) };
+        let mut attempt = Attempt {
+            link: self.link,
+            ..next_attempt(self.job, view, self.rank_info, self.script)?
+        };
         if let Some(job) = self.job.scheduler_job(view)? {
             attempt.cluster = job.queued.id.cluster;
         }

@@ -71,6 +71,7 @@ impl Supervisor<'_> {
         };
         tree::kill_all();
         self.processes.clear();
+        self.remove_usage();
         self.conclude(ran.unwrap_or_else(Ending::launch_failure), may_be_secondary)
     }
 
@@ -153,7 +154,7 @@ impl Supervisor<'_> {
         let view = seen.filter(|_| is_prompt).map_or_else(|| self.look(), Ok)?;
         let (failure, view) = match self.job.next_step(&view, attempt.number, &ending)? {
             NextStep::Finish(failure) => (failure, view),
-            NextStep::Again if self.requeue()? => return Ok(1),
+            NextStep::Again if self.requeue(&ending)? => return Ok(1),
             NextStep::Again => (Some(Failure::Cancelled), self.look()?),
         };
         if view.submission.run == attempt.run {
@@ -165,6 +166,7 @@ impl Supervisor<'_> {
             if view.submission_number != attempt.submission {
                 self.job.cancel_if_unwanted(view.index)?;
             }
+            log_if_failed(self.job.tell_dependents_of(view.index));
         }
         Ok(exit_code(failure.as_ref()))
     }

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use sendoff_backend::{AllocationState, tree};
-use sendoff_store::{Cause, Ending, Entry};
+use sendoff_store::{Cause, Ending, Entry, Failure};
 
 use super::{
     clock::TimeStage,
@@ -48,6 +48,7 @@ impl Supervisor<'_> {
         if self.memory_checked.is_none_or(|at| at.elapsed() >= MEASURE_MEMORY_EVERY) {
             self.memory_checked = Some(Instant::now());
             self.check_memory();
+            self.write_usage_if_due();
         }
         self.cut_short_if_due();
         if self.policy.needs_kill_wait(self.now()) {
@@ -119,7 +120,10 @@ impl Supervisor<'_> {
             memory::allowance(&self.setup.settings.component_of(self.setup.rank.rank).1);
         // One that is on its way out may be about to free enough.
         let is_leaving = |process: &TaskProcess| process.is_over_memory && process.status.is_none();
-        if self.allocation.leaves_memory_unwatched()
+        // A scheduler may kill the supervisor too, and nobody would then ask for more.
+        let may_grow =
+            self.setup.settings.growth_after(&Ending::Failed(Failure::OutOfMemory)).is_some();
+        if (self.allocation.leaves_memory_unwatched() || may_grow)
             && !self.processes.is_empty()
             && !self.processes.iter().any(is_leaving)
             && allowance.is_some_and(|allowance| tree::resident_bytes() > allowance)

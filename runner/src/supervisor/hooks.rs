@@ -20,7 +20,11 @@ use super::{
     link::Audience,
     state::{Supervisor, TICK, log_if_failed},
 };
-use crate::{context::make_work_dir, pipes::Pipes, snapshot};
+use crate::{
+    context::{self, make_work_dir},
+    pipes::Pipes,
+    snapshot,
+};
 
 /// The kernel refuses to start a program with a longer variable.
 const MAX_HANDED_BYTES: u64 = 128 << 10;
@@ -281,7 +285,9 @@ impl Supervisor<'_> {
         // A worker's hooks belong to no one item.
         if !self.job.is_packed() {
             let (generation, writer) = (setup.attempt.generation, (setup.attempt.number, rank));
-            let dir = make_work_dir(self.job, (&self.unit, setup.unit), generation, writer)?;
+            let sources =
+                (generation == 1).then(|| context::sources(self.job, setup.unit, 1)).transpose()?;
+            let dir = make_work_dir(&self.unit, generation, &sources.unwrap_or_default(), writer)?;
             bash.env(variables::DIR, dir);
             bash.env(variables::JOB_ID, self.job.item_id(setup.unit).to_string());
             if self.job.spec.shape.is_array() {

@@ -19,6 +19,7 @@ mod requeue;
 mod runs;
 mod state;
 mod unseen_signals;
+mod usage;
 mod worker;
 
 pub(crate) use admission::next_attempt;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use sendoff_backend::AllocationState;
-use sendoff_job::NextStep;
+use sendoff_job::{NextStep, Successor};
 use sendoff_store::{Cause, Ending, Entry, Result, StopMarker, bail, files, notice::log_error};
 
 use super::{
@@ -54,16 +54,19 @@ impl Supervisor<'_> {
             && !self.done.requeue
             && self.next_step(&Ending::Interrupted(cause)).is_ok_and(|next| next == NextStep::Again)
         {
-            log_if_failed(self.requeue());
+            log_if_failed(self.requeue(&Ending::Interrupted(cause)));
         }
     }
 
     /// Has the job queued again, once. It gives false if the job turns out to be cancelled.
-    pub fn requeue(&mut self) -> Result<bool> {
+    pub fn requeue(&mut self, ending: &Ending) -> Result<bool> {
         if !std::mem::replace(&mut self.done.requeue, true) {
             let hold = self.look().and_then(|view| self.job.is_to_be_held(&view)).unwrap_or(false);
             self.mark_interrupted();
-            self.queue_again(hold)?;
+            // The scheduler would requeue it with the limits and the dependencies that it has.
+            let is_the_same =
+                !self.done.left_to_wait && self.setup.settings.growth_after(ending).is_none();
+            self.queue_again(hold, is_the_same)?;
             match self.policy.cause() {
                 Some(Cause::Cancelled) => self.mark_cancelled()?,
                 cause => {
@@ -94,8 +97,8 @@ impl Supervisor<'_> {
         state.inspect(|&state| self.policy.apply(PolicyEvent::Answer(state), now))
     }
 
-    fn queue_again(&mut self, hold: bool) -> Result<()> {
-        let mut requests_left = REQUESTS;
+    fn queue_again(&mut self, hold: bool, is_the_same: bool) -> Result<()> {
+        let mut requests_left = if is_the_same { REQUESTS } else { 0 };
         loop {
             // A requeue that the scheduler has begun is not taken back, so it need not be asked again.
             let known = Some(self.policy.state())
@@ -121,7 +124,13 @@ impl Supervisor<'_> {
 
     fn submit_successor(&mut self, hold: bool) -> Result<()> {
         let hold = hold || self.allocation.holds_successor();
-        self.job.queue_successor(self.setup.unit, self.setup.attempt.number, hold)?;
+        if self.done.left_to_wait {
+            // Its slots have ended, so the successor may overlap this job, and can be unblocked.
+            self.job.resubmit(vec![Successor { view: self.look()?, behind: None, hold }])?;
+            log_if_failed(self.job.unblock_if_ready(self.setup.unit));
+        } else {
+            self.job.queue_successor(self.setup.unit, self.setup.attempt.number, hold)?;
+        }
         // A cancel of this scheduler job in the meantime was meant for its successor too.
         self.current_state();
         Ok(())

@@ -9,12 +9,10 @@ use std::{
     time::Instant,
 };
 
-use jiff::Timestamp;
-use sendoff_backend::{AllocationState, BackendKind, Program, RankInfo, Settings};
-use sendoff_job::{JobSpec, Shape, State, StoredJob, UnitView};
+use sendoff_backend::{AllocationState, BackendKind, RankInfo, Settings};
+use sendoff_job::{JobSpec, State, StoredJob, UnitView};
 use sendoff_store::{
-    Attempt, Cause, Codec, Ending, ErrorKind, Failure, Folder, Label, Process, files, format,
-    job_dir::DESCRIPTION,
+    Attempt, Cause, Ending, ErrorKind, Failure, Folder, Process, files, job_dir::DESCRIPTION,
 };
 use sendoff_testing::{Rng, cases_apart, pick};
 
@@ -39,26 +37,14 @@ struct Run {
 }
 
 fn stored_job(folder: &Folder, options: Settings, model: &Model) -> Arc<StoredJob> {
-    let (id, nothing) = (folder.reserve().unwrap(), Label::of::<()>(Codec::MessagePack));
+    let id = folder.reserve().unwrap();
     let spec = JobSpec {
-        format: format::VERSION,
         id,
-        key: None,
         backend: BackendKind::Slurm,
-        shape: Shape::Closure,
-        len: 1,
-        command: None,
-        default_name: None,
-        submitted_in: None,
-        input: nothing.clone(),
-        result: nothing,
         options,
-        known_options: None,
-        program: Program { path: "program".into(), args: Vec::new(), env: Vec::new() },
-        submitted: Timestamp::now(),
         // The submitter has died, so a watcher sends the job.
         submitter: Process::of(u32::MAX),
-        owner: 0,
+        ..JobSpec::of_no_job()
     };
     files::claim_json(&folder.job_dir(id).join(DESCRIPTION), &spec).unwrap();
     let mut job = StoredJob::open(folder, id).unwrap();

@@ -46,6 +46,7 @@ pub(super) struct Supervisor<'a> {
     pub looks: Looks,
     pub link: Option<Link>,
     pub memory_checked: Option<Instant>,
+    pub meter: UsageMeter,
     /// Where this attempt begins in the log of errors.
     pub log_start: u64,
     /// How long the job has been suspended.
@@ -65,6 +66,8 @@ pub(super) struct Done {
     pub marked_interrupted: bool,
     pub stranded: bool,
     pub requeue: bool,
+    /// A worker has left because the items that remain wait for their parents.
+    pub left_to_wait: bool,
 }
 
 #[derive(Default)]
@@ -73,6 +76,14 @@ pub(super) struct Looks {
     pub is_called_for: bool,
     /// The first ending of a rank without a result, as of the last look.
     pub first_exit: Option<Ending>,
+}
+
+pub(super) struct UsageMeter {
+    pub began: Instant,
+    /// When the last measurement was, and the ticks of CPU time that it found.
+    pub last: (Instant, u64),
+    /// It is `None` before the first.
+    pub pause: Option<Duration>,
 }
 
 #[derive(Default)]
@@ -135,6 +146,7 @@ impl<'a> Supervisor<'a> {
             looks,
             link,
             memory_checked,
+            meter: UsageMeter { began: started, last: (started, 0), pause: None },
             log_start: 0,
             paused,
             forced,

@@ -25,6 +25,9 @@ const SEARCH_A_SERVER_EVERY: Duration = Duration::from_secs(30);
 const SLOTS_LAG: Duration = Duration::from_secs(1);
 /// What an item that is cancelled alone gets to save and end.
 const ITEM_GRACE: Duration = Duration::from_secs(5);
+/// How long a worker waits for its items' parents, before it gives its place up and queues again.
+const WAIT_FOR_PARENTS: Duration = Duration::from_secs(5);
+const LOOK_AT_PARENTS_EVERY: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 struct SlotState {
@@ -46,13 +49,17 @@ struct Worker<'a, 'job> {
     /// The items that are cancelled, and until when the slots are watched for them.
     cancelled: (BTreeSet<u64>, Instant),
     has_progressed: bool,
+    /// Since when it has had nothing to do but wait for parents.
+    waiting_since: Option<Instant>,
+    /// True once an item needs a worker with more memory. The other slots are then stopping.
+    is_outgrown: bool,
 }
 
 pub(super) fn run(supervisor: &mut Supervisor) -> Result<Ending> {
     let setup = &supervisor.setup;
     let node = setup.attempt.hosts.first().cloned().unwrap_or_default();
-    let claim =
-        Claim { worker: setup.unit, attempt: setup.attempt.number, node, time: Timestamp::now() };
+    let (attempt, parents) = (setup.attempt.number, setup.attempt.parents.clone());
+    let claim = Claim { worker: setup.unit, attempt, node, parents, time: Timestamp::now() };
     let mut claims = Claims::new(supervisor.job, claim, setup.settings.clone())?;
     claims.find_abandoned()?;
     let count = claims.run.ends.len().min(setup.settings.slots.unwrap_or(1) as usize);
@@ -61,7 +68,17 @@ pub(super) fn run(supervisor: &mut Supervisor) -> Result<Ending> {
     }
     let slots = (0..count).map(|_| SlotState::default()).collect();
     let (searched, cancelled) = (Instant::now(), (BTreeSet::new(), Instant::now()));
-    Worker { supervisor, claims, slots, searched, cancelled, has_progressed: false }.run()
+    Worker {
+        supervisor,
+        claims,
+        slots,
+        searched,
+        cancelled,
+        has_progressed: false,
+        waiting_since: None,
+        is_outgrown: false,
+    }
+    .run()
 }
 
 impl Worker<'_, '_> {
@@ -100,10 +117,28 @@ impl Worker<'_, '_> {
                 }
                 continue;
             }
+            if self.is_outgrown {
+                if self.slots.iter().all(|slot| slot.has_left) {
+                    return Ok(Ending::Failed(Failure::OutOfMemory));
+                }
+                continue;
+            }
             let has_looked = std::mem::replace(&mut looked, self.supervisor.looks.last) != looked;
             self.stop_cancelled_items(has_looked)?;
-            if !self.hand_out()? {
+            if self.waiting_since.is_some() && self.searched.elapsed() < LOOK_AT_PARENTS_EVERY {
+                continue;
+            }
+            if self.hand_out()? {
+                self.waiting_since = None;
+            } else if !self.claims.is_any_waiting {
                 return Ok(self.retire());
+            } else if self.waiting_since.get_or_insert_with(Instant::now).elapsed()
+                >= WAIT_FOR_PARENTS
+            {
+                // A parent that has died unseen gets its outcome or its successor.
+                log_if_failed(self.supervisor.job.observe_input_array());
+                self.supervisor.done.left_to_wait = true;
+                return Ok(Ending::Interrupted(Cause::Requeued));
             }
         }
     }
@@ -126,7 +161,7 @@ impl Worker<'_, '_> {
             && let Some(finished) = slot.held.take()
         {
             // The slot gets on with the next range while this one is synced.
-            if self.supervisor.policy.cause().is_none() {
+            if self.supervisor.policy.cause().is_none() && !self.is_outgrown {
                 self.assign_range(at)?;
             }
             self.progress();
@@ -149,9 +184,9 @@ impl Worker<'_, '_> {
             }
             slot.held =
                 slot.held.map_or_else(|| self.claims.claim_next(), |held| Ok(Some(held)))?;
-            if let Some(HeldRange { range, number }) = slot.held {
+            if let Some(HeldRange { range, number, ready }) = slot.held {
                 (slot.is_idle, slot.is_working) = (false, true);
-                self.supervisor.processes[at].send(&ToTask::Range(range, number));
+                self.supervisor.processes[at].send(&ToTask::Range(range, number, ready));
             }
         }
         Ok(())
@@ -160,13 +195,14 @@ impl Worker<'_, '_> {
     /// Gives idle slots work, and says whether the worker has any left.
     fn hand_out(&mut self) -> Result<bool> {
         // Before it leaves, it searches for released ranges, and then for holders that died unseen.
-        for effort in 0..3 {
+        for effort in if self.waiting_since.is_some() { 1..2 } else { 0..3 } {
             if effort == 2 && !self.claims.busy_workers.is_empty() {
                 let holders = self.claims.busy_workers.iter().copied();
                 log_if_failed(self.supervisor.job.observe(holders, true));
             }
             if effort > 0 {
                 self.claims.find_abandoned()?;
+                self.searched = Instant::now();
             }
             (0..self.slots.len()).try_for_each(|at| self.assign_range(at))?;
             // A slot that was told to stop takes no range, but the one that replaces it will.
@@ -185,7 +221,9 @@ impl Worker<'_, '_> {
         if was_terminated || !matches!(ending, Ending::Failed(_)) {
             // The scheduler's signal may have reached the slot before it reaches the supervisor.
             let is_explained = |worker: &Self| {
-                worker.supervisor.policy.cause().is_some() || worker.slots[at].cancelled.is_some()
+                worker.supervisor.policy.cause().is_some()
+                    || worker.slots[at].cancelled.is_some()
+                    || worker.is_outgrown
             };
             let began = Instant::now();
             while !is_explained(self) && began.elapsed() < 2 * TICK {
@@ -207,6 +245,7 @@ impl Worker<'_, '_> {
             (_, Some(Cause::Cancelled)) => Some(FailedAttempt::Interrupted(Cause::Signal)),
             (_, Some(cause)) => Some(FailedAttempt::Interrupted(cause)),
             (Ending::Failed(failure), None) => Some(FailedAttempt::Failed(failure.clone())),
+            (_, None) if self.is_outgrown => Some(FailedAttempt::Interrupted(Cause::Requeued)),
             (_, None) => Some(FailedAttempt::Interrupted(Cause::Yielded)),
         };
         if let Some((held, failed_attempt)) = slot.held.zip(failed_attempt) {
@@ -215,7 +254,14 @@ impl Worker<'_, '_> {
         if slot.is_working {
             self.progress();
         }
-        if cause.is_some() {
+        if was_at_an_item
+            && cause.is_none()
+            && self.supervisor.setup.settings.growth_after(&ending).is_some()
+        {
+            self.is_outgrown = true;
+            self.supervisor.tell_all(ToTask::Stop);
+        }
+        if cause.is_some() || self.is_outgrown {
             self.slots[at].has_left = true;
             slot.held.map_or(Ok(()), |held| self.claims.release(held))?;
         } else {

@@ -9,9 +9,9 @@ pub(crate) const TOO_LARGE: &str =
     "one value is limited to just under 4 GiB; pass a file's path instead";
 
 /// The most containers around any part of a value, so that none can overflow its reader's stack.
-pub(super) const MAX_DEPTH: usize = 256;
+pub(crate) const MAX_DEPTH: usize = 256;
 
-pub(super) const TOO_DEEP: &str =
+pub(crate) const TOO_DEEP: &str =
     "one value is limited to 256 levels of nesting; keep its parts in a Vec instead";
 
 /// The encoding of captures, inputs, checkpoints and results.

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Cause, Ending, Failure, IoContext, PendingFile, Result, Stream, error, failpoint,
+    Cause, Ending, Failure, IoContext, ParentRuns, PendingFile, Result, Stream, error, failpoint,
     files::{self, READABLE},
     format,
     records::{self, FRAME_BYTES, RecordReader},
@@ -32,6 +32,15 @@ pub(super) mod tag {
     pub const SEAL: u8 = b'Z';
 }
 
+/// What an item may leave beside its outcome. Each is a record, whose tag this is, just before that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Attachment {
+    /// A `TypedError`, in MessagePack.
+    TypedError = b'E' as isize,
+    /// The lines of metrics of an item that has ended too soon to get a file for them.
+    Metrics = b'R' as isize,
+}
+
 const HEAD_BYTES: usize = 5;
 const SEAL_BYTES: u64 = (FRAME_BYTES + HEAD_BYTES + 24) as u64;
 
@@ -41,6 +50,8 @@ pub struct Claim {
     pub worker: u64,
     pub attempt: u32,
     pub node: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parents: Option<ParentRuns>,
     pub time: Timestamp,
 }
 
@@ -53,6 +64,8 @@ pub enum FailedAttempt {
     Failed(Failure),
     /// Its worker died without a word.
     WorkerLost,
+    /// It ran out of memory or time, and its worker is replaced by a larger one. That costs it no retry.
+    Outgrew,
 }
 
 impl From<&FailedAttempt> for Ending {
@@ -61,6 +74,7 @@ impl From<&FailedAttempt> for Ending {
             FailedAttempt::Interrupted(cause) => Self::Interrupted(*cause),
             FailedAttempt::Failed(failure) => Self::Failed(failure.clone()),
             FailedAttempt::WorkerLost => Self::Interrupted(Cause::NodeFailure),
+            FailedAttempt::Outgrew => Self::Interrupted(Cause::Requeued),
         }
     }
 }
@@ -70,6 +84,7 @@ pub enum FinalState {
     Completed,
     Failed,
     Cancelled,
+    Pruned,
 }
 
 impl FinalState {
@@ -77,6 +92,7 @@ impl FinalState {
         match failure {
             None => Self::Completed,
             Some(Failure::Cancelled) => Self::Cancelled,
+            Some(Failure::Pruned) => Self::Pruned,
             Some(_) => Self::Failed,
         }
     }
@@ -88,6 +104,8 @@ pub struct Tally {
     pub completed: u64,
     pub failed: u64,
     pub cancelled: u64,
+    /// No claim says this. A marker makes an item that has failed or was cancelled a pruned one.
+    pub pruned: u64,
 }
 
 impl Tally {
@@ -96,6 +114,7 @@ impl Tally {
             Some(FinalState::Completed) => self.completed += 1,
             Some(FinalState::Failed) => self.failed += 1,
             Some(FinalState::Cancelled) => self.cancelled += 1,
+            Some(FinalState::Pruned) => self.pruned += 1,
             None => {}
         }
     }
@@ -104,10 +123,13 @@ impl Tally {
         self.completed += other.completed;
         self.failed += other.failed;
         self.cancelled += other.cancelled;
+        self.pruned += other.pruned;
     }
 
     pub fn total(&self) -> u64 {
-        self.completed.saturating_add(self.failed).saturating_add(self.cancelled)
+        [self.failed, self.cancelled, self.pruned]
+            .into_iter()
+            .fold(self.completed, u64::saturating_add)
     }
 }
 
@@ -157,7 +179,12 @@ impl Claim {
         let tally = ClaimRecord::read(&mut reader, end)?
             .filter(|last| last.tag == tag::SEAL)
             .and_then(|seal| numbers(seal.payload))
-            .map(|[completed, failed, cancelled]| Tally { completed, failed, cancelled });
+            .map(|[completed, failed, cancelled]| Tally {
+                completed,
+                failed,
+                cancelled,
+                pruned: 0,
+            });
         Ok((claim, tally))
     }
 
@@ -200,6 +227,10 @@ impl ClaimWriter {
 
     pub fn failed_attempt(&mut self, place: usize, failed_attempt: &FailedAttempt) -> Result<()> {
         self.json(tag::FAILED_ATTEMPT, place, failed_attempt)
+    }
+
+    pub fn attach(&mut self, place: usize, kind: Attachment, bytes: &[u8]) -> Result<()> {
+        push(&mut self.buffer, kind as u8, place, bytes)
     }
 
     pub fn mark(&mut self, place: usize, log_lengths: [u64; 2]) -> Result<()> {

@@ -5,7 +5,7 @@ mod range;
 mod reader;
 mod run;
 
-pub use claim::{Claim, ClaimWriter, FailedAttempt, FinalState, Tally};
+pub use claim::{Attachment, Claim, ClaimWriter, FailedAttempt, FinalState, Tally};
 pub use range::{ItemView, RangeView};
 pub use reader::{PackedItem, PackedReader};
 pub use run::{PackedRun, PackedRunDir};

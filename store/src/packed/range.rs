@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Range, path::PathBuf};
 
 use super::{
-    Claim, ClaimWriter, FailedAttempt, FinalState, PackedRun, PackedRunDir, Tally,
+    Attachment, Claim, ClaimWriter, FailedAttempt, FinalState, PackedRun, PackedRunDir, Tally,
     claim::{ClaimRecord, numbers, tag},
 };
 use crate::{Failure, Result, Stream, error, records::RecordReader};
@@ -38,6 +38,8 @@ pub struct RangeView {
     files: Vec<ClaimFile>,
     items: Vec<Option<ItemView>>,
     failed_attempts: BTreeMap<usize, Vec<FailedAttempt>>,
+    /// The claim and the offset of each place's latest record with each tag.
+    attachments: BTreeMap<(usize, u8), (u32, u64)>,
     tally: Tally,
     reader: Option<(u32, RecordReader)>,
 }
@@ -46,8 +48,8 @@ impl RangeView {
     /// A view that has read nothing yet.
     pub fn new(dir: &PackedRunDir, run: &PackedRun, range: usize) -> Self {
         let items = vec![None; run.range(range).count()];
-        let (files, failed_attempts, tally) = Default::default();
-        Self { dir: dir.clone(), range, files, items, failed_attempts, tally, reader: None }
+        let (files, failed_attempts, attachments, tally, reader) = Default::default();
+        Self { dir: dir.clone(), range, files, items, failed_attempts, attachments, tally, reader }
     }
 
     /// Reads what is new in the claims up to the number `latest`.
@@ -89,9 +91,12 @@ impl RangeView {
                 (tag::FAILED_ATTEMPT, _) => {
                     let earlier = self.failed_attempts.entry(at).or_default();
                     earlier.extend(serde_json::from_slice(payload));
+                    self.attachments.remove(&(at, Attachment::TypedError as u8));
                 }
                 (tag::MARK, _) => file.marks.extend(numbers(payload).map(|lengths| (at, lengths))),
                 (tag::SEAL, _) => file.is_sealed = true,
+                (tag::VALUE | tag::FAILURE, _) => {}
+                (_, Some(None)) => _ = self.attachments.insert((at, tag), (number, offset)),
                 _ => {}
             }
             (file.sound, file.ends_in_mark) = (next, tag == tag::MARK);
@@ -174,6 +179,23 @@ impl RangeView {
         }
     }
 
+    /// What an item has left beside its outcome.
+    pub fn attachment(&self, place: usize, kind: Attachment) -> Result<Option<Vec<u8>>> {
+        let Some(&(claim, offset)) = self.attachments.get(&(place, kind as u8)) else {
+            return Ok(None);
+        };
+        let mut reader = RecordReader::open(&self.files[claim as usize - 1].path)?;
+        let record = ClaimRecord::read(&mut reader, offset)?;
+        let is_it =
+            |record: &ClaimRecord| (record.tag, record.place as usize) == (kind as u8, place);
+        Ok(record.filter(is_it).map(|record| record.payload.to_vec()))
+    }
+
+    /// Closes the file that [`outcome`](Self::outcome) keeps open.
+    pub fn close(&mut self) {
+        self.reader = None;
+    }
+
     /// The parts of the claims' logs that an item printed, in order.
     pub fn printed(&self, place: usize, stream: Stream) -> Vec<(PathBuf, Range<u64>)> {
         let mut parts = Vec::new();
@@ -224,7 +246,7 @@ mod tests {
             ends: vec![3],
             time,
         };
-        let claim = Claim { worker: 0, attempt: 1, node: "n1".into(), time };
+        let claim = Claim { worker: 0, attempt: 1, node: "n1".into(), parents: None, time };
         let take = |number| {
             assert!(claim.create(&dir.claim_path(0, number)).unwrap());
             assert!(!claim.create(&dir.claim_path(0, number)).unwrap());
@@ -245,7 +267,7 @@ mod tests {
             .and(second.value(1, b"one"))
             .and(second.failure(2, &Failure::TimedOut))
             .unwrap();
-        let tally = Tally { completed: 2, failed: 1, cancelled: 0 };
+        let tally = Tally { completed: 2, failed: 1, ..Tally::default() };
         second.seal(tally).unwrap();
 
         view.refresh(2).unwrap();

@@ -8,12 +8,15 @@ use std::{
 };
 
 use super::{
-    Claim, FailedAttempt, FinalState, ItemView, PackedRun, PackedRunDir, RangeView, Tally,
+    Attachment, Claim, FailedAttempt, FinalState, ItemView, PackedRun, PackedRunDir, RangeView,
+    Tally,
 };
 use crate::{Failure, Outcome, Result, Stream, bail, error};
 
 /// How many ranges are kept in memory.
 const CACHED_RANGES: usize = 64;
+/// The same while items are read out of order. It covers a map of some millions.
+const CACHED_RANGES_OUT_OF_ORDER: usize = 512;
 
 /// What is known of one item.
 pub struct PackedItem {
@@ -41,6 +44,7 @@ pub struct PackedReader {
     /// The cached ranges, each with whether it has been read since the last `forget`.
     ranges: BTreeMap<(u32, usize), (RangeView, bool)>,
     finished_ranges: HashMap<(u32, usize), Tally>,
+    pub is_read_out_of_order: bool,
 }
 
 impl PackedReader {
@@ -116,7 +120,9 @@ impl PackedReader {
         if !cached.is_some_and(|(view, is_current)| *is_current || view.is_finished()) {
             let (latest_claims, dir) = (self.latest_claims(run, range)?, self.dir(run));
             let known = self.ranges.remove(&key);
-            if self.ranges.len() >= CACHED_RANGES {
+            let most =
+                if self.is_read_out_of_order { CACHED_RANGES_OUT_OF_ORDER } else { CACHED_RANGES };
+            if self.ranges.len() >= most {
                 self.ranges.pop_first();
             }
             let mut view = known.map_or_else(|| RangeView::new(&dir, run, range), |(view, _)| view);
@@ -194,6 +200,23 @@ impl PackedReader {
         Ok(PackedItem { run, claim, failed_attempts, is_current })
     }
 
+    /// The claim under which an item has ended, or is running.
+    pub fn claim_if_begun(&mut self, item: u64) -> Result<Option<&Claim>> {
+        let (run, range, place) = self.locate(item)?;
+        let view = self.range(&run, range)?;
+        Ok(view.claim_of(place).filter(|_| view.item(place).is_some() || view.is_current(place)))
+    }
+
+    pub fn attachment(&mut self, item: u64, kind: Attachment) -> Result<Option<Vec<u8>>> {
+        let (run, range, place) = self.locate(item)?;
+        self.range(&run, range)?.attachment(place, kind)
+    }
+
+    /// Closes the files of results that have been read.
+    pub fn close_files(&mut self) {
+        self.ranges.values_mut().for_each(|(view, _)| view.close());
+    }
+
     /// How many runs an item had before the packed run `number`, and how many attempts in them.
     pub fn earlier_runs(&mut self, number: u32, item: u64) -> Result<(u32, u32)> {
         let earlier: Vec<_> =
@@ -257,13 +280,16 @@ impl PackedReader {
     /// The tally of the whole range that starts at `item`, and its end, if that is quick to say.
     pub fn range_tally(&mut self, item: u64) -> Result<Option<(Tally, u64)>> {
         let (run, range, place) = self.locate(item)?;
-        if place > 0 || self.runs.len() > 1 || !self.listing(&run)?.withdrawn.is_empty() {
+        let positions = run.range(range);
+        let end = item + (positions.end - positions.start);
+        let is_unbroken = place == 0 && run.items.get(positions.end - 1) == Some(end - 1);
+        if !is_unbroken || self.runs.len() > 1 || !self.listing(&run)?.withdrawn.is_empty() {
             return Ok(None);
         }
         let is_untouched = self.latest_claims(&run, range)? == 0 && self.closing(&run)?.is_none();
         let tally =
             if is_untouched { Some(Tally::default()) } else { self.finished_range(&run, range)? };
-        Ok(tally.map(|tally| (tally, run.range(range).end)))
+        Ok(tally.map(|tally| (tally, end)))
     }
 
     pub fn is_finished(&mut self, run: &PackedRun) -> Result<bool> {

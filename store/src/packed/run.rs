@@ -42,6 +42,13 @@ impl PackedRun {
         std::iter::successors(Some(0), next).skip(1).collect()
     }
 
+    /// The items of a range, as spans.
+    pub fn items_of(&self, range: usize) -> impl Iterator<Item = Range<u64>> {
+        let positions = self.range(range);
+        let item = |position| self.items.get(position).unwrap_or(u64::MAX);
+        self.items.within(item(positions.start)..item(positions.end))
+    }
+
     /// The positions in `items` that a range covers.
     pub fn range(&self, range: usize) -> Range<u64> {
         let end = |range: usize| self.ends.get(range).copied().unwrap_or(self.items.len());

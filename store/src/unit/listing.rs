@@ -1,6 +1,9 @@
 //! What the names in a unit's folder say, without a file being opened.
 
-use super::{Attempt, Numbered, RESUMABLE, StopMarker, WARNING, result_name};
+use super::{
+    Attempt, Numbered, RESUMABLE, StopMarker, USAGE, WARNING, metrics_name, result_name,
+    unblocked_name,
+};
 
 /// The names in a unit's folder at one moment.
 #[derive(Clone, Debug)]
@@ -44,6 +47,18 @@ impl Listing {
 
     pub fn has_warning(&self) -> bool {
         self.0.iter().any(|name| name == WARNING)
+    }
+
+    pub fn has_usage(&self) -> bool {
+        self.0.iter().any(|name| name == USAGE)
+    }
+
+    pub fn has_metrics(&self, generation: u32) -> bool {
+        self.0.contains(&metrics_name(generation))
+    }
+
+    pub fn is_unblocked(&self, submission: u32) -> bool {
+        self.0.contains(&unblocked_name(submission))
     }
 
     pub fn is_resumable(&self) -> bool {

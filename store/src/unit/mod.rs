@@ -11,12 +11,14 @@ use std::{
 };
 
 use jiff::Timestamp;
+use serde::Serialize;
 
 pub use self::{listing::Listing, records::*};
 use crate::{Checkpoints, HooksDir, IoContext, Result, files, process::host};
 
 const RESUMABLE: &str = "resumable";
 const WARNING: &str = "warning";
+const USAGE: &str = "usage";
 pub const BASH_START_FILE: &str = "sendoff-shield.sh";
 
 #[derive(Clone, Debug)]
@@ -141,17 +143,47 @@ impl Unit {
         self.dir.join(format!("shims.{signal}"))
     }
 
-    /// The text of what went wrong in a command without failing it, such as a stop without a save.
+    /// The text of what went wrong in a task without failing it, such as a stop without a save.
     pub fn warning(&self) -> PathBuf {
         self.dir.join(WARNING)
     }
 
-    /// Replaces the progress file without a sync, since losing it costs nothing.
     pub fn write_progress(&self, done: u64, total: u64) -> Result<()> {
-        let (path, new) = (self.progress(), self.dir.join("progress.new"));
-        let _ = fs::remove_file(&new);
-        let written = writeln!(files::append(&new)?, "{done}/{total}");
-        written.and_then(|()| fs::rename(new, &path)).doing("write", &path)
+        replace_quickly(&self.progress(), &format!("{done}/{total}"))
+    }
+
+    /// What rank 0's processes use now, while an attempt runs.
+    pub fn usage(&self) -> PathBuf {
+        self.dir.join(USAGE)
+    }
+
+    pub fn write_usage(&self, usage: &impl Serialize) -> Result<()> {
+        replace_quickly(&self.usage(), &serde_json::to_string(usage).doing("write", &self.dir)?)
+    }
+
+    /// The records that the task has reported, since its checkpoints began.
+    pub fn metrics(&self, generation: u32) -> PathBuf {
+        self.dir.join(metrics_name(generation))
+    }
+
+    /// The file to which a command may append its metrics.
+    pub fn reported_metrics(&self, attempt: u32) -> PathBuf {
+        self.dir.join(format!("reported.{attempt}.jsonl"))
+    }
+
+    /// The JSON of its parent's result, while a command runs on that.
+    pub fn parent_result(&self, attempt: u32, rank: u32) -> PathBuf {
+        self.dir.join(format!("input.{attempt}.{rank}.json"))
+    }
+
+    /// The error of the user's own type that a rank returned.
+    pub fn typed_error(&self, attempt: u32, rank: u32) -> PathBuf {
+        self.dir.join(format!("error.{attempt}.{rank}"))
+    }
+
+    /// Records that this submission no longer waits for the rest of its parent's array.
+    pub fn mark_unblocked(&self, submission: u32) -> Result<()> {
+        files::touch(&self.dir.join(unblocked_name(submission)))
     }
 
     /// The task's own folder, which lasts across attempts.
@@ -188,6 +220,22 @@ pub fn log_name(stream: Stream, rank: u32) -> String {
         0 => format!("{}.log", stream.name()),
         _ => format!("{}.{rank}.log", stream.name()),
     }
+}
+
+/// Replaces a file of one line without a sync, since losing it costs nothing.
+fn replace_quickly(path: &Path, line: &str) -> Result<()> {
+    let new = path.with_extension("new");
+    let _ = fs::remove_file(&new);
+    let written = files::append(&new)?.write_all(format!("{line}\n").as_bytes());
+    written.and_then(|()| fs::rename(new, path)).doing("write", path)
+}
+
+fn metrics_name(generation: u32) -> String {
+    format!("metrics.{generation}.jsonl")
+}
+
+fn unblocked_name(submission: u32) -> String {
+    format!("unblocked.{submission}")
 }
 
 fn result_name(attempt: u32, rank: u32) -> String {

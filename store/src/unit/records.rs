@@ -52,7 +52,25 @@ pub struct Attempt {
     /// The UDP port on that host at which the ranks' supervisors wake each other.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub link: Option<u16>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parents: Option<ParentRuns>,
     pub time: Timestamp,
+}
+
+/// How often a job's parents had been restarted when it began. If that grows, its result is stale.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ParentRuns {
+    /// The sum over all items that the whole job runs after.
+    pub shared: u64,
+    /// In a map over results, each item whose own parent had been restarted, and how often.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub own: Vec<(u64, u32)>,
+}
+
+impl ParentRuns {
+    pub fn of_own_parent(&self, item: u64) -> u32 {
+        self.own.binary_search_by_key(&item, |(own, _)| *own).map_or(0, |at| self.own[at].1)
+    }
 }
 
 /// How a run ended. The first one committed stands.

@@ -123,7 +123,7 @@ pub fn claimed(
         ends,
         time,
     };
-    let claim = Claim { worker: 0, attempt: 1, node: "n1".into(), time };
+    let claim = Claim { worker: 0, attempt: 1, node: "n1".into(), parents: None, time };
     assert!(dir.claim(&pass).unwrap() && claim.create(&dir.claim_path(0, 1)).unwrap());
     let mut view = RangeView::new(&dir, &pass, 0);
     view.refresh(1).unwrap();
@@ -139,7 +139,7 @@ fn packed(job_dir: &Path) -> [Sample; 2] {
         .and(writer.failure(1, &Failure::TimedOut))
         .unwrap();
     writer.value(2, b"two").unwrap();
-    writer.seal(Tally { completed: 2, failed: 1, cancelled: 0 }).unwrap();
+    writer.seal(Tally { completed: 2, failed: 1, ..Tally::default() }).unwrap();
 
     let claim = dir.claim_path(0, 1);
     let read = move |_: &Path, facts: &mut Facts| {

@@ -83,7 +83,7 @@ impl Pool {
     ///
     /// # Errors
     ///
-    /// If no profile covers `needs`, the task is over 256 MiB or has a key, or the pool is closed.
+    /// If no profile covers `needs`, the task is over 256 MiB or has a key or a cache, or the pool is closed.
     pub fn submit<R>(&self, task: Task<R>, needs: Needs) -> Result<Call<R>> {
         smallest_covering(&self.0.profiles, &needs)?;
         self.send(None, self.encode(task.into())?, needs)
@@ -119,6 +119,9 @@ impl Pool {
             bail!(
                 "the task has the key {key:?}, and a pool keeps nothing to attach to; use an executor"
             );
+        }
+        if let Some(name) = &closure.cache {
+            bail!("the task has the cache {name:?}, and a pool keeps no results; use an executor");
         }
         let mut bytes = Vec::with_capacity(64);
         closure.append_to(&mut bytes, self.0.codec)?;

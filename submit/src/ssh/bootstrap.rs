@@ -1,7 +1,7 @@
 //! Starting ssh, and bringing the other end from a login shell to a running agent.
 
 use std::{
-    io::{self, BufRead, Write},
+    io::{self, BufRead, IsTerminal, Write},
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
@@ -14,7 +14,7 @@ use nix::{
     },
     unistd::Pid,
 };
-use sendoff_backend::Program;
+use sendoff_backend::{Program, tree};
 use sendoff_job::build::{self, Content, Snapshot};
 use sendoff_store::{
     Error,
@@ -37,23 +37,45 @@ const SHELL: &str = r#"sh -c 'SENDOFF_PATH=$PATH; export SENDOFF_PATH; exec bash
 const MAX_BANNER_BYTES: u64 = 16 << 20;
 const PROMPTED: &str = "a jump host or a proxy asked a question on the terminal";
 
-pub(super) fn spawn_ssh(login: &str) -> Result<Child> {
+fn ssh_command() -> Result<Command> {
     let chosen = std::env::var(SSH_VARIABLE).ok().filter(|words| !words.trim().is_empty());
     let words = shlex::split(chosen.as_deref().unwrap_or("ssh")).unwrap_or_default();
     let Some((program, arguments)) = words.split_first() else {
         bail!("{SSH_VARIABLE} is not a command line; check its quotes");
     };
     let mut ssh = Command::new(program);
-    ssh.args(arguments).args(["-T", "-x", "-e", "none"]);
+    ssh.args(arguments);
+    Ok(ssh)
+}
+
+fn cannot_run(ssh: &Command, cause: io::Error) -> Error {
+    err!(
+        Unreachable,
+        "cannot run {}: {cause}; install an OpenSSH client",
+        ssh.get_program().display()
+    )
+}
+
+/// Runs a program on the login node with this process's streams, and gives its exit code.
+pub(crate) fn run_in_the_foreground(login: &str, words: &[String]) -> Result<i32> {
+    let line = shlex::try_join(words.iter().map(String::as_str))
+        .map_err(|why| error::invalid(why.to_string()))?;
+    let mut ssh = ssh_command()?;
+    ssh.arg(if io::stdin().is_terminal() { "-t" } else { "-T" });
+    ssh.args(["-o", "RemoteCommand=none", "--", login, &line]);
+    ssh.status().map(tree::exit_code).map_err(|cause| cannot_run(&ssh, cause))
+}
+
+pub(super) fn spawn_ssh(login: &str) -> Result<Child> {
+    let mut ssh = ssh_command()?;
+    ssh.args(["-T", "-x", "-e", "none"]);
     for option in ["BatchMode=yes", "ClearAllForwardings=yes", "RemoteCommand=none"] {
         ssh.args(["-o", option]);
     }
     // In a group of its own, it outlasts a Ctrl-C that this program handles.
     ssh.args(["--", login, SHELL]).process_group(0);
     ssh.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    ssh.spawn().map_err(|cause| {
-        err!(Unreachable, "cannot run {program}: {cause}; install an OpenSSH client")
-    })
+    ssh.spawn().map_err(|cause| cannot_run(&ssh, cause))
 }
 
 /// Kills ssh if it has been stopped for using the terminal, after giving `note` the reason.

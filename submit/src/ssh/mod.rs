@@ -3,7 +3,7 @@
 //! This build is uploaded and run there as an *agent*, which runs the operations that it is sent
 //! over ssh's standard streams. Both ends are the same build, so the protocol has no versions.
 
-mod bootstrap;
+pub(crate) mod bootstrap;
 pub(crate) mod connection;
 pub(crate) mod forward;
 pub(crate) mod open_jobs;

@@ -125,7 +125,7 @@ mod tests {
     #[test]
     fn fuzz_the_requests_and_replies() {
         let failure = sendoff_store::Failure::Task { chain: vec!["why".into()] };
-        let failed = error::failed(failure, "it failed".into());
+        let failed = error::failed(failure, None, "it failed".into());
         let replies: [AgentReply; 2] = [Ok(vec![1, 2, 3].into()), Err(failed.into())];
         let replies = replies.map(|reply| encode(&reply).unwrap());
         fuzz_bytes(&[requests(), replies.into(), vec![arguments()]].concat(), ALLOWANCE, |body| {

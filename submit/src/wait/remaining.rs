@@ -39,7 +39,7 @@ impl Remaining {
     /// Finds the items that have finished. It neither reads a result nor calls a scheduler.
     pub fn scan(&mut self, job: &StoredJob) -> Result<()> {
         if self.goal == WaitGoal::ResultsInAnyOrder {
-            self.unfinished = job.storage.strides().unwrap_or_else(|_| self.unfinished.clone());
+            self.unfinished = job.strides().unwrap_or_else(|_| self.unfinished.clone());
             self.goal = WaitGoal::Results { rank: 0 };
         }
         let mut firsts = job.first_unfinished(&self.unfinished)?.into_iter();

@@ -100,6 +100,37 @@ fn maps_stream_and_frozen_files_are_uploaded() -> Result<()> {
 
 #[test]
 #[ignore = "needs Slurm and sshd: run integration/run"]
+fn a_cached_pipeline_grows_and_is_debugged() -> Result<()> {
+    as_client(|login| {
+        let executor = login.executor();
+        let fit = || {
+            let task = task!(|ctx, n: u32| {
+                ctx.report([("n", n)])?;
+                anyhow::ensure!(
+                    n != 3 || ctx.restore::<u32>()?.is_some() || ctx.save(&n).is_err(),
+                    "not yet"
+                );
+                if n == 2 { Err(ctx.prune()) } else { Ok(n) }
+            });
+            task.cache("fit")
+        };
+        let first = executor.map([1, 2, 3], fit())?;
+        assert_eq!(first.wait()?, State::Failed);
+        assert_eq!(first.get(2).unwrap().debug(["env", "TWO_WORDS=a b"])?, 0);
+
+        let fits = executor.map([4, 3, 2, 1], fit())?;
+        let scores = executor.map_results(&fits, task!(|_, n: u32| Ok(10 * n)))?;
+        let sum =
+            executor.submit(task!([scores], |_| Ok(scores.results().flatten().sum::<u32>())))?;
+        assert_eq!((sum.result()?, fits.info()?.reused, fits.counts()?.pruned), (80, 2, 1));
+        assert_eq!(fits.get(3).unwrap().metrics()?[0].get("n"), Some(1.0));
+        assert_eq!(fits.restart_dependents()?, 0);
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs Slurm and sshd: run integration/run"]
 fn the_command_works_from_a_profile() -> Result<()> {
     as_client(|login| {
         fs::write("sendoff.toml", "[profile.default]\nlogin = 'cluster'\nfolder = '~/logs'\n")?;

@@ -6,7 +6,8 @@ use std::{fs, os::unix::fs::PermissionsExt, path::Path};
 
 use nix::sys::signal::Signal;
 use sendoff_backend::tree;
-use sendoff_store::{Stat, files::name_of};
+use sendoff_job::variables;
+use sendoff_store::{JobId, Stat, files::name_of};
 
 const SHELLS: &str = "sh bash dash ash zsh ksh mksh csh tcsh fish busybox";
 /// These catch a stop only to end what they have started, or to hand it to a whole group.
@@ -93,8 +94,10 @@ fn kind(name: &str, program: &str, line: &str) -> Kind {
     }
 }
 
-/// The processes of Slurm's steps on this node that have all of these `NAME=VALUE` entries.
-pub(super) fn tasks_of_steps(entries: &[String]) -> Vec<Stat> {
+/// The processes of Slurm's steps on this node that this attempt of the job has started.
+pub(crate) fn tasks_of_own_steps(job: JobId, attempt: u32) -> Vec<Stat> {
+    let entries =
+        [format!("{}={job}", variables::JOB_ID), format!("{}={attempt}", variables::ATTEMPT)];
     let is_wanted = |process: &Stat| {
         let environment = fs::read(format!("/proc/{}/environ", process.pid)).unwrap_or_default();
         let own = || environment.split(|byte| *byte == 0);

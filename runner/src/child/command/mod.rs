@@ -4,7 +4,9 @@ mod control;
 mod conventions;
 mod describe;
 mod member;
+mod on_result;
 mod plan;
+mod reported;
 pub(crate) mod shield;
 pub(crate) mod step;
 mod stop;
@@ -15,15 +17,16 @@ mod watch;
 use std::{
     os::unix::process::ExitStatusExt,
     path::PathBuf,
+    process::Command,
     time::{Duration, Instant},
 };
 
 use sendoff_backend::tree;
 use sendoff_job::{CommandLine, variables};
-use sendoff_store::{Cause, Codec, Ending, Failure, IoContext, Result, files, lock};
+use sendoff_store::{Cause, Codec, Ending, Failure, IoContext, Result, files, json, lock};
 
-pub(crate) use self::control::CommandControl;
-use self::{warning::SaveCheck, watch::Ended};
+pub(crate) use self::{control::CommandControl, member::tasks_of_own_steps, on_result::on_result};
+use self::{reported::ReportedMetrics, warning::SaveCheck, watch::Ended};
 use super::outcome::{SIGNAL_LAG, wait_for};
 use crate::{Context, Delivery, FromTask};
 
@@ -43,16 +46,24 @@ pub(super) fn run(
     let (unit, dir, is_inline) = (context.unit(), context.make_dir()?, control.is_none());
     let result_file = unit.reported_result(context.attempt, context.rank());
     let mut command = describe::describe(line, context, (&dir, &result_file), is_inline)?;
+    let mut reported = ReportedMetrics::new(context);
+    command.env(variables::METRICS, &reported.path);
     let mut pipes = streams::connect(&mut command, context, is_inline)?;
     let (program, began) = (PathBuf::from(command.get_program()), Instant::now());
     let mut saves = SaveCheck::begin(context, dir);
     let ended = match control {
-        Some(control) => watch::run(command, context, control, &mut pipes, &mut saves),
+        Some(control) => {
+            watch::run(command, context, control, &mut pipes, (&mut saves, &mut reported))
+        }
         None => {
             let status = pipes.start().and_then(|()| command.status());
             status.map(|status| Ended { status, was_reached: None, was_warned: false })
         }
     };
+    reported.finish();
+    if context.shared.job.spec.each_result.is_some() {
+        let _ = files::remove(&unit.parent_result(context.attempt, context.rank()));
+    }
     let ended = match ended {
         // The kernel names no file when it is a script's interpreter that is missing.
         Err(cause) if line.is_script => {
@@ -61,14 +72,10 @@ pub(super) fn run(
         ended => ended.doing("start", &program),
     }?;
     if let Err(cause) = pipes.finish() {
-        warning::warn(
-            context,
-            &format!("a part of its output is lost, since it could not be written: {cause}"),
-        );
+        context
+            .warn(&format!("a part of its output is lost, since it could not be written: {cause}"));
     }
-    let value = files::read(&result_file)?.map(|text| {
-        serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text))
-    });
+    let value = files::read(&result_file)?.map(|text| json::parse(&text));
 
     let status = ended.status;
     let was_stopped = || {
@@ -95,6 +102,18 @@ pub(super) fn run(
         (_, Some(signal)) => Ending::Failed(Failure::Signal { signal }),
         (_, None) => Ending::Failed(Failure::Exit { code }),
     })
+}
+
+/// The command as its job would start it, but with this process's streams.
+pub(crate) fn describe_for_debugging(line: &CommandLine, context: &Context) -> Result<Command> {
+    let (unit, dir) = (context.unit(), context.make_dir()?);
+    let result_file = unit.reported_result(context.attempt, 0);
+    let mut command = describe::describe(line, context, (&dir, &result_file), false)?;
+    command.env(variables::METRICS, unit.reported_metrics(context.attempt));
+    if let Some(input) = streams::input(&command, context)? {
+        command.stdin(input);
+    }
+    Ok(command)
 }
 
 /// Whether a stop signal may have reached the command, so that its exit proves nothing.

@@ -30,10 +30,7 @@ pub(super) fn connect(command: &mut Command, context: &Context, is_inline: bool)
         Stream::Stdout => own(io::stdout()),
         Stream::Stderr => own(io::stderr()),
     };
-    let cwd = settings.cwd.as_deref().unwrap_or(Path::new("."));
-    let path = |pattern: &Option<String>| {
-        Some(cwd.join(expand(pattern.as_ref()?, &|letter| field(letter, command, context))))
-    };
+    let path = |pattern| path_of(pattern, command, context);
     let truncates = match settings.open_mode.as_deref() {
         Some(mode) => mode == "truncate",
         None => context.attempt == 1,
@@ -48,10 +45,8 @@ pub(super) fn connect(command: &mut Command, context: &Context, is_inline: bool)
         Stream::Stdout => Vec::new(),
         Stream::Stderr => with_file(log(Stream::Stderr)?, path(&settings.error))?,
     };
-    #[allow(clippy::disallowed_methods, reason = "it is the user's file, outside the folder")]
-    let input =
-        path(&settings.input).map(|path| File::open(&path).doing("read the job's input", &path));
-    command.stdin(input.transpose()?.map_or(Stdio::null(), Stdio::from));
+    let input = input(command, context)?;
+    command.stdin(input.map_or(Stdio::null(), Stdio::from));
     let (rank, width) = (context.rank(), (context.world_size() - 1).to_string().len());
     let is_labelled = settings.labels_lines() && context.shared.setup.is_in_slurm;
     let label = if is_labelled { format!("{rank:width$}: ") } else { String::new() };
@@ -68,6 +63,18 @@ pub(super) fn connect(command: &mut Command, context: &Context, is_inline: bool)
         }
     };
     Pipes::connect(command, output, errors, label, overhear).doing("make pipes for", unit.dir())
+}
+
+fn path_of(pattern: &Option<String>, command: &Command, context: &Context) -> Option<PathBuf> {
+    let cwd = context.shared.setup.settings.cwd.as_deref().unwrap_or(Path::new("."));
+    Some(cwd.join(expand(pattern.as_ref()?, &|letter| field(letter, command, context))))
+}
+
+/// The file that the option `input` names.
+#[allow(clippy::disallowed_methods, reason = "it is the user's file, outside the folder")]
+pub(super) fn input(command: &Command, context: &Context) -> Result<Option<File>> {
+    let path = path_of(&context.shared.setup.settings.input, command, context);
+    path.map(|path| File::open(&path).doing("read the job's input", &path)).transpose()
 }
 
 fn own(stream: impl AsFd) -> Result<File> {

@@ -1,4 +1,4 @@
-//! Telling a command's user of what went wrong without failing it, in its log and in its status.
+//! Warning of a resumable command that is stopped and has saved nothing.
 
 use std::{
     fs,
@@ -9,12 +9,7 @@ use std::{
 };
 
 use sendoff_backend::Signal;
-use sendoff_store::{
-    PendingFile,
-    files::{self, READABLE},
-    notice::log,
-    tail,
-};
+use sendoff_store::{files, notice::log, tail};
 
 use crate::Context;
 
@@ -23,16 +18,6 @@ const FIRST_LOOK: Duration = Duration::from_secs(3);
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// A folder with more files than this is taken to have changed.
 const MAX_FILES: usize = 10_000;
-
-pub(super) fn warn(context: &Context, message: &str) {
-    write(context, message);
-    log(message);
-}
-
-fn write(context: &Context, message: &str) {
-    let file = PendingFile::holding(&context.unit().warning(), READABLE, message.as_bytes());
-    let _ = file.and_then(PendingFile::replace);
-}
 
 /// Notices a resumable command that is stopped and has saved nothing in its attempt.
 pub(super) struct SaveCheck<'a> {
@@ -68,14 +53,14 @@ impl<'a> SaveCheck<'a> {
         if *self.next_look.get_or_insert(now + FIRST_LOOK) <= now {
             self.next_look = Some(now + LOOK_EVERY);
             if self.has_saved_nothing() && !std::mem::replace(&mut self.is_written, true) {
-                write(self.context, &self.message());
+                self.context.write_warning(&self.message());
             }
         }
     }
 
     pub fn finish(mut self, was_stopped: bool) {
         if was_stopped && self.has_saved_nothing() {
-            warn(self.context, &self.message());
+            self.context.warn(&self.message());
         } else if !was_stopped && self.is_written {
             let _ = files::remove(&self.context.unit().warning());
         }

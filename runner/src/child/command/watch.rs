@@ -9,15 +9,15 @@ use std::{
 
 use nix::sys::signal::Signal;
 use sendoff_backend::tree;
-use sendoff_job::variables;
 use sendoff_store::{Stat, lock};
 
 use super::{
     control::CommandControl,
     member,
+    reported::ReportedMetrics,
     shield::{self, SEARCH_EVERY},
     stop::{LONGEST_SAVE, Stop, TICK},
-    warning::{self, SaveCheck},
+    warning::SaveCheck,
 };
 use crate::{
     Context, FromTask,
@@ -66,7 +66,7 @@ pub(super) fn run(
     context: &Context,
     control: &CommandControl,
     pipes: &mut Pipes,
-    saves: &mut SaveCheck,
+    (saves, reported): (&mut SaveCheck, &mut ReportedMetrics),
 ) -> io::Result<Ended> {
     let (setup, is_packed) = (&context.shared.setup, context.shared.job.is_packed());
     let stop_signal = Signal::try_from(setup.settings.signal_to_stop().number())?;
@@ -102,7 +102,7 @@ pub(super) fn run(
     if tree::has_children() {
         pipes.start().inspect_err(|_| tree::kill_all())?;
     }
-    watch.until_the_end(saves);
+    watch.until_the_end(saves, reported);
     let was_terminated = watch.status.is_some_and(|it| it.signal() == Some(Signal::SIGTERM as i32));
     if setup.is_batch_step && (watch.sigterm.is_some() || was_terminated) {
         await_steps(context);
@@ -114,11 +114,7 @@ pub(super) fn run(
 
 /// srun exits when its job is ended, while its tasks still have their time to save.
 fn await_steps(context: &Context) {
-    let own = [
-        format!("{}={}", variables::JOB_ID, context.job_id()),
-        format!("{}={}", variables::ATTEMPT, context.attempt),
-    ];
-    let mut tasks = member::tasks_of_steps(&own);
+    let mut tasks = member::tasks_of_own_steps(context.job_id(), context.attempt);
     wait_for(LONGEST_SAVE, || {
         tasks.retain(|task| Stat::of(task.pid).is_some_and(|now| now.started == task.started));
         tasks.is_empty()
@@ -133,7 +129,7 @@ impl Watch<'_> {
         }
     }
 
-    fn until_the_end(&mut self, saves: &mut SaveCheck) {
+    fn until_the_end(&mut self, saves: &mut SaveCheck, reported: &mut ReportedMetrics) {
         let mut next_search = Instant::now() + SEARCH_EVERY;
         loop {
             self.reap();
@@ -162,10 +158,11 @@ impl Watch<'_> {
                 (next_search, gap) = shield::search(self.pid, &|| self.control.has_sigterm());
                 if let Some(gap) = gap.filter(|_| !self.has_told_of_a_gap) {
                     self.has_told_of_a_gap = true;
-                    warning::warn(self.context, gap);
+                    self.context.warn(gap);
                 }
             }
             let is_stopping = has_orders || self.stop.is_some();
+            reported.take_in_if_due(is_stopping);
             self.control.wakeup.sleep(Vec::new(), if is_stopping { TICK } else { SEARCH_EVERY });
         }
     }

@@ -17,6 +17,7 @@ enum Piece {
     Column(usize),
 }
 
+#[derive(Default)]
 pub struct Template(Vec<Vec<Piece>>);
 
 impl Template {
@@ -24,6 +25,17 @@ impl Template {
     pub fn new(words: &[OsString], columns: &[String]) -> Result<Self, String> {
         let words = words.iter().map(|word| pieces(word.as_bytes(), columns));
         words.collect::<Result<_, _>>().map(Self)
+    }
+
+    /// A template whose columns are whichever names it has, and those names.
+    pub fn with_any_columns(words: &[OsString]) -> (Self, Vec<String>) {
+        let mut columns = Vec::new();
+        loop {
+            match Self::new(words, &columns) {
+                Ok(template) => return (template, columns),
+                Err(name) => columns.push(name),
+            }
+        }
     }
 
     /// The columns that it uses.

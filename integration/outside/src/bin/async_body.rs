@@ -1,0 +1,3 @@
+fn main() {
+    let _ = sendoff::task!(|_| async { Ok(1) });
+}
