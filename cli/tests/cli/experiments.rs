@@ -53,7 +53,7 @@ fn daily_use() {
         sendoff submit -J slow --hold -- true; sendoff submit -J slow --hold --array 0-1 -- true
         sendoff submit -J other --hold --key k -- true
         sendoff submit --key k -- false
-        sendoff wait --any slow list other
+        sendoff wait --any slow list other 2>/dev/null
         sendoff logs list --tail 2
         sendoff prune slow_0; sendoff cancel --name slow; sendoff wait slow
         sendoff cancel --name fast

@@ -15,9 +15,9 @@ use sendoff_integration::{
 
 on_every_back_end!(an_item_runs_from_its_own_state_and_nothing_of_it_changes);
 
-/// Each file of the jobs, with its checksum.
+/// Each file of the jobs with its checksum, but for those that the scheduler or a watcher may still write.
 fn contents(bed: &Bed) -> String {
-    let list = "find logs/jobs/ -type f ! -path '*/scheduler/*' -exec cksum {} + | sort";
+    let list = "find logs/jobs/ -type f ! -path '*/scheduler/*' ! -name '*closed.json*' -exec cksum {} + | sort";
     String::from_utf8(
         Command::new("sh").args(["-c", list]).current_dir(bed.path("")).output().unwrap().stdout,
     )

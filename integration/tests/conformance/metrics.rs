@@ -89,8 +89,10 @@ fn brief_packed_items_keep_their_records_without_a_file_each() -> Result<()> {
         .map(0..500, task!(|ctx, n: u32| Ok(ctx.report([("n", n)])?)))?;
     array.wait()?;
     assert_eq!(column(&array.get(321).unwrap(), "n"), [321.]);
-    let files = std::process::Command::new("find").arg(bed.folder()).output()?.stdout;
-    assert!(files.split(|byte| *byte == b'\n').count() < 200);
+    let mut find = std::process::Command::new("find");
+    let files = find.arg(bed.folder()).args(["-name", "metrics.*"]).output()?.stdout;
+    // An item that a busy machine has held up gets one.
+    assert!(files.split(|byte| *byte == b'\n').count() < 100);
     Ok(())
 }
 

@@ -125,9 +125,10 @@ fn settle(share: &Share) -> Result<()> {
         job.complete_submission()?;
         let seen = job.observe_each(job.storage.units_for(&share.theirs)?.iter(), false);
         let mut views = seen.iter().flatten().map(|seen| &seen.view);
-        if !views.any(|view| view.stop_marker().is_some() && !view.is_finished())
-            || began.elapsed() > WAIT_FOR_CANCELLED
-        {
+        let ours = share.their_items();
+        let is_stopping = views.any(|view| view.stop_marker().is_some() && !view.is_finished())
+            || job.storage.being_cancelled()?.into_iter().any(|item| ours.contains(item));
+        if !is_stopping || began.elapsed() > WAIT_FOR_CANCELLED {
             break;
         }
         if !std::mem::replace(&mut has_told, true) {

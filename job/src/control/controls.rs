@@ -21,13 +21,14 @@ fn verb(control: &Control) -> &'static str {
 }
 
 impl Share<'_> {
-    /// Each unfinished item by its origin's index, or one `None` if they are all that the origin has left.
-    fn to_control(&self) -> Result<Vec<Option<u64>>> {
+    /// Each unfinished item by its origin's index, or with `may_be_whole` one `None` if they are all that it has left.
+    fn to_control(&self, may_be_whole: bool) -> Result<Vec<Option<u64>>> {
         let own = Share::own(self.origin, self.origin.storage.files().own.spans().collect());
         let (open, theirs) =
             (own.select(|_, state| Ok(!matches!(state, Ok(Some(_)))))?, self.their_items());
         let chosen = Vec::from_iter(open.iter().filter(|item| theirs.contains(*item)).map(Some));
-        Ok(if chosen.len() > 1 && chosen.len() as u64 == open.len() { vec![None] } else { chosen })
+        let is_whole = may_be_whole && !open.is_empty() && chosen.len() as u64 == open.len();
+        Ok(if is_whole { vec![None] } else { chosen })
     }
 }
 
@@ -42,7 +43,7 @@ impl StoredJob {
         // An item is the same one in every job that reuses it, so it is controlled where it runs.
         let (mut is_any_done, mut outcome) = (false, Ok(()));
         for share in self.shares_of(item)? {
-            for item in share.to_control()? {
+            for item in share.to_control(item.is_none())? {
                 match share.origin.control_own(item, &control) {
                     Ok(()) => is_any_done = true,
                     Err(why) if why.kind() == ErrorKind::Refused => outcome = outcome.and(Err(why)),

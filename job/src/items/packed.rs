@@ -193,6 +193,10 @@ impl Items for PackedItems {
         self.reader().cancel(item).map(|()| None)
     }
 
+    fn being_cancelled(&self) -> Result<Vec<u64>> {
+        self.reader().being_cancelled()
+    }
+
     fn on_units_ended(&self, units: Range<u64>) -> Result<()> {
         let mut runs = self.reader().runs()?.to_vec();
         runs.retain(|run| run.workers.start < units.end && units.start < run.workers.end);

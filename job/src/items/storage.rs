@@ -140,6 +140,11 @@ pub trait Items: Send + Sync {
     /// Records that one item of an array is cancelled, and gives the unit that must be stopped for it.
     fn cancel_alone(&self, item: u64) -> Result<Option<u64>>;
 
+    /// The unfinished items that have been cancelled without a stop marker in a unit.
+    fn being_cancelled(&self) -> Result<Vec<u64>> {
+        Ok(Vec::new())
+    }
+
     /// Called when some of these units have got their outcomes, which may decide those of items.
     fn on_units_ended(&self, _units: Range<u64>) -> Result<()> {
         Ok(())

@@ -134,7 +134,7 @@ mod tests {
     fn a_fingerprint_is_the_same_in_every_release() {
         let value =
             (Point { y: 0.5, x: 1 }, "text", [Shape::Dot, Shape::Arc(2)], Some(-3), 0.1_f32);
-        assert_eq!(of(value).to_string(), "PINNED");
+        assert_eq!(of(value).to_string(), "9f7e2fa7bb149437a570f8f1b8ff9219");
     }
 
     #[test]

@@ -333,6 +333,19 @@ impl PackedReader {
         Ok(())
     }
 
+    /// The items that have been cancelled, and that a slot has yet to stop.
+    pub fn being_cancelled(&mut self) -> Result<Vec<u64>> {
+        let mut items = Vec::new();
+        for run in self.runs()?.to_vec() {
+            for item in self.dir(&run).cancelled()? {
+                if self.locate(item)?.0.number == run.number && self.final_state(item)?.is_none() {
+                    items.push(item);
+                }
+            }
+        }
+        Ok(items)
+    }
+
     pub fn forget(&mut self) {
         self.are_runs_current = false;
         self.listings.clear();
