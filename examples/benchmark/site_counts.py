@@ -90,6 +90,19 @@ def running() -> dict[str, float]:
     return counts
 
 
+def reporting() -> dict[str, float]:
+    """The calls of a minute, for a command that reports a hundred records at a time, with brief pauses."""
+    idle, started = file_calls_in_a_minute(), Path(mkdtemp(), "started")
+    hundred = """for _ in {1..100}; do echo "{\\"step\\": $((++step))}" >>"$SENDOFF_METRICS"; done"""
+    logs, work = folder(), f"touch {started}; while sleep 0.1; do {hundred}; done"
+    job = output(*sendoff(logs, "submit", "--", "bash", "-c", work)).strip()
+    until(started.exists, pause=0.5)
+    time.sleep(MINUTE)
+    calls = max(0, file_calls_in_a_minute() - idle)
+    empty_the_queue()
+    return {"calls": calls, "records": len(output(*sendoff(logs, "metrics", job)).splitlines())}
+
+
 def with_sendoff(logs: Path, items: int) -> None:
     output(WORKLOADS, "throttled", logs, items, RUNNING)
 
@@ -168,6 +181,7 @@ def controls() -> dict[str, float]:
 
 PARTS: dict[str, Callable[[], dict[str, float]]] = {
     "running": running,
+    "reporting": reporting,
     "controls": controls,
     "item": item,
     "array": lambda: follow(1_000, f"--max-running={RUNNING}"),

@@ -38,6 +38,16 @@ def measure(_: Bench) -> Iterator[Row]:
         max(few, many) <= 1,
     )
 
+    reporting = count("reporting")
+    yield Row(
+        "NFS: a job that reports metrics in a loop",
+        f"{reporting['calls']:.0f} calls in its second minute; {reporting['records']:,.0f} records in two",
+        "",
+        "",
+        "at most 30",
+        reporting["calls"] <= 30,
+    )
+
     delays = count("controls")
     yield Row(
         "NFS: until a task has stopped",
