@@ -156,11 +156,16 @@ impl StoredJob {
             let phase = status_in(&report).map(|status| status.phase);
             if let Some(Phase::Pending | Phase::Held) = phase {
                 view.unit.mark_unblocked(view.submission_number + 1)?;
-                old.push(job.clone());
-                successors.push(Successor { view, behind: None, hold: phase == Some(Phase::Held) });
+                old.push((view.index, view.attempts(), job.clone()));
+                // The old job may start at any moment, and the two must never run at once.
+                let (behind, hold) = (Some(job.id.clone()), phase == Some(Phase::Held));
+                successors.push(Successor { view, behind, hold });
             }
         }
         self.resubmit(successors)?;
-        self.control_jobs(&old, &Control::Cancel)
+        let has_not_begun =
+            |unit, before| self.read_unit(unit).is_ok_and(|now| now.attempts() == before);
+        let unused = old.into_iter().filter(|(unit, before, _)| has_not_begun(*unit, *before));
+        self.control_jobs(&Vec::from_iter(unused.map(|(.., job)| job)), &Control::Cancel)
     }
 }

@@ -149,9 +149,11 @@ impl StoredJob {
             behind.extend(self.jobs_of_other_units(&units)?);
         }
         let first = &group[0].view;
+        // A job that is replaced while it waits is then cancelled, which must not pass to the new one.
+        let replaces_waiting_job = group[0].behind.is_some() && first.attempt()?.is_none();
         let batch = Batch {
             behind,
-            follows: self.queued(first)?.map(|queued| queued.id),
+            follows: self.queued(first)?.map(|queued| queued.id).filter(|_| !replaces_waiting_job),
             sent_from: self.enclosing_job(),
             ..self.batch(&first.submission.batch)?.again(units, options)
         };
