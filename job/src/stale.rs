@@ -1,8 +1,16 @@
 //! Items whose parents have run again since they began. Restarts are counted, so no clock matters.
 
-use sendoff_store::{ErrorKind, ParentRuns, Result, Selection};
+use std::{
+    collections::{BTreeSet, HashSet},
+    sync::Arc,
+};
 
-use crate::{JobSpec, StoredJob, dependencies::parent_ids, items::Spans, origins::Share};
+use sendoff_store::{ErrorKind, Failure, JobId, ParentRuns, Result, Selection};
+
+use crate::{JobSpec, Parents, StoredJob, dependencies::parent_ids, items::Spans, origins::Share};
+
+/// Staleness is followed through this many stages, since a listing reads them for each job.
+const MOST_STAGES: u32 = 16;
 
 impl JobSpec {
     pub fn has_parents(&self) -> bool {
@@ -46,23 +54,62 @@ impl StoredJob {
         self.spec.has_parents().then(read).transpose()
     }
 
-    /// Those of its own items that are stale.
+    /// Those of its own items that are stale by their own parents.
     pub(crate) fn stale_items(&self, items: Spans) -> Result<Selection> {
-        let mut stale = Vec::new();
-        if let Some(now) = self.parent_runs(items)?.filter(|now| *now != ParentRuns::default()) {
-            self.storage.visit_parent_runs(items, &mut |item, then| {
-                let is_stale =
-                    now.shared > then.shared || now.of_own_parent(item) > then.of_own_parent(item);
-                stale.extend(is_stale.then_some(item..item + 1));
-            })?;
+        let Some(now) = self.parent_runs(items)?.filter(|now| *now != ParentRuns::default()) else {
+            return Ok(Selection::default());
+        };
+        let asked = Selection::covering(items.iter().cloned());
+        let mut stale = self.paths.marked_stale()?;
+        stale.retain(|item| asked.contains(*item));
+        let mut not_begun = BTreeSet::from_iter(now.own.iter().map(|(item, _)| *item));
+        self.storage.visit_parent_runs(items, &mut |item, then| {
+            not_begun.remove(&item);
+            let is_stale =
+                now.shared > then.shared || now.of_own_parent(item) > then.of_own_parent(item);
+            stale.extend(is_stale.then_some(item));
+        })?;
+        // An item that was pruned with its parent has never begun.
+        for &item in self.paths.marked_pruned()?.intersection(&not_begun) {
+            let parent = self.read_own_parent(item, &|_, _| Ok(()))?;
+            stale.extend((parent != Parents::Failed(Failure::Pruned)).then_some(item));
         }
-        Ok(Selection::covering(stale))
+        Ok(stale.into_iter().collect())
     }
 
-    /// Whether one item is stale, or any is.
+    /// Whether one item is stale or any is, also through a stale parent.
     pub fn is_stale(&self, item: Option<u64>) -> Result<bool> {
-        let is_stale =
-            |any, share: &Share| Ok(any || !share.origin.stale_items(&share.theirs)?.is_empty());
-        self.shares_of(item)?.iter().try_fold(false, is_stale)
+        self.is_any_stale(&[self.items(item)], MOST_STAGES, &mut HashSet::new())
+    }
+
+    fn is_any_stale(&self, items: Spans, stages: u32, seen: &mut HashSet<JobId>) -> Result<bool> {
+        if stages == 0 || !self.spec.has_parents() {
+            return Ok(false);
+        }
+        // A parent that has been removed makes nothing stale.
+        let is_so = |found: Result<bool>| match found {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            found => found,
+        };
+        for Share { origin, theirs, .. } in self.shares(items)? {
+            if !origin.stale_items(&theirs)?.is_empty() {
+                return Ok(true);
+            }
+            let of_array = |array: Option<&Arc<Self>>| {
+                array.map_or(Ok(false), |array| array.is_any_stale(&theirs, stages - 1, seen))
+            };
+            if is_so(origin.input_array().and_then(of_array))? {
+                return Ok(true);
+            }
+            for (id, _) in parent_ids(&origin.spec.options) {
+                let is_new = seen.insert(id);
+                let of_parent =
+                    |it: Self| it.is_any_stale(&[it.items(id.index())], stages - 1, seen);
+                if is_new && is_so(Self::open(&self.folder, id).and_then(of_parent))? {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
     }
 }

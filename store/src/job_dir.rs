@@ -109,6 +109,16 @@ impl JobDir {
         self.names_in("pruned")
     }
 
+    /// Notes whether an item has gone on from a state that it saved before a parent ran again.
+    pub fn set_stale(&self, item: u64, is_stale: bool) -> Result<()> {
+        let marker = self.0.join(format!("stale/{item}"));
+        if is_stale { files::touch(&marker) } else { files::remove(&marker) }
+    }
+
+    pub fn marked_stale(&self) -> Result<BTreeSet<u64>> {
+        self.names_in("stale")
+    }
+
     /// Notes a map over this job's results, which is to hear of each item that finishes.
     pub fn add_dependent(&self, job: JobId) -> Result<()> {
         files::touch(&self.0.join(format!("dependents/{job}")))

@@ -16,8 +16,18 @@ pub const MAX_RECORD_BYTES: usize = 64 << 10;
 ///
 /// In JSON it is an object, in which a number that is not finite is `"NaN"`, `"Infinity"` or
 /// `"-Infinity"`. Indexing it by a name that it lacks panics.
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Default)]
 pub struct Metrics(Vec<(Arc<str>, f64)>);
+
+/// NaN equals NaN here, so that the records of two diverged runs can be compared.
+impl PartialEq for Metrics {
+    fn eq(&self, other: &Self) -> bool {
+        let is_same = |((name, ours), (other, theirs)): ((&str, f64), (&str, f64))| {
+            name == other && (ours == theirs || ours.is_nan() && theirs.is_nan())
+        };
+        self.0.len() == other.0.len() && self.iter().zip(other.iter()).all(is_same)
+    }
+}
 
 impl Metrics {
     /// The number that has this name.

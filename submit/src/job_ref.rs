@@ -142,7 +142,7 @@ impl JobRef {
         if self.spec().has_parents() && self.is_stale(item).unwrap_or(false) {
             let id = self.id(item);
             notice::alert(format!(
-                "job {id} is stale, since a parent of it has run again; restart it, or submit it again"
+                "job {id} is stale, since a job before it has run again; restart it after its parents, or submit it again"
             ));
         }
     }

@@ -162,6 +162,17 @@ pub fn restart(
             _ if failed && !matches!(job.state()?, State::Failed | State::Cancelled) => {
                 log::info!("job {} has not failed, and is left as it is", job.id());
             }
+            Handle::Array(array) => {
+                let completed = array.counts()?.completed;
+                array.restart_with(options.clone())?;
+                if completed > 0 {
+                    let items = show::counted(completed, "completed item");
+                    log::info!(
+                        "this runs {items} of job {} again too; --failed would leave them",
+                        job.id()
+                    );
+                }
+            }
             _ => job.restart_with(options.clone())?,
         }
         if dependents {

@@ -51,7 +51,11 @@ fn describe(job: &Handle, info: &Info) -> Result<()> {
     let which = if info.counts.is_some() { "first item" } else { "command" };
     text(which, info.command.as_ref().map(show::command))?;
     fact("state", Some(show::state(info.state)))?;
-    text("stale", info.stale.then(|| "a parent has run again since it began; restart it".into()))?;
+    text(
+        "stale",
+        info.stale
+            .then(|| "a job before it has run again since; restart it after its parents".into()),
+    )?;
     text("reason", info.explain_reason())?;
     text("failure", show::failure(info).filter(|_| info.state == State::Failed))?;
     text("warning", info.warning.clone())?;

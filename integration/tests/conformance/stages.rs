@@ -15,7 +15,10 @@ on_every_back_end!(
     an_item_waits_for_its_own_parent_alone_with_no_submitter,
     a_failed_parent_fails_its_own_child_and_a_restart_takes_that_along,
     a_job_whose_parent_has_run_again_is_stale,
+    staleness_passes_down_and_outlasts_an_old_checkpoint,
     a_pruned_trial_stays_so_and_fails_nothing,
+    the_child_of_a_pruned_trial_follows_its_restart,
+    a_cache_compares_the_parents_that_options_name,
     a_command_gets_its_parents_result,
 );
 
@@ -133,6 +136,70 @@ fn a_job_whose_parent_has_run_again_is_stale(bed: &Bed) -> Result<()> {
         assert_eq!((sum.result()?, sum.info()?.stale), (50, false));
         Ok(())
     })
+}
+
+fn staleness_passes_down_and_outlasts_an_old_checkpoint(bed: &Bed) -> Result<()> {
+    in_each_shape(bed, |_, executor| {
+        let data = bed.submit(task!(|ctx| Ok(10 * ctx.attempt())))?;
+        let fit = task!([data = data.clone()], |ctx, n: u32| {
+            let first_half = ctx.restore()?.unwrap_or(data.result()?);
+            ctx.save(&first_half)?;
+            ensure!(n == 0 || ctx.attempt() > 1, "flaky");
+            Ok(first_half + data.result()?)
+        });
+        let fits = executor.map([0, 1], fit)?;
+        let scores = executor.map_results(&fits, next("scores"))?;
+        let sum = sum_of(bed, &scores)?;
+        assert_says(
+            &sum.result().unwrap_err().to_string(),
+            &[&format!("began with job {}_1", fits.id()), "flaky"],
+        );
+        let (failed, score) = (fits.get(1).unwrap(), scores.get(0).unwrap());
+        assert_eq!((scores.wait()?, score.info()?.stale), (State::Failed, false));
+
+        data.restart()?;
+        assert_eq!((data.result()?, score.info()?.stale), (20, true));
+        fits.restart_failed(Options::new())?;
+        assert_eq!((failed.result()?, failed.info()?.stale), (30, true));
+        failed.restart()?;
+        assert_eq!((failed.result()?, failed.info()?.stale), (40, false));
+        Ok(())
+    })
+}
+
+fn the_child_of_a_pruned_trial_follows_its_restart(bed: &Bed) -> Result<()> {
+    in_each_shape(bed, |name, executor| {
+        let trial = task!(|ctx, n: u32| if ctx.attempt() == 1 { Err(ctx.prune()) } else { Ok(n) });
+        let trials = executor.map([1, 2], trial)?;
+        trials.wait()?;
+        let stage = || executor.map_results(&trials, next(&name).cache("next"));
+        let children = stage()?;
+        children.wait()?;
+        trials.get(0).unwrap().restart()?;
+        assert_eq!(trials.restart_dependents()?, 0);
+        children.get(0).unwrap().restart()?;
+        assert_eq!(children.get(0).unwrap().result()?, 2);
+        assert!(!children.info()?.stale);
+
+        trials.get(1).unwrap().restart()?;
+        assert!(children.get(1).unwrap().info()?.stale);
+        assert_eq!(stage()?.results().collect::<Result<Vec<_>, _>>()?, [2, 3]);
+        assert_eq!(take_notes(bed.path(&name)), ["1", "2"]);
+        Ok(())
+    })
+}
+
+fn a_cache_compares_the_parents_that_options_name(bed: &Bed) -> Result<()> {
+    for items in [2, 2, 3] {
+        let sweep = bed.map(0..items, next("sweep").cache("sweep"))?;
+        let count = task!(|| {
+            note("counts", 0);
+            Ok(())
+        });
+        bed.with(Options::new().after(&sweep)).submit(count.cache("count"))?.result()?;
+    }
+    assert_eq!(take_notes(bed.path("counts")).len(), 2);
+    Ok(())
 }
 
 fn a_pruned_trial_stays_so_and_fails_nothing(bed: &Bed) -> Result<()> {

@@ -142,9 +142,14 @@ fn settle(share: &Share) -> Result<()> {
 impl StoredJob {
     fn has_saved(&self, item: u64) -> Result<bool> {
         let (unit, generation) = self.latest_checkpoints(item)?;
+        Ok(self.has_state(item)? || files::exists(&unit.metrics(generation))?)
+    }
+
+    /// Whether the item has a checkpoint, or files in its folder.
+    pub(super) fn has_state(&self, item: u64) -> Result<bool> {
+        let (unit, generation) = self.latest_checkpoints(item)?;
         Ok(unit.checkpoints(generation).newest()?.is_some()
-            || files::children(&unit.work_dir(generation)).next().is_some()
-            || files::exists(&unit.metrics(generation))?)
+            || files::children(&unit.work_dir(generation)).next().is_some())
     }
 
     /// The job that a cache's record names, unless it has been removed.

@@ -43,6 +43,15 @@ impl StoredJob {
         // An item is the same one in every job that reuses it, so it is controlled where it runs.
         let (mut is_any_done, mut outcome) = (false, Ok(()));
         for share in self.shares_of(item)? {
+            let (id, theirs) = (self.spec.id, share.origin.spec.id);
+            if matches!(control, Control::Cancel)
+                && theirs != id
+                && !share.has_finished().unwrap_or(true)
+            {
+                warn!(
+                    "this also cancels the items of job {theirs} that job {id} reuses; submitting them again resumes them"
+                );
+            }
             for item in share.to_control(item.is_none())? {
                 match share.origin.control_own(item, &control) {
                     Ok(()) => is_any_done = true,

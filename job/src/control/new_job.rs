@@ -1,6 +1,10 @@
 //! Writing a new job and queueing it.
 
-use std::{collections::HashSet, path::PathBuf, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashSet},
+    path::PathBuf,
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 use sendoff_backend::{BackendKind, Launch, Settings, Variables};
@@ -110,6 +114,8 @@ impl NewJob {
         check_parents(&self.folder, &self.spec, options)?;
         options.resume_from.map_or(Ok(()), |id| resume::check_source(&self.folder, id))?;
         let contents = work.write(&dir, self.folder.root(), options, request)?;
+        // A captured handle is compared where it is, which may be in one input alone.
+        let named_parents = Vec::from_iter(parent_ids(options).map(|(id, _)| id));
         self.run_after(&contents.captured)?;
         let options = &self.spec.options;
         fit::check(options, contents.shape, contents.len)?;
@@ -130,7 +136,7 @@ impl NewJob {
         }
         environment::write(&dir.join(job_dir::environment_file(FIRST_BATCH)), &variables)?;
         job.check_growth()?;
-        job.with_earlier_work(request).map(|job| (job, contents.digest))
+        job.with_earlier_work(request, &named_parents).map(|job| (job, contents.digest))
     }
 
     /// Makes parents of the jobs whose handles the work holds, unless the options name them.
@@ -179,20 +185,38 @@ impl StoredJob {
     }
 
     /// This new job, with the saved states and the results that it takes from earlier ones.
-    fn with_earlier_work(self, request: &Request) -> Result<Self> {
+    fn with_earlier_work(self, request: &Request, named_parents: &[JobId]) -> Result<Self> {
         let given = self.match_resume_source()?;
         if let Some(name) = &request.cache {
             let JobSpec { shape, each_result, result, options, .. } = &self.spec;
             // A command's relative paths and its input file are a part of what it is given.
             let places = shape.is_command().then_some((&options.cwd, &options.input));
             let kind = (shape, each_result.is_some(), result.codec, places);
-            let scope = Fingerprint::of(&(name, kind))?.then(request.captures);
+            let identity =
+                |id: &JobId| Ok(Self::open(&self.folder, *id)?.identity(id.index())?.to_string());
+            let parents = named_parents.iter().map(identity).collect::<Result<BTreeSet<_>>>()?;
+            let scope = Fingerprint::of(&(name, kind, parents))?.then(request.captures);
             let log = self.folder.cache_log(scope);
-            return self.with_cache(name, &log, &given);
+            return self.with_cache(name, &log, &given).inspect(Self::tell_of_uncached_parent);
         }
         let mut spec = JobSpec { resumes: self.write_resumed(&[&given])?, ..self.spec };
         spec.format = spec.format_needed();
         Ok(Self::new(&self.folder, spec))
+    }
+
+    /// Such a parent is a new job each time that a driver runs, and so are this job's items then.
+    fn tell_of_uncached_parent(&self) {
+        let mut parents =
+            parent_ids(&self.spec.options).map(|(id, _)| id).chain(self.spec.each_result).take(8);
+        let is_uncached = |id: &JobId| {
+            Self::open(&self.folder, *id)
+                .is_ok_and(|it| it.spec.cache.is_none() && it.spec.key.is_none())
+        };
+        if let Some(id) = self.spec.reuses.is_empty().then(|| parents.find(is_uncached)).flatten() {
+            sendoff_store::info!(
+                "job {id} has no cache; if it is submitted again, what needs it is computed again too"
+            );
+        }
     }
 
     /// Makes the job visible. Whoever finds it in a cache's log may do this too.

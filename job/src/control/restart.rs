@@ -6,7 +6,9 @@ use std::{
 };
 
 use sendoff_backend::{SchedulerId, Settings};
-use sendoff_store::{ErrorKind, Failure, FinalState, JobId, Result, Selection, bail, job_dir};
+use sendoff_store::{
+    ErrorKind, Failure, FinalState, JobId, Result, Selection, bail, job_dir, notice,
+};
 
 use super::fit;
 use crate::{
@@ -86,6 +88,7 @@ impl StoredJob {
         // Settings that are refused must not cost any item its outcome, so all are checked first.
         let mut batches =
             groups.iter().map(|group| self.batch_for(group)).collect::<Result<Vec<_>>>()?;
+        let resumed_stale = self.mark_stale_states(&items, &groups)?;
         let pruned = self.paths.marked_pruned()?.into_iter();
         pruned
             .filter(|item| items.contains(*item))
@@ -109,8 +112,34 @@ impl StoredJob {
             }
             previous = self.accepted(batch)?.1;
         }
+        for item in self.paths.marked_stale()? {
+            if items.contains(item) && !resumed_stale.contains(item) {
+                self.paths.set_stale(item, false)?;
+            }
+        }
         self.unblock_after_sending();
         Ok(batches)
+    }
+
+    /// A stale item keeps its saved state, since that may be weeks of work, and so has to stay stale.
+    fn mark_stale_states(&self, items: &Selection, groups: &[RestartGroup]) -> Result<Selection> {
+        let mut marked = Selection::default();
+        for item in self.stale_items(&Vec::from_iter(items.spans()))?.iter() {
+            if !groups.iter().any(|group| group.restart.fresh.contains(item))
+                && self.has_state(item)?
+            {
+                self.paths.set_stale(item, true)?;
+                marked.push(item);
+            }
+        }
+        if let Some(first) = marked.get(0) {
+            notice::alert(format!(
+                "job {} goes on from what it saved before a parent of it ran again, and stays stale; \
+                 to start it over, submit it again",
+                self.item_id(first)
+            ));
+        }
+        Ok(marked)
     }
 
     /// The scheduler jobs of stopped scripts, whose steps on other nodes may be saving still.

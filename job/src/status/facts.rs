@@ -55,12 +55,8 @@ impl StoredJob {
             executor: spec.backend.name().to_owned(),
             command: item.map_or(Ok(spec.command.clone()), |item| self.command_of(item))?,
             state,
-            stale: match item {
-                Some(item) => self.stale_items(&only(item)).map(|stale| !stale.is_empty()),
-                None => self.is_stale(None),
-            }
             // A parent that cannot be read must not hide its child.
-            .unwrap_or(false),
+            stale: self.is_stale(item).unwrap_or(false),
             error_line: failed.as_ref().and_then(|(job, item, why)| job.error_line(*item, why)),
             error: typed.as_ref().and_then(value::of_typed_error),
             failure: failed.map(|(.., failure)| failure),

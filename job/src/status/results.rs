@@ -7,14 +7,14 @@ use std::{
 };
 
 use sendoff_store::{
-    Attachment, Codec, Error, Failure, Inputs, Result, TypedError, codec, error, lock,
-    notice::printable, tail,
+    Attachment, Codec, Error, Failure, FinalState, Inputs, JobId, Result, TypedError, codec, error,
+    lock, notice::printable, tail,
 };
 use serde_json::Value;
 
 use crate::{
     CommandLine, Encoded, Shape, StoredJob,
-    items::{Spans, each},
+    items::{Spans, each, only},
     origins::{Segment, Share},
     value::{self, ValueName},
 };
@@ -138,6 +138,24 @@ impl StoredJob {
         codec::decode(Codec::MessagePack, &bytes[..]).ok()
     }
 
+    /// The job that has failed by itself at the start of a chain of failed dependencies.
+    fn first_cause(&self, failure: &Failure) -> Option<(JobId, Failure)> {
+        let before = |failure: &Failure| {
+            let Failure::Dependency { parent: id } = failure else { return None };
+            let parent = Self::open(&self.folder, *id).ok()?;
+            let has_failed = |_, state| {
+                Ok(matches!(state, Ok(Some(FinalState::Failed | FinalState::Cancelled))))
+            };
+            let item = parent.select(&[parent.items(id.index())], has_failed).ok()?.get(0)?;
+            let (origin, theirs) = parent.origin(item).ok()?;
+            Some((
+                parent.item_id(item),
+                origin.storage.outcomes(&only(theirs), 0).pop()?.ok()?.err()?,
+            ))
+        };
+        std::iter::successors(before(failure), |(_, failure)| before(failure)).take(16).last()
+    }
+
     /// The error for a failed item: the job, the node, the cause, the log and the log's last lines.
     fn explain(&self, item: u64, failure: Failure) -> Error {
         let (rank, node) = self.storage.failed_at(item).unwrap_or_default();
@@ -152,6 +170,9 @@ impl StoredJob {
         let has_ranks = self.spec.options.ranks() > 1;
         message.extend((has_ranks && node.is_some()).then(|| format!(" in rank {rank}")));
         message += &format!(": {failure}");
+        if let Some((id, cause)) = self.first_cause(&failure) {
+            message += &format!("\nit began with job {id}: {cause}");
+        }
         if matches!(failure, Failure::Lost { .. } | Failure::Launch { .. }) {
             message.extend(self.explain_move().map(|(moved, cure)| format!("\n{moved}; {cure}")));
         }

@@ -44,7 +44,12 @@ pub(crate) fn record_failed_attempt(
     match budget.spend(&latest.into(), subject, settings) {
         NextStep::Again => writer.failed_attempt(place, latest).map(|()| true),
         NextStep::Finish(failure) => {
+            let is_pruned = failure == Some(Failure::Pruned);
             let failure = job.to_record(item, failure.unwrap_or(Failure::Cancelled))?;
+            if is_pruned {
+                // It is recorded as a cancel, which alone would not count as an attempt.
+                writer.failed_attempt(place, &FailedAttempt::Interrupted(Cause::Cancelled))?;
+            }
             writer.failure(place, &failure).map(|()| false)
         }
     }

@@ -87,6 +87,7 @@ impl<'a> ReportedMetrics<'a> {
         if length < self.offset {
             // The command has opened it without appending.
             self.offset = 0;
+            self.warn("the command has emptied that file");
         }
         let _ = file.seek(SeekFrom::Start(self.offset));
         let (mut lines, mut line) = (BufReader::new(file.take(length - self.offset)), Vec::new());
@@ -122,11 +123,16 @@ impl<'a> ReportedMetrics<'a> {
                 Some(format!("the line {start:?} is no JSON object"))
             }
         };
-        if let Some(fault) = fault.filter(|_| !self.has_warned) {
-            self.has_warned = true;
+        fault.inspect(|fault| self.warn(fault));
+    }
+
+    fn warn(&mut self, fault: &str) {
+        if !std::mem::replace(&mut self.has_warned, true) {
             let (name, cure) =
                 (variables::METRICS, r#"append lines such as {"step": 1, "loss": 0.5}"#);
-            self.context.warn(&format!("a part of ${name} is left out, since {fault}; {cure}"));
+            self.context.warn(&format!(
+                "a part of ${name} is left out, since {fault}; {cure}; this is said once"
+            ));
         }
     }
 }
