@@ -20,7 +20,7 @@ impl Trial {
         let rate = 10_f64.powf(3.0 * Rng::with_seed(number).f64() - 3.0);
         Self {
             width: [8, 16, 24][number as usize % 3],
-            rate: (rate * 1e5).round() / 1e5,
+            rate: (rate * 1e6).round() / 1e6,
             epochs: 200,
         }
     }

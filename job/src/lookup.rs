@@ -106,7 +106,10 @@ fn find_without_suffix(folder: &Folder, text: &str) -> Result<Option<(StoredJob,
     }
     let may_be_scheduler_id = text.contains(|character: char| character.is_ascii_digit());
     for job in newest_first(folder.clone(), "").flatten() {
-        if job.spec.options.name.as_deref() == Some(text) {
+        if [&job.spec.options.name, &job.spec.cache]
+            .iter()
+            .any(|name| name.as_deref() == Some(text))
+        {
             return Ok(Some((job, None)));
         }
         if may_be_scheduler_id && let Ok(Some(index)) = job.known_to_scheduler_as(text) {

@@ -70,6 +70,7 @@ fn only_new_and_failed_items_run_each_from_its_own_checkpoint(bed: &Bed) -> Resu
         let third = executor.map(1..=5, mended())?;
         assert_eq!((third.state()?, third.info()?.reused), (State::Completed, 5));
         assert_eq!(all(&third)?, [1, 22, 3, 44, 5]);
+        assert!(bed.find("fit")?.info()?.cache.is_some());
         assert_eq!(all(&executor.map([1], mended().cache("fit-v2"))?)?, [1]);
         assert_eq!(take_notes(bed.path(&name)), ["1"]);
         Ok(())
