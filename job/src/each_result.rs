@@ -65,7 +65,7 @@ impl StoredJob {
         self.storage.files().own.contains(item)
     }
 
-    /// Like [`unblock_after_sending`](Self::unblock_after_sending), for one unit.
+    /// Unblocks one unit if its parent has finished while it was being queued.
     pub fn unblock_if_ready(&self, unit: u64) -> Result<()> {
         match self.storage.item_of(unit) {
             Some(item) => self.unblock_items(&(item..item + 1).into()),
