@@ -57,7 +57,7 @@ fn shapes(bed: &Bed) -> [(String, Executor); 2] {
     [("plain".into(), Executor::clone(bed)), ("packed".into(), packed)]
 }
 
-/// Runs `test` for both [`shapes`] at once, since each mostly waits.
+/// Runs `test` for an array and a packed map at once, since each mostly waits.
 pub fn in_each_shape(
     bed: &Bed,
     test: impl Fn(String, Executor) -> anyhow::Result<()> + Sync,

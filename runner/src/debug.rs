@@ -1,7 +1,7 @@
 //! Running one job or item in the foreground, from what its folder holds and without changing that.
 //!
 //! Any build [prepares](run) it: the job's environment, directory and setup lines, and a folder for
-//! what it writes. The job's own build then [runs](main) it.
+//! what it writes. The job's own build then runs it.
 
 use std::{
     os::unix::process::CommandExt,
