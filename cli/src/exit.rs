@@ -86,6 +86,17 @@ impl CliError {
     }
 }
 
+impl Display for CliError {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Message(_, message) => f.write_str(message),
+            Self::ClosedPipe | Self::Silent(_) => f.write_str("the command has stopped"),
+        }
+    }
+}
+
+impl std::error::Error for CliError {}
+
 impl From<sendoff::Error> for CliError {
     fn from(error: sendoff::Error) -> Self {
         let exit = match error.kind() {

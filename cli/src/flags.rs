@@ -14,8 +14,34 @@ fn flags() -> impl Iterator<Item = (&'static OptionRow, OptionFlag)> {
 }
 
 /// The options that were given as flags.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, serde::Deserialize)]
+#[serde(try_from = "Map<String, Value>")]
 pub struct OptionFlags(Map<String, Value>);
+
+/// Keywords are as in `sendoff.toml`, and one that is given as text is read as its flag would be.
+impl TryFrom<Map<String, Value>> for OptionFlags {
+    type Error = String;
+
+    fn try_from(keywords: Map<String, Value>) -> Result<Self, String> {
+        let mut fields = Map::new();
+        for (name, value) in keywords {
+            let takes = flags().find(|(row, _)| row.name == name).map(|(_, flag)| flag.value);
+            let own = match (takes, value) {
+                (Some(takes), Value::String(text)) => parse(&name, takes, &text),
+                (Some(OneJob | Jobs), value) => Ok(json!({ &name: value })),
+                (_, value) => {
+                    let own = json!({ &name: value });
+                    serde_json::from_value::<Options>(own.clone())
+                        .map(|_| own)
+                        .map_err(|why| why.to_string())
+                }
+            };
+            let own = own.map_err(|why| format!("the option {name}: {why}"))?;
+            fields.extend(own.as_object().cloned().into_iter().flatten());
+        }
+        Ok(Self(fields))
+    }
+}
 
 impl OptionFlags {
     fn of_line(line: &str) -> Result<Self, String> {
@@ -24,6 +50,11 @@ impl OptionFlags {
         matches.and_then(|matches| Self::from_arg_matches(&matches)).map_err(|why| {
             why.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").into()
         })
+    }
+
+    /// Each layer overrides those before it.
+    pub fn resolve_all(layers: &[Self], executor: &Executor) -> Result<Options> {
+        layers.iter().try_fold(Options::new(), |all, next| Ok(all.merge(next.resolve(executor)?)))
     }
 
     /// The options, with the jobs that they name looked up in the executor's folder.

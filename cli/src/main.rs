@@ -9,6 +9,7 @@ mod log_lines;
 mod log_printer;
 mod output;
 mod parameters;
+mod python;
 mod raw_flags;
 mod rounds;
 mod session;

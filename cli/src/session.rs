@@ -7,7 +7,7 @@ use sendoff::{Executor, Handle, Options, Profile};
 
 use crate::{Exit, Result, output};
 
-#[derive(clap::Args)]
+#[derive(clap::Args, serde::Deserialize)]
 pub struct Session {
     /// The folder of jobs [default: $SENDOFF_FOLDER, the profile's, or logs]
     #[arg(long, global = true, value_name = "DIR")]
@@ -23,6 +23,7 @@ pub struct Session {
     login: Option<String>,
     /// Print JSON, one value on each line
     #[arg(long, global = true)]
+    #[serde(default)]
     pub json: bool,
 }
 

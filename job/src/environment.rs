@@ -20,7 +20,12 @@ use crate::variables;
 /// This process's environment, less what a surrounding job put there.
 pub(crate) fn inherited() -> Variables {
     let mut variables = without_parent_job(std::env::vars_os());
-    if std::env::var_os(variables::JOB_ID).is_some() {
+    variables
+        .retain(|(name, _)| name != variables::PYTHON_COMMAND && name != variables::PYTHON_RANK);
+    if [variables::JOB_ID, variables::PYTHON_RANK]
+        .iter()
+        .any(|name| std::env::var_os(name).is_some())
+    {
         let is_the_jobs =
             |name: &str| variables::is_set_by_jobs(name) || variables::is_default(name);
         variables.retain(|(name, _)| !name.to_str().is_some_and(is_the_jobs));

@@ -158,8 +158,8 @@ impl StoredJob {
             None => Fingerprint::of(&(Vec::from_iter(line.argv()), Vec::from_iter(line.env()))),
         };
         let of_value = |bytes: &[u8]| match value::decode::<Value>(label, bytes, &what) {
-            Ok(value) => Fingerprint::of(&value),
-            Err(_) => Ok(Fingerprint::of_bytes(bytes)),
+            Ok(value) if !value::may_hold_a_pickle(bytes) => Fingerprint::of(&value),
+            _ => Ok(Fingerprint::of_bytes(bytes)),
         };
         let of_closure = |mut bytes: &[u8]| {
             let identity = bytes.get(..IDENTITY_BYTES).unwrap_or_default();

@@ -5,9 +5,17 @@ use std::{fmt, io::Read};
 use sendoff_store::{Codec, Error, JobId, Label, Result, TypedError, bail, err, error, json};
 use serde::{
     Deserialize, Deserializer,
-    de::{DeserializeOwned, MapAccess, SeqAccess, Visitor},
+    de::{DeserializeOwned, IgnoredAny, MapAccess, SeqAccess, Visitor},
 };
 use serde_json::Value;
+
+/// The field that holds a Python object's pickle.
+const PICKLE: &str = "python_pickle";
+
+/// Whether an encoded value may have a part that its JSON leaves out.
+pub(crate) fn may_hold_a_pickle(bytes: &[u8]) -> bool {
+    bytes.windows(PICKLE.len()).any(|part| part == PICKLE.as_bytes())
+}
 
 /// Names a value in a message, without making the text unless there is one.
 pub struct ValueName(pub &'static str, pub JobId);
@@ -46,7 +54,9 @@ pub fn error_as_json(error: &Error) -> Option<Value> {
 }
 
 /// JSON in which bytes are numbers, keys of any type are text, and a float that is not finite is its name.
-struct Lenient(Value);
+///
+/// A Python object is its field `shown`, and its pickle is left out.
+pub struct Lenient(pub Value);
 
 impl<'de> Deserialize<'de> for Lenient {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -94,7 +104,14 @@ impl<'de> Visitor<'de> for LenientVisitor {
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
         let mut object = serde_json::Map::new();
-        while let Some((Lenient(key), Lenient(value))) = entries.next_entry()? {
+        while let Some(Lenient(key)) = entries.next_key()? {
+            if key == PICKLE
+                && object.len() == 1
+                && let Some(shown) = object.remove("shown")
+            {
+                return entries.next_value::<IgnoredAny>().map(|_| shown);
+            }
+            let Lenient(value) = entries.next_value()?;
             object.insert(key.as_str().map_or_else(|| key.to_string(), str::to_owned), value);
         }
         Ok(object.into())

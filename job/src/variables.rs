@@ -26,6 +26,9 @@ pub const SHIMS: &str = "SENDOFF_SHIMS";
 pub const ENV: &str = "SENDOFF_ENV";
 /// For an epilog, how the task ended.
 pub const ENDING: &str = "SENDOFF_ENDING";
+/// For a Python function: the job's own copy of the command, and its rank as JSON.
+pub const PYTHON_COMMAND: &str = "SENDOFF_PYTHON_COMMAND";
+pub const PYTHON_RANK: &str = "SENDOFF_PYTHON_RANK";
 
 /// What torch.distributed reads.
 pub const TORCH: [&str; 7] = [

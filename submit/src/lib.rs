@@ -196,10 +196,12 @@ pub fn parse_duration(text: &str) -> Result<std::time::Duration> {
 pub mod __private {
     pub use sendoff_backend::slurm::{is_reserved, spellings};
     pub use sendoff_job::{
+        captured,
         template::{INDEX, Template},
-        value::error_as_json,
+        value::{Lenient, error_as_json},
+        variables,
     };
     pub use sendoff_options::{FlagValue, Numbers, OPTIONS, OptionFlag, OptionRow};
-    pub use sendoff_runner::{syntax, task::Types};
+    pub use sendoff_runner::{child::add_torch_variables, syntax, task::Types};
     pub use sendoff_store::{files::Pace, json};
 }

@@ -18,7 +18,7 @@ mod watch;
 
 use sendoff::Handle;
 
-use crate::{Result, Session};
+use crate::{Result, Session, python};
 
 /// Each entry has a verb's help, the type of its arguments, and the function that runs it.
 macro_rules! verbs {
@@ -83,4 +83,6 @@ verbs! {
     Doctor(doctor::DoctorArgs) => doctor::DoctorArgs::run,
     /// Remove old finished jobs, with their results, and what no job needs any more
     Gc(gc::GcArgs) => gc::GcArgs::run,
+    #[command(hide = true)]
+    ServePython(python::ServeArgs) => python::ServeArgs::run,
 }

@@ -11,6 +11,7 @@ mod start;
 mod supervised;
 mod work;
 
+pub use command::add_torch_variables;
 pub(crate) use command::{describe_for_debugging, shield, step, tasks_of_own_steps};
 pub use outcome::{SIGNAL_LAG, await_late_signal, catch, run_body};
 pub(crate) use own_thread::note_first_thread;

@@ -66,7 +66,7 @@ pub(super) fn add_array_variables(command: &mut Command, line: &CommandLine, con
     command.env("SLURM_ARRAY_TASK_ID", own);
 }
 
-pub(super) fn add_torch_variables(command: &mut Command, context: &Context) {
+pub fn add_torch_variables(command: &mut Command, context: &Context) {
     let TaskSetup { settings, rank, .. } = &context.shared.setup;
     // Some libraries go distributed as soon as these are set, so a plain job has none.
     let has_ranks = settings.nodes.is_some() || settings.tasks_per_node.is_some();

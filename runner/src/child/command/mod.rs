@@ -25,6 +25,7 @@ use sendoff_backend::tree;
 use sendoff_job::{CommandLine, variables};
 use sendoff_store::{Cause, Codec, Ending, Failure, IoContext, Result, files, json, lock};
 
+pub use self::conventions::add_torch_variables;
 pub(crate) use self::{control::CommandControl, member::tasks_of_own_steps, on_result::on_result};
 use self::{reported::ReportedMetrics, warning::SaveCheck, watch::Ended};
 use super::outcome::{SIGNAL_LAG, wait_for};

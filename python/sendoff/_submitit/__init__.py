@@ -1,0 +1,1 @@
+"""submitit's interface on sendoff's jobs: `submitit.AutoExecutor(folder, cluster="sendoff")`."""
