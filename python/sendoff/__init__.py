@@ -10,7 +10,18 @@ Inside `fit`, `sendoff.context()` checkpoints and reports.
 from ._context import Context, context
 from ._errors import Error, JobError, Pruned, RemoteTraceback, Stopped
 
-__all__ = ["Array", "Context", "Error", "Executor", "Job", "JobError", "Pruned", "RemoteTraceback", "Stopped", "context"]
+__all__ = [
+    "Array",
+    "Context",
+    "Error",
+    "Executor",
+    "Job",
+    "JobError",
+    "Pruned",
+    "RemoteTraceback",
+    "Stopped",
+    "context",
+]
 
 # Every job imports this package, so it loads neither `typing` nor what only a submitter needs.
 TYPE_CHECKING = False

@@ -131,7 +131,7 @@ class Request:
         is_submission = isinstance(request, dict) and ("submit" in request or "open" in request)
         self.server, self.connection = _servers.connect(is_submission)
         self.reader = io.BufferedReader(_Ticking(self.connection, tick), 1 << 16)
-        self.writer = self.connection.makefile("wb", 1 << 16)
+        self.writer: Any = self.connection.makefile("wb", 1 << 16)
         self.send([(_wire.REQUEST, request, b"")])
 
     def __enter__(self) -> Request:
@@ -139,9 +139,8 @@ class Request:
 
     def __exit__(self, *_: object) -> None:
         # A forked child may hold the socket too, and the command has to see its end.
-        for end in (lambda: self.connection.shutdown(socket.SHUT_RDWR), self.writer.close, self.connection.close):
-            with suppress(OSError):
-                end()
+        with self.connection, suppress(OSError), self.writer:
+            self.connection.shutdown(socket.SHUT_RDWR)
         self.server.print_notices()
 
     def send(self, frames: Iterable[_wire.Frame]) -> None:

@@ -72,10 +72,10 @@ class _Walk:
             return value.__name__
         if isinstance(value, (type, types.FunctionType)):
             return value.__module__, value.__qualname__, self.code_of_lambda(value), self.data_of(value, set())
-        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        if (torch := sys.modules.get("torch")) and torch.is_tensor(value):
             # A tensor's pickle holds its address.
             dense = value.detach().cpu().to_dense().contiguous().flatten()
-            return str(value.dtype), tuple(value.shape), dense.view(sys.modules["torch"].uint8).numpy()
+            return str(value.dtype), tuple(value.shape), dense.view(torch.uint8).numpy()
         try:
             own: Any = copyreg.dispatch_table.get(type(value))
             parts = own(value) if own else value.__reduce_ex__(4)

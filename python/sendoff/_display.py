@@ -46,7 +46,9 @@ def failure(found: dict[str, Any] | None) -> str | None:
 def _text(value: Any) -> str:
     """MathJax leaves what is in `code` alone, so a dollar sign stays one."""
     if isinstance(value, dict):
-        value = " ".join(f"{name}={each:.6g}" if isinstance(each, float) else f"{name}={each}" for name, each in value.items())
+        value = " ".join(
+            f"{name}={each:.6g}" if isinstance(each, float) else f"{name}={each}" for name, each in value.items()
+        )
     text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     cut = text if len(text) <= MOST_CHARACTERS else text[:MOST_CHARACTERS] + "…"
     return f'<code style="background:none;color:inherit;font-family:inherit;padding:0">{escape(cut)}</code>'
@@ -133,7 +135,10 @@ class Waiting:
             else:
                 done, total = int(info["state"] not in UNFINISHED), 1
             text = f"{info['id']} {info['name'] or ''}: {_state(info)}"
-            shown = {"text/html": f'<progress value="{done}" max="{total}"></progress> {_text(text)}', "text/plain": text}
+            shown = {
+                "text/html": f'<progress value="{done}" max="{total}"></progress> {_text(text)}',
+                "text/plain": text,
+            }
             self.bar = self.bar or display(shown, raw=True, display_id=True)
             self.bar.update(shown, raw=True)
         # A long wait, and a slow folder, are looked at less often.

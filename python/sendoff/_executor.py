@@ -64,8 +64,12 @@ class Executor(futures.Executor):
         call = functools.partial(function, *args, **kwargs) if args or kwargs else function
         return Job(self._place, self._submit(call, 0, "none")[0])
 
-    def map(  # type: ignore[override]
-        self, function: Callable[..., Result], *iterables: Iterable[Any], timeout: float | None = None, chunksize: int = 1
+    def map(
+        self,
+        function: Callable[..., Result],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
     ) -> Array[Result]:
         """Submits an item for each input, and gives the array at once.
 

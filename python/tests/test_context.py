@@ -99,7 +99,9 @@ def with_workers(start):
 
     ctx = sendoff.context()
     step = first = ctx.restore(0)
-    with ProcessPoolExecutor(2, multiprocessing.get_context(start), signal.signal, (signal.SIGTERM, signal.SIG_DFL)) as pool:
+    with ProcessPoolExecutor(
+        2, multiprocessing.get_context(start), signal.signal, (signal.SIGTERM, signal.SIG_DFL)
+    ) as pool:
         while ctx.attempt == 1:
             is_stopping = ctx.interrupted
             list(pool.map(time.sleep, [0.3 if is_stopping else 0.01] * 2))
@@ -115,7 +117,9 @@ def with_a_data_loader(start):
 
     ctx = sendoff.context()
     step = first = ctx.restore(0)
-    for _ in torch.utils.data.DataLoader(range(10**9 * (ctx.attempt == 1)), num_workers=2, multiprocessing_context=start):
+    for _ in torch.utils.data.DataLoader(
+        range(10**9 * (ctx.attempt == 1)), num_workers=2, multiprocessing_context=start
+    ):
         time.sleep(0.3 if ctx.interrupted else 0.01)
         step += 1
         ctx.report(step=step, loss=torch.ones(1, requires_grad=True))

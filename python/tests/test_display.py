@@ -15,12 +15,16 @@ def test_a_users_text_stays_text(executor):
     array.wait()
     for shown in (array._repr_html_(), array[0]._repr_html_(), array.plot()._repr_svg_()):
         assert "<img" not in shown and "&lt;img" in shown
-    assert array._repr_html_().count(html.escape(f"ValueError: {HOSTILE}")) == 20 and "and 5 more" in array._repr_html_()
+    assert (
+        array._repr_html_().count(html.escape(f"ValueError: {HOSTILE}")) == 20 and "and 5 more" in array._repr_html_()
+    )
 
 
 def test_a_frame_has_inputs_states_and_results_without_waiting(executor):
     pytest.importorskip("pandas")
-    array = executor.with_options(hold=True).map(lambda it: {"inverse": 1 / it["rate"]}, [{"rate": r} for r in (1e-12, 0, 1)])
+    array = executor.with_options(hold=True).map(
+        lambda it: {"inverse": 1 / it["rate"]}, [{"rate": r} for r in (1e-12, 0, 1)]
+    )
     for item in array[:2]:
         item.release()
         item.wait()

@@ -20,7 +20,11 @@ def fail_at_first():
 
 
 def test_jobs_are_futures(executor):
-    held, done, failed = executor.with_options(hold=True).submit(int, 1), executor.submit(int, 2), executor.submit(int, "x")
+    held, done, failed = (
+        executor.with_options(hold=True).submit(int, 1),
+        executor.submit(int, 2),
+        executor.submit(int, "x"),
+    )
     assert isinstance(executor, futures.Executor) and isinstance(held, futures.Future)
     assert futures.wait([held, failed], return_when=futures.FIRST_EXCEPTION).done == {failed}
     assert next(futures.as_completed([held, done])) is done
@@ -127,7 +131,11 @@ def test_options_and_profiles_are_the_commands(here):
     info = executor.with_options(cpus=1).submit(fail_at_first).info()
     assert (info["name"], info["state"]) == ("fail_at_first", "held")
     assert {"cpus": 1, "timeout": "2h", "memory": "100M", "comment": "kept"}.items() <= info["options"].items()
-    for wrong, says in [({"partitoin": "x"}, "partitoin.*partition"), ({"timeout": "soon"}, "timeout"), ({"cpus": -1}, "cpus")]:
+    for wrong, says in [
+        ({"partitoin": "x"}, "partitoin.*partition"),
+        ({"timeout": "soon"}, "timeout"),
+        ({"cpus": -1}, "cpus"),
+    ]:
         with pytest.raises(sendoff.Error, match=says):
             executor.with_options(**wrong)
     with pytest.raises(sendoff.Error, match="nothing-like-it"):

@@ -89,7 +89,23 @@ def test_digests_tell_values_apart():
         circle.append(circle)
         arrays = [numpy.zeros(2), numpy.ones(2), numpy.zeros((1, 2)), numpy.sin, numpy.cos]
         functions = [scaled(1), scaled(2), lambda x: x + 1, lambda x: x + 2, min, max]
-        return [1, 1.0, True, "1", b"1", [1], (1,), {1}, {1: 1}, [[1], 2], [1, [2]], circle, Path("a"), *arrays, *functions]
+        return [
+            1,
+            1.0,
+            True,
+            "1",
+            b"1",
+            [1],
+            (1,),
+            {1},
+            {1: 1},
+            [[1], 2],
+            [1, [2]],
+            circle,
+            Path("a"),
+            *arrays,
+            *functions,
+        ]
 
     assert list(map(digest, values())) == list(map(digest, values()))
     assert len(set(map(digest, values()))) == len(values())

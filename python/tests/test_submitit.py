@@ -35,12 +35,21 @@ def test_installing_it_moves_no_other_program(here):
 
 
 def test_parameters_become_options(auto):
-    auto.update_parameters(timeout_min=9, mem_gb=0.25, name="x", slurm_comment="kept", slurm_cpus_per_task=2, cpus_per_task=1)
-    auto.update_parameters(slurm_array_parallelism=3, slurm_setup=["export A=1"], slurm_signal_delay_s=20, slurm_wckey="k")
+    auto.update_parameters(
+        timeout_min=9, mem_gb=0.25, name="x", slurm_comment="kept", slurm_cpus_per_task=2, cpus_per_task=1
+    )
+    auto.update_parameters(
+        slurm_array_parallelism=3, slurm_setup=["export A=1"], slurm_signal_delay_s=20, slurm_wckey="k"
+    )
     auto.update_parameters(slurm_additional_parameters={"time": "00:10:00", "nice": 5}, sendoff_options={"hold": True})
     job = auto.map_array(abs, [1, 2])[0]
     expected = {"timeout": "10m", "memory": "256M", "name": "x", "comment": "kept", "cpus": 2, "max_running": 3}
-    expected |= {"setup": ["export A=1"], "warning_lead": "20s", "max_timeouts": 7, "sbatch": {"nice": "5", "wckey": "k"}}
+    expected |= {
+        "setup": ["export A=1"],
+        "warning_lead": "20s",
+        "max_timeouts": 7,
+        "sbatch": {"nice": "5", "wckey": "k"},
+    }
     assert expected.items() <= job.sendoff.info()["options"].items()
     assert (job.state, job.done(), job.stdout()) == ("PENDING", False, None)
     job.cancel()
@@ -125,7 +134,14 @@ def test_hydra_launches_a_sweep(python):
         main()
     """
     launcher = ["submitit_folder=logs", "comment=kept", "timeout_min=7"]
-    python(script, "-m", "+n=1,2", "hydra/launcher=sendoff", "+hydra.launcher.options.retries=2", *(f"hydra.launcher.{it}" for it in launcher))
+    python(
+        script,
+        "-m",
+        "+n=1,2",
+        "hydra/launcher=sendoff",
+        "+hydra.launcher.options.retries=2",
+        *(f"hydra.launcher.{it}" for it in launcher),
+    )
     import sendoff
 
     [array] = sendoff.Executor("logs").jobs()

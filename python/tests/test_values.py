@@ -14,7 +14,23 @@ import pytest
 
 import sendoff
 
-VALUES = [None, True, 0, -(2**63), 2**64, 1e-12, 1.0, -0.0, math.inf, "NaN", "é\0\n", "\udc80", b"\xff", (1, [2]), {1: {2}}]
+VALUES = [
+    None,
+    True,
+    0,
+    -(2**63),
+    2**64,
+    1e-12,
+    1.0,
+    -0.0,
+    math.inf,
+    "NaN",
+    "é\0\n",
+    "\udc80",
+    b"\xff",
+    (1, [2]),
+    {1: {2}},
+]
 
 
 @pytest.mark.parametrize("workers", [None, 1])
@@ -57,7 +73,13 @@ def test_an_exception_keeps_its_type_and_its_traceback(executor):
             self.lock = threading.Lock()
 
     def fail(kind):
-        raise [Diverged(3, 1e9), Unpicklable(), FileNotFoundError(2, "gone", "x"), SystemExit(3), KeyError("k" * 10**7)][kind]
+        raise [
+            Diverged(3, 1e9),
+            Unpicklable(),
+            FileNotFoundError(2, "gone", "x"),
+            SystemExit(3),
+            KeyError("k" * 10**7),
+        ][kind]
 
     array = executor.with_options(workers=1).map(fail, range(5))
     diverged, unpicklable, missing, exit, huge = array.results(return_exceptions=True)

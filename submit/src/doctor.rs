@@ -191,7 +191,9 @@ fn judge_probe(job: &JobRef, folder: &Folder, patience: Duration) -> Result<Find
 /// Recognises the messages of the shell and of the dynamic loader in `found`.
 fn advice_for(failure: &Failure, found: &str) -> &'static str {
     let says = |signs: &[&str]| signs.iter().any(|sign| found.contains(sign));
-    if says(&["GLIBC_", "shared libraries"]) {
+    if says(&["GLIBC_"]) {
+        "build on a node, or with `cargo zigbuild --target x86_64-unknown-linux-gnu.2.17`"
+    } else if says(&["shared libraries"]) {
         "load the library's module in `setup`, or build with --target x86_64-unknown-linux-musl"
     } else if matches!(failure, Failure::Signal { signal: nix::libc::SIGILL, .. })
         || says(&["Exec format error", "Illegal instruction"])

@@ -1,10 +1,8 @@
 """No-op items on Slurm, one job each."""
 
-import logging
 from collections.abc import Iterator
 
-import submitit
-from harness import Bench, Row, expect, output, seconds, until
+from harness import Bench, Row, output, peer, seconds, until
 
 ITEMS = 200
 
@@ -19,21 +17,13 @@ def bare_array(bench: Bench) -> None:
     until(lambda: done.stat().st_size == ITEMS, pause=0.01)
 
 
-def with_submitit(bench: Bench) -> None:
-    # It asks sacct, which this cluster lacks, and then finds its results in the folder.
-    logging.getLogger("submitit").setLevel(logging.ERROR)
-    executor = submitit.SlurmExecutor(bench.folder())
-    executor.update_parameters(array_parallelism=ITEMS)
-    expect([job.result() for job in executor.map_array(abs, range(ITEMS))], list(range(ITEMS)))
-
-
 def measure(bench: Bench) -> Iterator[Row]:
     bench.slurm()
     bare = seconds(lambda: bare_array(bench))
     bench.slurm()
     ours = bench.workload("map", bench.folder(), ITEMS)["seconds"]
     bench.slurm()
-    theirs = seconds(lambda: with_submitit(bench))
+    theirs = peer("submitit", "array", bench.folder(), ITEMS)
     bench.slurm()
 
     yield Row(

@@ -66,7 +66,9 @@ class SendoffExecutor(submitit.Executor):  # type: ignore[misc]
         try:
             executor = Executor(JobPaths.get_first_id_independent_folder(self.folder), **session, **options)
             executor = executor.with_options(**{name: it for name, it in self.own.items() if name not in session})
-            handles = [executor.submit(run, *submissions)] if len(submissions) == 1 else executor.map(run, submissions)[:]
+            handles = (
+                [executor.submit(run, *submissions)] if len(submissions) == 1 else executor.map(run, submissions)[:]
+            )
         except Error as error:
             raise FailedSubmissionError(str(error)) from error.__cause__
         ranks = range(handles[0].info()["ranks"])

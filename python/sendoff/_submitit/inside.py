@@ -84,7 +84,12 @@ def run(folder: str, submission: DelayedSubmission) -> Any:
             raise UncompletedJobError("Job not requeued because: checkpoint function returned None.")
 
     def stop(number: int, frame: object) -> None:
-        if Link.current is not link or not link.is_in_function or ctx.rank or not hasattr(submission.function, "checkpoint"):
+        if (
+            Link.current is not link
+            or not link.is_in_function
+            or ctx.rank
+            or not hasattr(submission.function, "checkpoint")
+        ):
             return
         if link.lock.locked():
             # Raising now would cut a request in two.

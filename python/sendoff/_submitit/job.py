@@ -22,7 +22,9 @@ OWN_STATE = ("timed_out", "node_failure", "out_of_memory")
 
 
 class SendoffJob(submitit.Job):  # type: ignore[misc]
-    def __init__(self, folder: str | Path, job_id: str, tasks: Sequence[int] = (0,), place: Place | None = None) -> None:
+    def __init__(
+        self, folder: str | Path, job_id: str, tasks: Sequence[int] = (0,), place: Place | None = None
+    ) -> None:
         super().__init__(folder, job_id, tasks)
         self._place = place or (str(JobPaths.get_first_id_independent_folder(folder)), None)
         self._share(Job(self._place, job_id))
@@ -38,7 +40,7 @@ class SendoffJob(submitit.Job):  # type: ignore[misc]
         return {name: value for name, value in vars(self).items() if name != "sendoff"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         self._share(Job(self._place, self.job_id))
 
     def _register_in_watcher(self) -> None:

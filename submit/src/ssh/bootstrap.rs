@@ -199,7 +199,11 @@ pub(super) fn explain(login: &str, stderr: &str) -> (Error, bool) {
         std::env::consts::ARCH
     );
     let (kind, what, may_retry) = if has(&["GLIBC_"]) {
-        (Invalid, format!("{login} has an older glibc than this program needs; {rebuild}"), false)
+        let cure = format!(
+            "build it with `cargo zigbuild --target {}-unknown-linux-gnu.2.17`, or on the cluster",
+            std::env::consts::ARCH
+        );
+        (Invalid, format!("{login} has an older glibc than this program needs; {cure}"), false)
     } else if has(&["error while loading shared libraries", "cannot execute", "Exec format error"])
     {
         (Invalid, format!("{login} cannot run this program; {rebuild}"), false)
