@@ -11,10 +11,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nix::{
-    fcntl::{FallocateFlags, fallocate},
-    sys::memfd::{MFdFlags, memfd_create},
-};
+use nix::fcntl::{FallocateFlags, fallocate};
+// nix would call glibc's, which 2.17 lacks.
+use rustix::fs::{MemfdFlags, memfd_create};
 use sendoff_job::variables;
 use sendoff_store::{
     files, json,
@@ -44,7 +43,7 @@ impl<'a> ReportedMetrics<'a> {
         // A container, or a step on another node, cannot open this process's files.
         let is_near = settings.launcher.is_none() && !settings.is_stepless();
         let in_memory = (job.folder.is_shared() && is_near && context.rank() == 0)
-            .then(|| memfd_create("sendoff-metrics", MFdFlags::MFD_CLOEXEC).ok().map(File::from))
+            .then(|| memfd_create("sendoff-metrics", MemfdFlags::CLOEXEC).ok().map(File::from))
             .flatten();
         let path = match (&in_memory, context.rank()) {
             (Some(file), _) => {
