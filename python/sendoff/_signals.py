@@ -5,6 +5,7 @@ Slurm signals every process of a job. A DataLoader whose worker dies raises befo
 
 from __future__ import annotations
 
+import _thread
 import os
 import signal
 import sys
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 _TERM = {signal.SIGTERM}
+#: What each thread that is forking had blocked before.
+_masks: dict[int, Any] = {}
 
 
 def _carry_on(number: int, frame: object) -> None:
@@ -23,7 +26,7 @@ def _carry_on(number: int, frame: object) -> None:
 def shield() -> None:
     """Shields this process, and those that multiprocessing forks from it."""
     signal.signal(signal.SIGTERM, _carry_on)
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(before=_before_fork, after_in_parent=_restore_mask, after_in_child=_after_fork)
 
 
 def shield_fork_server() -> None:
@@ -36,9 +39,19 @@ def shield_fork_server() -> None:
             forkserver.set_forkserver_preload([*modules, "sendoff._fork_server"])
 
 
+def _before_fork() -> None:
+    """A child that is terminated at once would lose that signal to the handler that it has inherited."""
+    _masks[_thread.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, _TERM)
+
+
+def _restore_mask() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _masks.pop(_thread.get_ident()))
+
+
 def _after_fork() -> None:
     if signal.getsignal(signal.SIGTERM) is _carry_on:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _restore_mask()
     if util := sys.modules.get("multiprocessing.util"):
         # These are called only in multiprocessing's own children.
         util.register_after_fork(shield_child, shield_child)
