@@ -25,6 +25,9 @@ impl TryFrom<Map<String, Value>> for OptionFlags {
     fn try_from(keywords: Map<String, Value>) -> Result<Self, String> {
         let mut fields = Map::new();
         for (name, value) in keywords {
+            if !OPTIONS.iter().any(|row| row.name == name) {
+                return Err(unknown(&name));
+            }
             let takes = flags().find(|(row, _)| row.name == name).map(|(_, flag)| flag.value);
             let own = match (takes, value) {
                 (Some(takes), Value::String(text)) => parse(&name, takes, &text),
@@ -40,6 +43,19 @@ impl TryFrom<Map<String, Value>> for OptionFlags {
             fields.extend(own.as_object().cloned().into_iter().flatten());
         }
         Ok(Self(fields))
+    }
+}
+
+fn unknown(name: &str) -> String {
+    let spelt =
+        flags().find(|(_, flag)| flag.spellings.split(' ').any(|it| it == name.replace('_', "-")));
+    let within =
+        flags().filter(|(row, _)| name.contains(row.name)).max_by_key(|(row, _)| row.name.len());
+    let alike =
+        flags().find(|(row, _)| name.get(..5).is_some_and(|start| row.name.starts_with(start)));
+    match spelt.or(within).or(alike) {
+        Some((row, _)) => format!("there is no option {name}; did you mean {}?", row.name),
+        None => format!("there is no option {name}; `sendoff submit --help` lists them"),
     }
 }
 

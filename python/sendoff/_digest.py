@@ -1,6 +1,7 @@
 """What a cache and a key compare. Equal objects can have different pickles, so this walks their values.
 
-As for Rust, code is left out. A function counts by its name and by the data that it takes along.
+As for Rust, the task's code is left out: it counts by its name and by the data that it takes along. A function that
+is itself data, or that another one has made, counts by its code too, since its name may be another's as well.
 """
 
 from __future__ import annotations
@@ -16,8 +17,9 @@ from ._handle import Handle
 from ._pickles import dumps
 
 
-def digest(value: Any) -> str:
-    return _Walk().digest(value).hex()
+def digest(value: Any, task: Any = None) -> str:
+    """`task` is the function that is submitted, if it is in `value`."""
+    return _Walk(task).digest(value).hex()
 
 
 def _hash(kind: str, parts: Iterable[Any]) -> bytes:
@@ -40,7 +42,8 @@ def _is_from_a_cell(code: Any) -> bool:
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, task: Any) -> None:
+        self.task = task
         # Each object is kept, so that no other gets its id.
         self.seen: dict[int, tuple[Any, bytes]] = {}
 
@@ -71,7 +74,7 @@ class _Walk:
         if isinstance(value, types.ModuleType):
             return value.__name__
         if isinstance(value, (type, types.FunctionType)):
-            return value.__module__, value.__qualname__, self.code_of_lambda(value), self.data_of(value, set())
+            return value.__module__, value.__qualname__, self.code_of(value), self.data_of(value, set())
         if (torch := sys.modules.get("torch")) and torch.is_tensor(value):
             # A tensor's pickle holds its address.
             dense = value.detach().cpu().to_dense().contiguous().flatten()
@@ -85,9 +88,9 @@ class _Walk:
             return getattr(value, "__module__", None), parts
         return [list(part) if at in (3, 4) and part is not None else part for at, part in enumerate(parts)]
 
-    def code_of_lambda(self, value: Any) -> Any:
-        """A lambda has no name, so only its code tells it from another."""
-        if value.__name__ != "<lambda>":
+    def code_of(self, value: Any) -> Any:
+        is_named_task = value is self.task and "<" not in value.__qualname__
+        if isinstance(value, type) or is_named_task or not _is_from_a_cell(value):
             return None
         return [
             (code.co_code, code.co_names, [it for it in code.co_consts if not isinstance(it, types.CodeType)])
@@ -102,7 +105,8 @@ class _Walk:
         found: set[bytes] = set()
         for name, value in _variables(code):
             value = getattr(value, "__wrapped__", value) if callable(value) else value
-            if isinstance(value, (type, types.FunctionType)) and value.__name__ == name:
+            is_a_helper = isinstance(value, (type, types.FunctionType)) and value.__name__ == name
+            if is_a_helper and (isinstance(code, type) or "<" not in value.__qualname__):
                 found |= self.data_of(value, visited)
             elif not isinstance(value, types.ModuleType):
                 found.add(self.digest((name, value)))

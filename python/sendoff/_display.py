@@ -80,8 +80,8 @@ def _columns(info: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def job_table(info: dict[str, Any]) -> str:
-    return _table([{"job": info["id"], "name": info["name"], **_columns(info)}])
+def job_table(infos: list[dict[str, Any]]) -> str:
+    return _table([{"job": info["id"], "name": info["name"], **_columns(info)} for info in infos])
 
 
 def array_table(info: dict[str, Any], items: list[dict[str, Any]], inputs: list[Any], length: int) -> str:

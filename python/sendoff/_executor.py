@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from typing import Any
 
-from . import _command, _options, _wire
+from . import _command, _display, _options, _wire
 from ._array import Array
 from ._command import Place
 from ._digest import digest
@@ -89,11 +89,11 @@ class Executor(futures.Executor):
 
     def attach(self, id: str) -> Job[Any] | Array[Any]:
         """The job, item or array with this id, name or key, whoever has submitted it."""
-        return _handle(self._place, *_command.ask({"find": (self._place, id)}))
+        return _handle(self._place, *_command.ask({"find": (self._place, str(id))}))
 
     def jobs(self, most: int = 20) -> list[Job[Any] | Array[Any]]:
         """The folder's latest jobs and arrays, newest first."""
-        return [_handle(self._place, *found) for found in _command.ask({"jobs": (self._place, most)})]
+        return _Jobs(_handle(self._place, *found) for found in _command.ask({"jobs": (self._place, most)}))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Takes no more functions. It can cancel what it has submitted and has not started, and wait for the rest."""
@@ -120,7 +120,9 @@ class Executor(futures.Executor):
         if self._shutdowns:
             raise RuntimeError("cannot submit after shutdown")
         if not callable(function):
-            raise TypeError(f"give the function itself, and then its arguments; this is a {type(function).__name__}")
+            raise TypeError(
+                f"{type(function).__name__} is not callable; write submit(function, argument), without a call"
+            )
         named = getattr(function, "func", function)
         is_own_python = "python" not in self._own and not self._place[1]
         setup = {
@@ -138,7 +140,7 @@ class Executor(futures.Executor):
             "launch": {"python": self._own.get("python", sys.executable), "setup": setup},
             "inputs": source,
         }
-        first = self._encode(function, "the function or an argument")
+        first = self._encode(function, "the function or an argument", named)
         rest = (self._encode(given, "an input") for given in inputs or ())
         with _command.Request({"submit": submission}) as asked:
             asked.send(itertools.chain([first], rest, [(_wire.END, None, b"")]))
@@ -146,7 +148,7 @@ class Executor(futures.Executor):
         self._submitted.append((self._place, id, length))
         return id, length
 
-    def _encode(self, value: Any, what: str) -> _wire.Frame:
+    def _encode(self, value: Any, what: str, task: Any = None) -> _wire.Frame:
         captured.ids = parents = list[str]()
         try:
             frame = encode(value, what)
@@ -154,8 +156,13 @@ class Executor(futures.Executor):
             captured.ids = None
         if frame[0] == _wire.PICKLED:
             is_compared = "key" in self._own or "cache" in self._own
-            frame[1].update(parents=parents, digest=digest(value) if is_compared else None)
+            frame[1].update(parents=parents, digest=digest(value, task) if is_compared else None)
         return frame
+
+
+class _Jobs(list[Any]):
+    def _repr_html_(self) -> str:
+        return _display.job_table([job.info() for job in self])
 
 
 def _handle(place: Place, id: str, length: int | None) -> Job[Any] | Array[Any]:

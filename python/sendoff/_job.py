@@ -185,7 +185,7 @@ class Job(Handle, futures.Future[Result]):
         return Job, (self._place_in_pickle(), self.id)
 
     def _repr_html_(self) -> str:
-        return _display.job_table(self.info())
+        return _display.job_table([self.info()])
 
 
 def _result_in(frame: _wire.Frame, id: str) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import pickle
 
@@ -13,14 +14,30 @@ if TYPE_CHECKING:
 
 
 def dumps(value: Any, what: str) -> bytes:
+    try:
+        _pickler()(data := io.BytesIO()).dump(value)
+    except Exception as cause:
+        cure = "only data can travel, so keep a file, a connection, a lock or a generator within the function"
+        raise Error(f"{what} cannot be pickled ({cause}){_culprit(value)}; {cure}") from cause
+    return data.getvalue()
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+@functools.cache
+def _pickler() -> Any:
     import cloudpickle
 
-    try:
-        data: bytes = cloudpickle.dumps(value)
-    except Exception as cause:
-        cure = "open files, connections, locks and generators inside the function, and pass only data"
-        raise Error(f"{what} cannot be pickled ({cause}){_culprit(value)}; {cure}") from cause
-    return data
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            """A function under `functools.cache` would be pickled by its name, which a job cannot look up."""
+            if type(value) is type(_pickler) and (value.__module__ == "__main__" or "<" in value.__qualname__):
+                return _cached, (value.__wrapped__, value.cache_parameters())
+            return super().reducer_override(value)
+
+    return Pickler
 
 
 def _culprit(value: Any) -> str:

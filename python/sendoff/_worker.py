@@ -69,6 +69,18 @@ def _run(link: Link, call: Callable[[Any], Any], given: _wire.Frame) -> _wire.Fr
     return encode(result, "the result")
 
 
+def __getattr__(name: str) -> Any:
+    """This module is `__main__` in a job. Plain pickle looks a cell's functions and classes up here, as for a Pool."""
+    if __name__ == "__main__" and not name.startswith("_"):
+        import gc
+
+        kinds = (type, type(main))
+        for found in gc.get_objects():
+            if issubclass(type(found), kinds) and found.__qualname__ == name and found.__module__ == __name__:
+                return globals().setdefault(name, found)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
 def main() -> None:
     _signals.shield()
     connection = int(sys.argv.pop())

@@ -20,6 +20,9 @@ def test_a_pipeline_runs_through_a_login(python, here, monkeypatch):
     client = f"ProxyCommand {SSHD} -i -f {here}/server\nIdentityFile {here}/user\nUserKnownHostsFile {here}/known\n"
     Path("client").write_text(client + "StrictHostKeyChecking no\nLogLevel error\n")
     Path("home").mkdir()
+    if os.geteuid() == 0:
+        # Root's sshd needs this, and only its service would make it.
+        os.makedirs("/run/sshd", 0o755, exist_ok=True)
     monkeypatch.setenv("SENDOFF_SSH", f"ssh -F {here}/client")
     script = """
         import sys, sendoff

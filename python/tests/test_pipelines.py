@@ -81,6 +81,24 @@ def scaled(factor):
     return lambda x: factor * x
 
 
+def loss(is_squared):
+    def of(x):
+        return abs(x)
+
+    if is_squared:
+
+        def of(x):  # noqa: F811
+            return x * x
+
+    return of
+
+
+def test_functions_of_one_name_are_told_apart(executor):
+    cached = executor.with_options(cache="losses", workers=1)
+    assert list(cached.map(lambda of: of(3), [loss(False), loss(True)])) == [3, 9]
+    assert [list(cached.map(loss(is_squared), [3])) for is_squared in (False, True)] == [[3], [9]]
+
+
 def test_digests_tell_values_apart():
     numpy = pytest.importorskip("numpy")
 

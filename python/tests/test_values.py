@@ -172,3 +172,17 @@ def test_the_command_shows_a_python_job_and_python_reads_a_commands(executor):
     assert (row["input.rate"], row["result.loss"], row["result.rate"]) == (1e-12, "NaN", 1e-12)
     id = command("submit", "--", "sh", "-c", "echo '[1, 2.5]' >$SENDOFF_RESULT").strip()
     assert executor.attach(id).result() == {"code": 0, "value": [1, 2.5]}
+
+
+def test_a_cells_cached_helper_and_a_pool_of_its_functions_work(python):
+    script = """
+        import functools, multiprocessing, sendoff
+        @functools.cache
+        def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+        def square(n): return n * n
+        def work():
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                return pool.map(square, [fib(10)])
+        print(sendoff.Executor("logs").submit(work).result())
+    """
+    assert python(script) == "[3025]"

@@ -58,13 +58,18 @@ impl Executor {
         if let Some(name) = cache {
             let (id, len) = (job.spec().id, job.spec().len);
             let computed = job.spec().computed.as_ref().map_or(len, |own| own.len());
+            let resumed = if job.spec().resumes.is_empty() {
+                ""
+            } else {
+                "; what had failed goes on from what it saved"
+            };
             match (job.is_array(), job.spec().reuses.first()) {
                 (true, _) => info!(
-                    "cache {name:?}: job {id} reuses {} of {len} items, and computes {computed}",
+                    "cache {name:?}: job {id} reuses {} of {len} items, and computes {computed}{resumed}",
                     len - computed
                 ),
                 (false, Some(origin)) => info!("cache {name:?}: job {id} reuses job {origin}"),
-                (false, None) => info!("cache {name:?}: job {id} is computed anew"),
+                (false, None) => info!("cache {name:?}: job {id} is computed anew{resumed}"),
             }
         }
         Ok(job)

@@ -45,7 +45,11 @@ impl Frame {
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> io::Result<T> {
-        Ok(serde_json::from_slice(&self.text)?)
+        // A place in this text would mean nothing to the user.
+        let plain = |why: serde_json::Error| {
+            why.to_string().replace(&format!(" at line {} column {}", why.line(), why.column()), "")
+        };
+        serde_json::from_slice(&self.text).map_err(|why| io::Error::other(plain(why)))
     }
 }
 

@@ -80,7 +80,9 @@ class SendoffJob(submitit.Job):  # type: ignore[misc]
         except Exception as error:
             if isinstance(error.__cause__, RemoteTraceback):
                 return "error", str(error.__cause__)
-            if isinstance(error, (JobError, CancelledError)):
+            if isinstance(error, CancelledError):
+                raise UncompletedJobError(f"Job {self.job_id} has not produced any output (state: CANCELLED)") from None
+            if isinstance(error, JobError):
                 message = f"Job {self.job_id} has not produced any output (state: {self.state})\n{error}"
                 raise UncompletedJobError(message) from None
             if isinstance(error, Error):
