@@ -61,10 +61,14 @@ impl CommandOutput {
     }
 }
 
-/// Finds a program on this process's PATH.
 #[allow(clippy::disallowed_methods, reason = "PATH is not in the folder")]
+pub(crate) fn is_runnable(path: &Path) -> bool {
+    path.is_file() && access(path, AccessFlags::X_OK).is_ok()
+}
+
+/// Finds a program on this process's PATH.
 pub(crate) fn find(name: &str) -> Option<PathBuf> {
-    let runnable = |path: &PathBuf| path.is_file() && access(path, AccessFlags::X_OK).is_ok();
+    let runnable = |path: &PathBuf| is_runnable(path);
     let folders = env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
     path::absolute(env::split_paths(&folders).map(|folder| folder.join(name)).find(runnable)?).ok()
 }

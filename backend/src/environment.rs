@@ -3,12 +3,12 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use crate::slurm;
+use crate::{qsub, slurm};
 
 const FLUX_JOB: &[&str] =
     &["FLUX_JOB_", "FLUX_TASK_", "FLUX_PMI_", "FLUX_KVS_NAMESPACE", "FLUX_TERMINUS_"];
-const SENDOFF_JOB: &[&str] = &["SENDOFF_FLUX_", "SENDOFF_LOCAL_", slurm::OWN_VARIABLES];
-/// What either scheduler sets for the node and the devices that it gave.
+const SENDOFF_JOB: &[&str] = &["SENDOFF_FLUX_", "SENDOFF_QSUB_", "SENDOFF_LOCAL_", slurm::OWN_VARIABLES];
+/// What a scheduler sets for the node and the devices that it gave.
 const PLACEMENT: &[&str] = &[
     "CUDA_VISIBLE_DEVICES",
     "ENVIRONMENT",
@@ -29,7 +29,7 @@ pub fn parse_variables(bytes: &[u8]) -> Variables {
     bytes.split(|byte| *byte == 0).filter_map(split).collect()
 }
 
-/// `env` without what a surrounding Slurm, Flux or local job put there.
+/// `env` without what a surrounding job put there.
 pub fn without_parent_job(env: impl IntoIterator<Item = (OsString, OsString)>) -> Variables {
     let mut env: Vec<_> = env.into_iter().collect();
     let get = |wanted: &str| {
@@ -38,6 +38,7 @@ pub fn without_parent_job(env: impl IntoIterator<Item = (OsString, OsString)>) -
     };
     let slurm = slurm::JOB_ID_VARIABLES.into_iter().find_map(get);
     let (flux, flux_tmp) = (get("FLUX_JOB_ID"), get("FLUX_JOB_TMPDIR"));
+    let in_qsub = get("PBS_JOBID").or_else(|| get("SGE_JOB_SPOOL_DIR")).is_some();
 
     env.retain(|(name, value)| {
         let name = &*name.to_string_lossy();
@@ -54,7 +55,8 @@ pub fn without_parent_job(env: impl IntoIterator<Item = (OsString, OsString)>) -
         !(starts(SENDOFF_JOB)
             || starts(FLUX_JOB)
             || slurm.is_some() && slurm::is_set_by_job(name)
-            || (slurm.is_some() || flux.is_some()) && placed
+            || in_qsub && qsub::is_set_by_job(name)
+            || (slurm.is_some() || flux.is_some() || in_qsub) && placed
             || name == "TMPDIR" && is_of_the_job(&value.to_string_lossy()))
     });
     env

@@ -53,6 +53,11 @@ pub trait Allocation: Send + Sync {
         &[]
     }
 
+    /// A warning that has come since the last call, from a scheduler whose warnings are no signal to the supervisor.
+    fn take_warning(&self) -> Option<Warning> {
+        None
+    }
+
     /// Whether the scheduler leaves it to the supervisor to pass a user's signal on to the task.
     fn signals_only_the_supervisor(&self) -> bool {
         false
@@ -89,6 +94,14 @@ pub trait Allocation: Send + Sync {
     fn leaves_memory_unwatched(&self) -> bool {
         false
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Warning {
+    /// The job is about to be suspended. One that can save does better to leave, and go on elsewhere.
+    Suspension,
+    /// It is about to be killed, which counts as a stop signal.
+    Kill,
 }
 
 /// A rank's place in its job.

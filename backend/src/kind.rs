@@ -9,24 +9,28 @@ use std::{
 use sendoff_store::{Folder, JobDir, Result, err, lock};
 use serde::{Deserialize, Serialize};
 
-use crate::{Allocation, Backend, flux, inline::Inline, local, slurm};
+use crate::{Allocation, Backend, flux, gridengine::GridEngine, inline::Inline, local, pbs::Pbs, qsub, slurm};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum BackendKind {
     Slurm,
     Flux,
+    Pbs,
+    GridEngine,
     Local,
     Inline,
 }
 
 impl BackendKind {
-    pub const ALL: [BackendKind; 4] = [Self::Slurm, Self::Flux, Self::Local, Self::Inline];
+    pub const ALL: [BackendKind; 6] = [Self::Slurm, Self::Flux, Self::Pbs, Self::GridEngine, Self::Local, Self::Inline];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Slurm => "slurm",
             Self::Flux => "flux",
+            Self::Pbs => "pbs",
+            Self::GridEngine => "gridengine",
             Self::Local => "local",
             Self::Inline => "inline",
         }
@@ -39,6 +43,10 @@ impl BackendKind {
             Self::Flux
         } else if slurm::Slurm::is_installed() && slurm::Slurm::is_configured() {
             Self::Slurm
+        } else if qsub::is_the_qsub_of::<Pbs>() {
+            Self::Pbs
+        } else if qsub::is_the_qsub_of::<GridEngine>() {
+            Self::GridEngine
         } else {
             Self::Local
         }
@@ -47,7 +55,7 @@ impl BackendKind {
     pub fn why_detected(self) -> &'static str {
         match self {
             Self::Flux => "there is a Flux instance",
-            Self::Slurm => "it is installed",
+            Self::Slurm | Self::Pbs | Self::GridEngine => "it is installed",
             _ if slurm::Slurm::is_installed() => "Slurm's commands here have no cluster configured",
             Self::Local | Self::Inline => "no scheduler is installed",
         }
@@ -67,6 +75,8 @@ impl BackendKind {
             match self {
                 Self::Slurm => Arc::new(slurm::Slurm::default()),
                 Self::Flux => Arc::new(flux::Flux::default()),
+                Self::Pbs => Arc::new(qsub::Qsub::<Pbs>::default()),
+                Self::GridEngine => Arc::new(qsub::Qsub::<GridEngine>::default()),
                 Self::Local => Arc::new(local::Local::new(folder.root())),
                 Self::Inline => Arc::new(Inline),
             }
@@ -79,6 +89,8 @@ impl BackendKind {
         match self {
             Self::Slurm => slurm::allocation(folder, job),
             Self::Flux => flux::allocation(),
+            Self::Pbs => crate::pbs::allocation(),
+            Self::GridEngine => crate::gridengine::allocation(),
             Self::Local => local::allocation(),
             Self::Inline => Err(err!("an inline job has no supervisor")),
         }

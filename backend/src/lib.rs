@@ -11,6 +11,7 @@ pub mod finding;
 mod flux;
 #[cfg(test)]
 mod fuzz;
+mod gridengine;
 mod id;
 mod inline;
 mod inside;
@@ -18,7 +19,9 @@ mod kind;
 pub mod local;
 mod notifications;
 mod outside;
+mod pbs;
 mod program;
+pub mod qsub;
 mod scope;
 mod script;
 pub mod slurm;
@@ -29,7 +32,7 @@ mod wakeup;
 pub use environment::{Variables, parse_variables, without_parent_job};
 pub use finding::{Finding, Severity};
 pub use id::SchedulerId;
-pub use inside::{Allocation, AllocationState, AllocationStatus, RankInfo};
+pub use inside::{Allocation, AllocationState, AllocationStatus, RankInfo, Warning};
 pub use kind::BackendKind;
 pub use notifications::{HoldNews, Notifications};
 pub use outside::{

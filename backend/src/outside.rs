@@ -100,6 +100,18 @@ pub trait Backend: Send + Sync {
         false
     }
 
+    /// Whether it can apply `control` at all. With `is_one_element`, that is to one element of an array alone.
+    ///
+    /// If not, a signal goes through the folder, and an element is replaced by a job of its own.
+    fn can_control(&self, _control: &Control, _is_one_element: bool) -> bool {
+        true
+    }
+
+    /// Whether a job with this status will never run, and yet stays in the queue until it is cancelled.
+    fn is_stuck(&self, _status: &Status) -> bool {
+        false
+    }
+
     /// The id of one element of an array. A back end that gives no [`Receipt::Array`] has none.
     fn element_id(&self, _array: &SchedulerId, _slot: u64) -> Option<SchedulerId> {
         None

@@ -1,4 +1,4 @@
-//! What Slurm and Flux do alike with many jobs: one call serves one owner's jobs on one cluster.
+//! What the schedulers do alike with many jobs: one call serves one owner's jobs on one cluster.
 
 use std::collections::BTreeMap;
 

@@ -12,7 +12,7 @@ pub struct Session {
     /// The folder of jobs [default: $SENDOFF_FOLDER, the profile's, or logs]
     #[arg(long, global = true, value_name = "DIR")]
     folder: Option<PathBuf>,
-    /// Where new jobs run: auto, slurm, flux or local [default: $SENDOFF_EXECUTOR, the profile's, or auto]
+    /// Where new jobs run: auto, slurm, flux, pbs, gridengine, local or inline [default: $SENDOFF_EXECUTOR, the profile's, or auto]
     #[arg(long, global = true, value_name = "NAME")]
     executor: Option<String>,
     /// Start from this profile of sendoff.toml [default: $SENDOFF_PROFILE, or default]

@@ -71,6 +71,9 @@ impl Bed {
                     "this test needs a Flux instance; start it with integration/run, with flux on PATH"
                 )
             }
+            ("gridengine" | "pbs", _) if setting("QSUB").as_deref() != Some(back_end) => {
+                panic!("this test needs its scheduler; start it with integration/run --{back_end}")
+            }
             ("flux", Some(shared)) => {
                 (folder_in(Path::new(&shared), &format!("flux.{test}")), None)
             }
@@ -82,6 +85,10 @@ impl Bed {
         if back_end == "flux" {
             // A pool's workers share out their memory, which Flux cannot reserve.
             options = options.ignore_unsupported(true);
+        }
+        if back_end == "gridengine" {
+            options = options.parallel_environment("smp").multi_node_environment("spread");
+            options = options.gpu_resource("gpu").memory_resource("mem_free");
         }
         if back_end == "slurm" {
             options = setting("PARTITION").into_iter().fold(options, Options::partition);
@@ -187,8 +194,26 @@ macro_rules! on_every_back_end {
             fn flux() -> anyhow::Result<()> {
                 super::$test(&$crate::Bed::new("flux"))
             }
+
+            $crate::qsub_tests!($test);
         }
     )*};
+}
+
+/// The tests that run a function of the module above on PBS and on Grid Engine.
+#[macro_export]
+macro_rules! qsub_tests {
+    ($test:ident) => {
+        $crate::qsub_tests!($test, gridengine);
+        $crate::qsub_tests!($test, pbs);
+    };
+    ($test:ident, $scheduler:ident) => {
+        #[test]
+        #[ignore = "needs its scheduler: run integration/run --gridengine or --pbs"]
+        fn $scheduler() -> anyhow::Result<()> {
+            super::$test(&$crate::Bed::new(stringify!($scheduler)))
+        }
+    };
 }
 
 /// Makes each function a test that `integration/run` runs.

@@ -3,10 +3,10 @@
 //! A scheduler is told only that the map waits for its parents' jobs as a whole, so it starts
 //! whatever else happens. Whoever sees a parent finish *unblocks* its child, which makes that sooner.
 
-use sendoff_backend::{Control, Phase};
+use sendoff_backend::Control;
 use sendoff_store::{ErrorKind, FinalState, Result, Selection, warn};
 
-use crate::{StoredJob, Successor, UnitView, origins::Share, state::status_in};
+use crate::{StoredJob, UnitView, origins::Share};
 
 impl StoredJob {
     /// Has the jobs that compute this map's parents tell it when those finish.
@@ -141,31 +141,10 @@ impl StoredJob {
 
     fn unblock(&self, views: Vec<UnitView>) -> Result<()> {
         if !views.is_empty() && !self.backend.can_unblock() {
-            return self.queue_anew(views);
+            views.iter().try_for_each(|view| view.unit.mark_unblocked(view.submission_number + 1))?;
+            return self.replace_waiting(views, None);
         }
         self.tell_scheduler(&views, &Control::Unblock)?;
         views.iter().try_for_each(|view| view.unit.mark_unblocked(view.submission_number))
-    }
-
-    /// Puts new scheduler jobs in the place of those that still wait. One that was cancelled stays so.
-    fn queue_anew(&self, views: Vec<UnitView>) -> Result<()> {
-        let (mut old, mut successors) = (Vec::new(), Vec::new());
-        let with_job = |view: UnitView| Some((self.queued(&view).ok()??, view));
-        let (jobs, views): (Vec<_>, Vec<_>) = views.into_iter().filter_map(with_job).unzip();
-        for ((job, view), report) in jobs.iter().zip(views).zip(self.backend.query(&jobs, true)?) {
-            let phase = status_in(&report).map(|status| status.phase);
-            if let Some(Phase::Pending | Phase::Held) = phase {
-                view.unit.mark_unblocked(view.submission_number + 1)?;
-                old.push((view.index, view.attempts(), job.clone()));
-                // The old job may start at any moment, and the two must never run at once.
-                let (behind, hold) = (Some(job.id.clone()), phase == Some(Phase::Held));
-                successors.push(Successor { view, behind, hold });
-            }
-        }
-        self.resubmit(successors)?;
-        let has_not_begun =
-            |unit, before| self.read_unit(unit).is_ok_and(|now| now.attempts() == before);
-        let unused = old.into_iter().filter(|(unit, before, _)| has_not_begun(*unit, *before));
-        self.control_jobs(&Vec::from_iter(unused.map(|(.., job)| job)), &Control::Cancel)
     }
 }

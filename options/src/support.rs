@@ -71,6 +71,7 @@ fn requests(settings: &Settings) -> Vec<&'static str> {
     // An empty list only takes back an earlier request.
     asked.licenses.take_if(|list| list.is_empty());
     asked.srun_args.take_if(|list| list.is_empty());
+    asked.qsub_args.take_if(|list| list.is_empty());
     asked.components.take_if(|list| list.is_empty());
     // Every back end either obeys this one or never requeues.
     asked.sbatch.take_if(|named| named.keys().all(|name| name == NO_REQUEUE));

@@ -67,8 +67,8 @@ impl ProfileSpec {
         self.check().map_err(refuse)?;
         let options = base.clone().merge(Options::new().name(format!("pool-{name}")));
         let mut options = options.merge(self.options.clone());
-        if backend == BackendKind::Slurm {
-            // Slurm would requeue a preempted worker that the pool has already replaced.
+        if matches!(backend, BackendKind::Slurm | BackendKind::Pbs | BackendKind::GridEngine) {
+            // These would requeue a preempted worker that the pool has already replaced.
             options = options.sbatch("no-requeue", "");
         }
         let (base, asked) = (Settings::from(base.clone()), Settings::from(options));

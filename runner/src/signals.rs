@@ -10,7 +10,7 @@ use std::{
 
 use sendoff_backend::{Allocation, Wakeup};
 use sendoff_job::WAKE_SIGNAL;
-use sendoff_store::{IoContext, Result};
+use sendoff_store::{IoContext, Result, Stat};
 use signal_hook::{consts::*, flag};
 
 /// What a user may send a job, and this process can catch and pass on.
@@ -22,9 +22,16 @@ const USER_SIGNALS: [i32; 11] = [
 pub(crate) const USERS_OWN: [i32; 7] =
     [SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU];
 
+/// The same, less SIGUSR1 and SIGUSR2 if this process began with them ignored. A job's script arranges that
+/// where the scheduler sends them to every process, and a handler here would undo it for the children.
+pub(crate) fn to_handle() -> impl Iterator<Item = i32> {
+    let ignored = Stat::of(std::process::id()).map_or(0, |own| own.ignored);
+    let is_left = move |signal: i32| [SIGUSR1, SIGUSR2].contains(&signal) && ignored & Stat::bit(signal) != 0;
+    USERS_OWN.into_iter().filter(move |signal| !is_left(*signal))
+}
+
 fn outlive_user_signals() -> Result<()> {
-    USERS_OWN
-        .into_iter()
+    to_handle()
         .try_for_each(|signal| flag::register(signal, Arc::default()).map(drop))
         .doing("handle signals in", Path::new("this process"))
 }

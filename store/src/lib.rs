@@ -72,7 +72,7 @@ pub use trash::Trash;
 pub use turns::Turns;
 pub use unit::{
     Attempt, FirstRankExit, FirstSeen, Hold, Limit, Listing, Numbered, Outcome, ParentRuns, Replay,
-    RequeueRequest, StopMarker, Stream, Submission, Unit,
+    RequeueRequest, SignalRequest, StopMarker, Stream, Submission, Unit,
 };
 
 /// Locks a mutex. A task's panic must not take sendoff's own bookkeeping with it.

@@ -8,7 +8,7 @@ use std::{
     path::{self, Path, PathBuf},
 };
 
-use sendoff_backend::{Settings, slurm::batch_script};
+use sendoff_backend::{qsub::Dialect, Settings, slurm::batch_script};
 use sendoff_job::{frozen, variables};
 use sendoff_store::{files::name_of, warn};
 
@@ -35,10 +35,11 @@ pub(crate) fn give(command: &Command, settings: &Settings) {
     let script = starts.find(|(_, start)| start.starts_with(b"#"));
     if let Some((word, start)) = &script
         && !command.line.is_script
-        && batch_script::has_directives(start)
+        && let in_qsub = [Dialect::Pbs, Dialect::GridEngine].into_iter().find(|it| it.is_in(start))
+        && let Some(prefix) = batch_script::has_directives(start).then_some("#SBATCH").or(in_qsub.map(Dialect::prefix))
     {
         warn!(
-            "the #SBATCH lines of {word} are not read; submit it with `--script {word}`, or as a Script"
+            "the {prefix} lines of {word} are not read; submit it with `--script {word}`, or as a Script"
         );
     }
     let text = script.map(|(_, start)| String::from_utf8_lossy(&start).into_owned());

@@ -108,6 +108,16 @@ impl Executor {
         Self::new(BackendKind::Flux, folder.as_ref())
     }
 
+    /// Submits to PBS, through its `qsub`.
+    pub fn pbs(folder: impl AsRef<Path>) -> Result<Self> {
+        Self::new(BackendKind::Pbs, folder.as_ref())
+    }
+
+    /// Submits to Grid Engine, through its `qsub`.
+    pub fn gridengine(folder: impl AsRef<Path>) -> Result<Self> {
+        Self::new(BackendKind::GridEngine, folder.as_ref())
+    }
+
     /// Runs jobs as detached processes on this machine, queued within its CPUs.
     pub fn local(folder: impl AsRef<Path>) -> Result<Self> {
         Self::new(BackendKind::Local, folder.as_ref())

@@ -1,12 +1,13 @@
-//! An sbatch script as a job.
+//! A script for sbatch or qsub as a job.
 
-use std::{ffi::OsStr, fs::File, io::Read, path::Path, sync::Arc};
+use std::{env, ffi::OsStr, fs::File, io::Read, path::Path, sync::Arc};
 
 use sendoff_backend::{
     BackendKind, Numbers, Options, Settings,
-    slurm::batch_script::{BatchScript, MAX_SCRIPT_BYTES},
+    qsub::{Dialect, QsubScript},
+    slurm::batch_script::{BatchScript, MAX_SCRIPT_BYTES, check_form, has_directives},
 };
-use sendoff_store::{Error, ErrorKind, Result, bail, err, error, files::name_of};
+use sendoff_store::{Error, ErrorKind, Result, bail, err, error, files::name_of, warn};
 use serde_json::json;
 
 use crate::{Command, Executor, Handle};
@@ -14,7 +15,8 @@ use crate::{Command, Executor, Handle};
 /// An existing sbatch script, which is read by sbatch's own rules and runs unchanged.
 ///
 /// Its directives override the executor's options, and [`with`](Self::with) overrides them as
-/// sbatch's flags do. Its body runs once, and on Slurm may call srun or mpirun.
+/// sbatch's flags do. Its body runs once, and on Slurm may call srun or mpirun. A script with `#PBS`
+/// or `#$` lines is read by the rules of that scheduler's qsub.
 ///
 /// ```
 /// # sendoff::init();
@@ -31,7 +33,10 @@ use crate::{Command, Executor, Handle};
 #[derive(Clone)]
 #[must_use = "a script does nothing until it is submitted"]
 pub struct Script {
-    parsed: Arc<BatchScript>,
+    source: String,
+    /// It is an error only if the script is for qsub.
+    for_sbatch: Result<Arc<BatchScript>>,
+    for_qsub: Vec<(Dialect, Result<QsubScript>)>,
     command: Command,
     overrides: Options,
 }
@@ -50,11 +55,19 @@ impl Script {
         let read =
             File::open(path).and_then(|it| it.take(MAX_SCRIPT_BYTES + 1).read_to_end(&mut bytes));
         read.map_err(|why| err!("cannot read the script {source}: {why}"))?;
-        let get = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let parsed = BatchScript::parse(&source, bytes, &get)?;
+        let get = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
+        check_form(&source, &bytes)?;
+        let dialects = [Dialect::Pbs, Dialect::GridEngine].into_iter().filter(|it| it.is_in(&bytes));
+        let for_qsub = Vec::from_iter(dialects.map(|it| (it, QsubScript::parse(it, &source, &bytes))));
+        let is_for_qsub = !for_qsub.is_empty() && !has_directives(&bytes);
+        let own_text = for_qsub.iter().find_map(|(_, script)| Some(script.as_ref().ok()?.bytes.clone()));
         let mut command = Command::new(path);
-        (command.line.is_script, command.script) = (true, Some(parsed.bytes.clone()));
-        Ok(Self { parsed: parsed.into(), command, overrides: Options::new() })
+        (command.line.is_script, command.script) = (true, own_text.filter(|_| is_for_qsub).or(Some(bytes.clone().into())));
+        let for_sbatch = BatchScript::parse(&source, bytes, &get).map(Arc::new);
+        if for_qsub.is_empty() {
+            for_sbatch.clone()?;
+        }
+        Ok(Self { source, for_sbatch, for_qsub, command, overrides: Options::new() })
     }
 
     /// Adds arguments, which the script has as `$1` and so on.
@@ -74,9 +87,31 @@ impl Script {
         self.command.clone()
     }
 
+    /// The script by qsub's rules, unless sbatch's hold for it on this back end.
+    fn read_by(&self, backend: BackendKind) -> Result<Option<QsubScript>> {
+        let (source, own) = (&self.source, Dialect::of(backend));
+        let has_sbatch_lines = self.command.script.as_deref().is_some_and(has_directives);
+        let fitting = self.for_qsub.iter().find(|(dialect, _)| Some(*dialect) == own);
+        match (fitting, self.for_qsub.first()) {
+            (Some((_, script)), _) => script.clone().map(Some),
+            (_, None) => Ok(None),
+            _ if has_sbatch_lines => Ok(None),
+            (_, Some((other, _))) if backend == BackendKind::Slurm => {
+                if self.for_sbatch.is_ok() {
+                    warn!("{source}: as under sbatch, its {} lines are not read", other.prefix());
+                }
+                Ok(None)
+            }
+            (_, Some((other, _))) if own.is_some() => {
+                bail!("{source} has {} lines, and this is the {backend} executor; write them for that one", other.prefix())
+            }
+            (_, Some((_, script))) => script.clone().map(Some),
+        }
+    }
+
     fn with_line(&self, error: Error) -> Error {
-        let (message, source) = (error.to_string(), &self.parsed.source);
-        match self.parsed.line_behind(&message) {
+        let (message, source) = (error.to_string(), &self.source);
+        match self.for_sbatch.as_ref().ok().and_then(|parsed| parsed.line_behind(&message)) {
             Some(line) if matches!(error.kind(), ErrorKind::Refused | ErrorKind::Invalid) => {
                 error::new(error.kind(), format!("{source}, line {line}: {message}"))
             }
@@ -87,7 +122,7 @@ impl Script {
 
 impl std::fmt::Debug for Script {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Script").field("path", &self.parsed.source).finish_non_exhaustive()
+        f.debug_struct("Script").field("path", &self.source).finish_non_exhaustive()
     }
 }
 
@@ -98,10 +133,17 @@ impl Executor {
     ///
     /// If the script calls srun, and the back end is not Slurm.
     pub fn for_script(&self, script: &Script) -> Result<Self> {
-        let source = &script.parsed.source;
-        let (defaults, overrides) = (self.options().into(), script.overrides.clone().into());
-        let settings = script.parsed.settings(defaults, overrides, &name_of(Path::new(source)));
-        if let Some(line) = script.parsed.line_with_srun()
+        let (source, name) = (&script.source, name_of(Path::new(&script.source)));
+        let (defaults, overrides): (Settings, _) = (self.options().into(), script.overrides.clone().into());
+        if !script.for_qsub.is_empty()
+            && let Some(for_qsub) = script.read_by(self.kind()?)?
+        {
+            let places = env::home_dir().zip(env::current_dir().ok()).filter(|_| defaults.login.is_none());
+            return Ok(self.with_only(for_qsub.settings(defaults, overrides, &name, places.map(Into::into))));
+        }
+        let parsed = script.for_sbatch.clone()?;
+        let settings = parsed.settings(defaults, overrides, &name);
+        if let Some(line) = parsed.line_with_srun()
             && settings.ignore_unsupported != Some(true)
             && let kind = self.kind()?
             && kind != BackendKind::Slurm

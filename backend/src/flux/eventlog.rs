@@ -36,6 +36,11 @@ pub(super) fn meaning(kind: &str) -> Option<End> {
     })
 }
 
+pub(super) fn has_started(log: &str) -> bool {
+    let name = |line| serde_json::from_str::<serde_json::Value>(line).map(|mut event| event["name"].take());
+    log.lines().any(|line| name(line).is_ok_and(|name| name == "start"))
+}
+
 /// The end that the exceptions in a JSON event log make: the first one's, unless a cancel follows.
 pub(super) fn end(log: &str) -> Option<End> {
     let events = log.lines().filter_map(|line| serde_json::from_str::<LoggedEvent>(line).ok());

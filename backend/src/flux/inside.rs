@@ -41,7 +41,10 @@ pub fn allocation() -> Result<Box<dyn Allocation>> {
     }
     // A job is listed as running for a moment after it has queued this one, and may be cancelled then.
     if let Ok(predecessor) = env::var(PREDECESSOR_VARIABLE)
-        && end_of(&predecessor).is_ok_and(|end| end == Some(End::Cancelled))
+        && let Ok(log) = flux(&["job", "eventlog", "--format=json", &predecessor])
+        && eventlog::end(&log) == Some(End::Cancelled)
+        // One that never ran was cancelled because this one has taken its place.
+        && eventlog::has_started(&log)
     {
         flux(&["job", "raise", "--type=cancel", &rank_info.id.id])?;
         bail!("Flux job {predecessor}, which this one follows, was cancelled");

@@ -108,8 +108,8 @@ fn a_wait_for_a_child_enforces_its_ancestors_max_pending(bed: &Bed) -> Result<()
 }
 
 fn a_requeued_parent_keeps_its_child_waiting(bed: &Bed) -> Result<()> {
-    // Flux has no requeue, so there every attempt is a new job.
-    assert_eq!(parent_starts_twice(bed, Options::new())?, bed.name() == "flux");
+    // Flux and PBS have no requeue, so there every attempt is a new job.
+    assert_eq!(parent_starts_twice(bed, Options::new())?, ["flux", "pbs"].contains(&bed.name()));
     Ok(())
 }
 

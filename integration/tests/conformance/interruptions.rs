@@ -205,8 +205,10 @@ fn a_periodic_save_outlasts_a_crash(bed: &Bed) -> Result<()> {
     let job = bed.with(options).submit(probe.counter())?;
     let has_saved = || job.events().unwrap().iter().any(|e| e.event == EventKind::Checkpoint);
     until("it has saved", has_saved);
-    job.signal(Signal::USR1)?;
-    assert_eq!(failure_of(&job), Failure::Signal { signal: Signal::USR1.number() });
+    // Grid Engine warns with SIGUSR1, so its jobs ignore that.
+    let signal = if bed.name() == "gridengine" { "HUP".parse()? } else { Signal::USR1 };
+    job.signal(signal)?;
+    assert_eq!(failure_of(&job), Failure::Signal { signal: signal.number() });
     probe.open();
     job.restart()?;
     assert!(job.result()?.has_resumed());

@@ -22,6 +22,11 @@ const ADDED_FLAGS: &[&str] = &[
     "--gpus-per-slot=1",
     "--max-memory=9G",
     "--max-timeout=9h",
+    "--qsub-args=a",
+    "--parallel-environment=a",
+    "--multi-node-environment=a",
+    "--gpu-resource=a",
+    "--memory-resource=a",
 ];
 
 /// Text, counts, switches, times, sizes, signals, lists and maps. A restart cannot change the codec.

@@ -2,7 +2,7 @@
 
 use sendoff_backend::{Control, HELD_BY_USER};
 use sendoff_store::{
-    ErrorKind, FinalState, Hold, RequeueRequest, Result, Selection, StopMarker, err, warn,
+    ErrorKind, FinalState, Hold, RequeueRequest, Result, Selection, SignalRequest, StopMarker, bail, err, warn,
 };
 
 use crate::{State, StoredJob, UnitView, origins::Share, unit::OptionUpdate};
@@ -18,6 +18,15 @@ fn verb(control: &Control) -> &'static str {
         Control::Requeue { .. } => "requeue",
         Control::Signal(_) => "signal",
     }
+}
+
+/// Leaves a signal for the unit's supervisors to deliver.
+fn request_signal(view: &UnitView, signal: i32) -> Result<()> {
+    let mut number = view.listing.last::<SignalRequest>() + 1;
+    while !view.unit.claim(number, &SignalRequest { attempt: view.attempts(), signal })? {
+        number += 1;
+    }
+    Ok(())
 }
 
 impl Share<'_> {
@@ -199,6 +208,16 @@ impl StoredJob {
         if jobs.is_empty() && matches!(control, Control::Update(_)) {
             return Ok(false);
         }
+        if let (&Control::Signal(signal), false) = (control, self.backend.can_control(control, false)) {
+            return views.iter().try_for_each(|view| request_signal(view, signal)).map(|()| true);
+        }
+        if let [view] = views
+            && is_alone
+            && !self.backend.can_control(control, true)
+            && self.scheduler_job(view)?.is_some_and(|job| job.array.is_some())
+        {
+            return self.control_by_replacing(view, control).map(|()| true);
+        }
         match (self.control_jobs(&jobs, control), control) {
             // Where the scheduler does not requeue, each supervisor finds a request and does it itself.
             (Err(error), &Control::Requeue { hold }) if error.kind() == ErrorKind::Refused => {
@@ -216,6 +235,28 @@ impl StoredJob {
         }
         // These may have been submitted meanwhile, before their records were there to be seen.
         self.tell_scheduler(unsent, control).map(|()| true)
+    }
+
+    /// Takes an item out of the scheduler's array, as a job of its own that has the control applied.
+    fn control_by_replacing(&self, view: &UnitView, control: &Control) -> Result<()> {
+        if self.settings(view)?.begin.is_some() {
+            let (verb, id) = (verb(control), self.item_id(view.index));
+            bail!(Refused, "cannot {verb} job {id} alone, since its array has a `begin`; {verb} the whole array");
+        }
+        if let Control::Update(_) = control {
+            // With no job to change, this only refuses what no update may.
+            self.backend.control(&[], control)?;
+        }
+        let hold = match control {
+            Control::Hold => Some(true),
+            Control::Release => Some(false),
+            _ => None,
+        };
+        if hold != Some(self.was_held(view)?) {
+            self.record(view, control, true, false)?;
+            self.replace_waiting(vec![self.read_unit(view.index)?], hold)?;
+        }
+        Ok(())
     }
 
     fn record(

@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeMap, collections::HashMap, path::Path};
 
-use sendoff_backend::{Queued, Report};
+use sendoff_backend::{Control, Queued, Report};
 use sendoff_store::{Error, ErrorKind, Failure, FirstRankExit, Hold, JobId, Result, files::Moment};
 
 use super::decide::{UnitAction, decide};
@@ -191,6 +191,7 @@ fn act(
         let hold = hold || job.is_to_be_held(&view)?;
         Ok(Left::Resubmit(Successor { view, behind: None, hold }.into()))
     };
+    let is_stuck = status_in(&unit.report).is_some_and(|status| job.backend.is_stuck(status));
     let done = match decide(job.facts(&view, unit.queued.as_ref(), &unit.report)?) {
         UnitAction::Nothing => return Ok(Left::Nothing),
         UnitAction::RecordHold => return Ok(Left::Hold),
@@ -201,6 +202,13 @@ fn act(
         }
         UnitAction::StartClock(seen_as) => view.unit.mark_seen(seen_as, view.submission_number),
         UnitAction::Stop(marker) => job.stop_units([view.index], marker).map(drop),
+        UnitAction::Commit(failure) if is_stuck => {
+            finish(job, &view, failure).and_then(|()| job.tell_scheduler([&view], &Control::Cancel))
+        }
+        UnitAction::Resubmit { hold } if is_stuck => {
+            let hold = hold || job.is_to_be_held(&view)?;
+            job.replace_waiting(vec![view], Some(hold))
+        }
         UnitAction::Commit(failure) => finish(job, &view, failure),
         UnitAction::Resubmit { hold } => return again(view, hold),
         UnitAction::EndAttempt { ending, hold } => {

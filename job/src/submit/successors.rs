@@ -3,7 +3,7 @@
 use std::{collections::HashSet, path::PathBuf, sync::OnceLock, thread};
 
 use jiff::Timestamp;
-use sendoff_backend::{BackendKind, End, Phase, SchedulerId, Settings};
+use sendoff_backend::{BackendKind, Control, End, Phase, SchedulerId, Settings, Status};
 use sendoff_store::{Attempt, Entry, Result, Selection, Submission, files::Moment, tail};
 
 use super::WhenFull;
@@ -139,6 +139,27 @@ impl StoredJob {
         sent.fold(Ok(()), Result::and)
     }
 
+    /// Puts new scheduler jobs in the place of those that still wait, with this hold or else the one that they
+    /// have. One that was cancelled stays so.
+    pub(crate) fn replace_waiting(&self, views: Vec<UnitView>, hold: Option<bool>) -> Result<()> {
+        let (mut old, mut successors) = (Vec::new(), Vec::new());
+        let with_job = |view: UnitView| Some((self.queued(&view).ok()??, view));
+        let (jobs, views): (Vec<_>, Vec<_>) = views.into_iter().filter_map(with_job).unzip();
+        for ((job, view), report) in jobs.iter().zip(views).zip(self.backend.query(&jobs, true)?) {
+            let waits = |status: &&Status| matches!(status.phase, Phase::Pending | Phase::Held) || self.backend.is_stuck(status);
+            if let Some(status) = status_in(&report).filter(waits) {
+                old.push((view.index, view.attempts(), job.clone()));
+                // The old job may start at any moment, and the two must never run at once.
+                let (behind, hold) = (Some(job.id.clone()), hold.unwrap_or(status.phase == Phase::Held));
+                successors.push(Successor { view, behind, hold });
+            }
+        }
+        self.resubmit(successors)?;
+        let has_not_begun = |unit, before| self.read_unit(unit).is_ok_and(|now| now.attempts() == before);
+        let unused = old.into_iter().filter(|(unit, before, _)| has_not_begun(*unit, *before));
+        self.control_jobs(&Vec::from_iter(unused.map(|(.., job)| job)), &Control::Cancel)
+    }
+
     fn send_successors(&self, group: &[Successor], options: Settings) -> Result<()> {
         let mut units = Selection::default();
         group.iter().for_each(|successor| units.push(successor.view.index));
@@ -149,11 +170,9 @@ impl StoredJob {
             behind.extend(self.jobs_of_other_units(&units)?);
         }
         let first = &group[0].view;
-        // A job that is replaced while it waits is then cancelled, which must not pass to the new one.
-        let replaces_waiting_job = group[0].behind.is_some() && first.attempt()?.is_none();
         let batch = Batch {
             behind,
-            follows: self.queued(first)?.map(|queued| queued.id).filter(|_| !replaces_waiting_job),
+            follows: self.queued(first)?.map(|queued| queued.id),
             sent_from: self.enclosing_job(),
             ..self.batch(&first.submission.batch)?.again(units, options)
         };

@@ -3,8 +3,9 @@
 
 use std::time::{Duration, Instant};
 
-use sendoff_backend::{AllocationState, tree};
+use sendoff_backend::{AllocationState, Warning, tree};
 use sendoff_store::{Cause, Ending, Entry, Failure};
+use signal_hook::consts::SIGTERM;
 
 use super::{
     clock::TimeStage,
@@ -69,7 +70,12 @@ impl Supervisor<'_> {
 
     pub fn handle_signals(&mut self) {
         self.signals.take_for_the_task().into_iter().for_each(|signal| self.pass_on(signal));
-        let Some(signal) = self.signals.take_stop() else { return };
+        let warning = self.allocation.take_warning();
+        if warning == Some(Warning::Suspension) && self.policy.is_resumable {
+            self.handle(PolicyEvent::Answer(AllocationState::Notice));
+        }
+        let by_warning = (warning == Some(Warning::Kill)).then_some(SIGTERM);
+        let Some(signal) = self.signals.take_stop().or(by_warning) else { return };
         self.done.signalled = true;
         self.tell_to_stop();
         self.mark_interrupted();

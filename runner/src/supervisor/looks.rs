@@ -5,7 +5,9 @@
 
 use std::time::{Duration, Instant};
 
-use sendoff_store::{Ending, ErrorKind, Failure, Limit, Outcome, RequeueRequest, Result};
+use sendoff_backend::tree;
+use signal_hook::consts::SIGTERM;
+use sendoff_store::{Ending, ErrorKind, Failure, Limit, Outcome, RequeueRequest, SignalRequest, Result};
 
 use super::{
     link::Audience,
@@ -71,6 +73,17 @@ impl Supervisor<'_> {
         read
     }
 
+    /// Does what a scheduler does with a user's signal.
+    fn deliver(&mut self, signal: i32) {
+        if signal == SIGTERM {
+            let _ = signal_hook::low_level::raise(signal);
+        }
+        tree::signal_all(signal);
+        if self.is_leader() {
+            self.tell_ranks(Audience::All);
+        }
+    }
+
     fn read_folder(&mut self) -> Result<()> {
         let (run, attempt) = (self.setup.attempt.run, self.setup.attempt.number);
         let view = match self.look() {
@@ -96,6 +109,13 @@ impl Supervisor<'_> {
         }
         if view.listing.has::<RequeueRequest>(attempt) {
             self.handle(PolicyEvent::RequeueRequested);
+        }
+        while self.looks.signal_requests < view.listing.last::<SignalRequest>() {
+            self.looks.signal_requests += 1;
+            let request: SignalRequest = view.unit.read(self.looks.signal_requests)?;
+            if request.attempt == attempt {
+                self.deliver(request.signal);
+            }
         }
         self.looks.first_exit = view.first_exit(attempt)?.map(|first_exit| first_exit.ending);
         if let Some(Ending::Interrupted(cause)) = self.looks.first_exit {

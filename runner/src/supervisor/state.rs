@@ -74,6 +74,8 @@ pub(super) struct Done {
 pub(super) struct Looks {
     pub last: Option<Instant>,
     pub is_called_for: bool,
+    /// How many requests for signals have been read.
+    pub signal_requests: u32,
     /// The first ending of a rank without a result, as of the last look.
     pub first_exit: Option<Ending>,
 }

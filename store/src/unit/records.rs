@@ -126,6 +126,13 @@ pub struct RequeueRequest {
     pub hold: bool,
 }
 
+/// A user's signal that the scheduler has no way to send, which the attempt's supervisors deliver.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SignalRequest {
+    pub attempt: u32,
+    pub signal: i32,
+}
+
 /// What the scheduler told rank 0 of the attempt's time limit, so that the others need not ask.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limit {
@@ -217,6 +224,11 @@ impl Numbered for Hold {
 /// Numbered by attempt.
 impl Numbered for RequeueRequest {
     const NAME: &str = "recall";
+}
+
+/// Numbered in their order.
+impl Numbered for SignalRequest {
+    const NAME: &str = "signal";
 }
 
 /// Numbered by attempt.

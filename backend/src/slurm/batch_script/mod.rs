@@ -38,6 +38,9 @@ impl BatchScript {
         get: &dyn Fn(&str) -> Option<String>,
     ) -> Result<Self> {
         check_form(source, &bytes)?;
+        if !bytes.starts_with(b"#!") {
+            bail!("{source} does not begin with #! and an interpreter; make its first line #!/bin/bash");
+        }
         let text = String::from_utf8_lossy(&bytes);
         let at_line = |(line, why): lines::Fault| match line {
             0 => err!("in an SBATCH_ variable, {why}"),
@@ -122,15 +125,14 @@ pub fn has_directives(start: &[u8]) -> bool {
     lines::read(&String::from_utf8_lossy(start)).map_or(true, has_any)
 }
 
-fn check_form(source: &str, bytes: &[u8]) -> Result<()> {
+/// Refuses what no scheduler could run.
+pub fn check_form(source: &str, bytes: &[u8]) -> Result<()> {
     let why = if bytes.len() as u64 > MAX_SCRIPT_BYTES {
         "is over 4 MiB; move its data into a file of its own"
     } else if bytes.starts_with("\u{feff}".as_bytes()) {
         "begins with a byte order mark, which hides its #!; save it as UTF-8 without a BOM"
     } else if bytes.contains(&0) {
         "holds a zero byte, as UTF-16 does; save it as UTF-8"
-    } else if !bytes.starts_with(b"#!") {
-        "does not begin with #! and an interpreter; make its first line #!/bin/bash"
     } else if bytes.windows(2).any(|pair| pair == b"\r\n")
         || bytes.contains(&b'\r') && !bytes.contains(&b'\n')
     {

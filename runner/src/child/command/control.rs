@@ -12,7 +12,7 @@ use nix::sys::signal::Signal;
 use sendoff_backend::{Settings, Wakeup};
 use sendoff_store::{Result, lock};
 
-use crate::signals::USERS_OWN;
+use crate::signals;
 
 pub(crate) struct CommandControl {
     pub(super) wakeup: Wakeup,
@@ -35,7 +35,7 @@ pub(super) struct Orders {
 impl CommandControl {
     pub fn install(settings: &Settings) -> Result<Self> {
         let wakeup = Wakeup::install()?;
-        let mut numbers = [&USERS_OWN[..], &[Signal::SIGTERM as i32]].concat();
+        let mut numbers = Vec::from_iter(signals::to_handle().chain([Signal::SIGTERM as i32]));
         let chosen = settings.signal_to_stop().number();
         if !numbers.contains(&chosen) && !signal_hook::consts::FORBIDDEN.contains(&chosen) {
             numbers.push(chosen);

@@ -7,18 +7,23 @@ use sendoff_job::{CommandLine, variables};
 
 use crate::{Context, share, snapshot, wire::TaskSetup};
 
-/// What an sbatch script expects. Outside Slurm the job's id stands in, which names no job of Slurm's.
+/// What a script for sbatch or qsub expects. Outside Slurm the job's id stands in, which names no job of Slurm's.
 pub(super) fn add_batch_variables(command: &mut Command, context: &Context) {
     let (job, TaskSetup { settings, attempt, cpus, is_in_slurm, .. }) =
         (&context.shared.job, &context.shared.setup);
     let submitted_in = job.spec.submitted_in.as_deref().map(Path::new);
     if let Some(dir) = submitted_in.or(job.spec.options.cwd.as_deref()) {
         let copy = snapshot::copy_of(job, dir).filter(|_| settings.run_in_snapshot == Some(true));
-        command.env("SLURM_SUBMIT_DIR", copy.as_deref().unwrap_or(dir));
+        let names = ["SLURM_SUBMIT_DIR", "PBS_O_WORKDIR", "SGE_O_WORKDIR"].into_iter().take(if *is_in_slurm { 1 } else { 3 });
+        command.envs(names.map(|name| (name, copy.as_deref().unwrap_or(dir))));
     }
     if *is_in_slurm {
         return;
     }
+    // qsub was given a name with a tag, and the scheduler's own ids stay.
+    command.envs(settings.name.iter().flat_map(|name| [("PBS_JOBNAME", name), ("JOB_NAME", name)]));
+    let unset = ["PBS_JOBID", "JOB_ID"].into_iter().filter(|name| env::var_os(name).is_none());
+    command.envs(unset.map(|name| (name, context.job_id().to_string())));
     let (id, host) = (context.job_id().to_string(), attempt.hosts.first());
     let count = |count: Option<u32>| count.map(|count| count.to_string());
     let tasks = settings.by_name("ntasks").map(String::from).or(count(settings.tasks_per_node));
@@ -63,6 +68,11 @@ pub(super) fn add_array_variables(command: &mut Command, line: &CommandLine, con
         [("COUNT", count), ("MIN", numbers.lowest), ("MAX", numbers.highest), ("STEP", step)];
     command
         .envs(whole.map(|(name, value)| (format!("SLURM_ARRAY_TASK_{name}"), value.to_string())));
+    if line.is_script && !context.shared.setup.is_in_slurm {
+        let of_sge = [("FIRST", numbers.lowest), ("LAST", numbers.highest), ("STEPSIZE", step)];
+        command.envs(of_sge.map(|(name, value)| (format!("SGE_TASK_{name}"), value.to_string())));
+        command.envs(["SGE_TASK_ID", "PBS_ARRAY_INDEX"].map(|name| (name, &own)));
+    }
     command.env("SLURM_ARRAY_TASK_ID", own);
 }
 

@@ -29,6 +29,8 @@ pub enum Target {
         folder: PathBuf,
     },
     Flux,
+    /// `gridengine` or `pbs`.
+    Qsub(&'static str),
 }
 
 #[derive(Debug, PartialEq)]
@@ -52,6 +54,10 @@ struct Flags {
     only: Vec<String>,
     #[arg(long)]
     flux: bool,
+    #[arg(long, conflicts_with_all = ["flux", "pbs"])]
+    gridengine: bool,
+    #[arg(long, conflicts_with = "flux")]
+    pbs: bool,
     #[arg(long, value_parser = ["trixie", "sid"])]
     slurm: Option<String>,
     #[arg(long)]
@@ -121,6 +127,9 @@ impl Args {
         let target = if flags.flux {
             ensure!(!is_site && !is_shaped, "--flux takes none of Slurm's settings");
             Target::Flux
+        } else if flags.gridengine || flags.pbs {
+            ensure!(!is_site && !is_shaped, "--gridengine and --pbs take none of Slurm's settings");
+            Target::Qsub(if flags.pbs { "pbs" } else { "gridengine" })
         } else if is_site {
             ensure!(
                 !is_shaped,

@@ -23,7 +23,7 @@ pub fn main(words: Vec<OsString>) -> Result<()> {
     match args.target {
         Target::Flux => ensure!(child::is_on_path("flux"), "flux is not on the PATH"),
         Target::Site { .. } => ensure!(child::is_on_path("sbatch"), "sbatch is not on the PATH"),
-        Target::Throwaway { .. } => ensure!(
+        Target::Throwaway { .. } | Target::Qsub(_) => ensure!(
             nix::unistd::geteuid().is_root() || child::is_on_path("sudo"),
             "a throwaway cluster needs root or sudo; see --help for using a site's"
         ),

@@ -25,7 +25,8 @@ use super::{
 use crate::exit::{Failed, say};
 
 /// These describe the schedulers of another run, if this one was started inside it.
-const STALE_VARIABLES: [&str; 10] = [
+const STALE_VARIABLES: [&str; 11] = [
+    "SENDOFF_IT_QSUB",
     "SENDOFF_IT_NEW_SLURM",
     "SENDOFF_IT_SHARED",
     "SENDOFF_IT_ACCOUNTING",
@@ -128,7 +129,7 @@ impl Schedulers {
 
     fn prefix(&self) -> Vec<OsString> {
         let mut words = Vec::new();
-        if matches!(self.target, Target::Throwaway { .. }) && !geteuid().is_root() {
+        if matches!(self.target, Target::Throwaway { .. } | Target::Qsub(_)) && !geteuid().is_root() {
             let mut path = OsString::from("PATH=");
             path.push(env::var_os("PATH").unwrap_or_default());
             words.extend(["sudo", "--preserve-env", "--set-home", "env"].map(OsString::from));
@@ -142,6 +143,11 @@ impl Schedulers {
 
     /// A command of the tests' user, in that user's home on the first login host. On a site it is the caller's.
     pub fn unprivileged(&self, program: &Path) -> Command {
+        if let Target::Qsub(_) = self.target {
+            let mut command = self.qsub_cluster("run");
+            command.arg(program);
+            return command;
+        }
         let Some(cluster) = &self.cluster else { return self.command(program) };
         let home = cluster.home(TEST_USER).display().to_string();
         let mut command = self.beside_slurm("env");
@@ -162,6 +168,12 @@ impl Schedulers {
         command
     }
 
+    fn qsub_cluster(&self, verb: &str) -> Command {
+        let mut command = self.beside_slurm(self.checkout.join("integration/qsub/cluster"));
+        command.arg(verb).arg(self.scratch.as_ref().unwrap_or(&self.logs).join("qsub"));
+        command
+    }
+
     /// A folder for copies of programs, which the tests' user may read even if the checkout is closed.
     pub fn programs(&self) -> PathBuf {
         self.scratch.as_ref().unwrap_or(&self.logs).join("programs")
@@ -177,6 +189,8 @@ impl Schedulers {
             copy_program(words[0].as_ref(), &copy)
                 .with_context(|| format!("cannot copy {:?}", words[0]))?;
             self.unprivileged(&copy)
+        } else if let Target::Qsub(_) = self.target {
+            self.unprivileged(words[0].as_ref())
         } else if self.release().is_some() || !entering.is_empty() {
             let mut command = self.beside_slurm("env");
             command.args(entering).args(["env", "--chdir"]).arg(env::current_dir()?).arg(&words[0]);
@@ -203,8 +217,22 @@ impl Schedulers {
         self.set("SENDOFF_IT_FOLDER", jobs);
         match self.target {
             Target::Throwaway { .. } => self.start_cluster(),
+            Target::Qsub(scheduler) => {
+                self.make_scratch()?;
+                self.set("SENDOFF_IT_QSUB", scheduler);
+                Ok(Failed::check(child::run(self.qsub_cluster("up").arg(scheduler))?)?)
+            }
             _ => self.flux_uri().map(drop),
         }
+    }
+
+    fn make_scratch(&mut self) -> Result<PathBuf> {
+        // Not in the checkout, whose path may be too long for a socket or closed to other users.
+        let scratch = tempfile::Builder::new().prefix("sendoff-").tempdir_in("/tmp")?.keep();
+        self.scratch = Some(scratch.clone());
+        // The tests' user makes the folders of further clusters here.
+        fs::set_permissions(&scratch, Permissions::from_mode(0o1777))?;
+        Ok(scratch)
     }
 
     fn use_site(&mut self, placement: &Placement, folder: &Path, link: &Path) -> Result<()> {
@@ -220,11 +248,7 @@ impl Schedulers {
     fn start_cluster(&mut self) -> Result<()> {
         self.variables.retain(|name, _| !is_slurm_variable(name));
         self.install()?;
-        // Not in the checkout, whose path may be too long for a socket or closed to other users.
-        let scratch = tempfile::Builder::new().prefix("sendoff-").tempdir_in("/tmp")?.keep();
-        self.scratch = Some(scratch.clone());
-        // The tests' user makes the folders of further clusters here.
-        fs::set_permissions(&scratch, Permissions::from_mode(0o1777))?;
+        let scratch = self.make_scratch()?;
         copy_program(&self.program, &self.programs().join("lab"))?;
         self.set(PROGRAM_VARIABLE, self.programs().join("lab"));
         self.set(SCRATCH_VARIABLE, &scratch);
@@ -263,6 +287,12 @@ impl Schedulers {
             let entries = fs::read_dir(scratch).into_iter().flatten().flatten();
             for cluster in entries.filter_map(|entry| Cluster::at(entry.path()).ok()) {
                 is_clean &= self.stop_cluster(&cluster);
+            }
+            if let Target::Qsub(_) = self.target {
+                let (script, dir) = (self.checkout.join("integration/qsub/cluster"), scratch.join("qsub"));
+                is_clean &= self.despite_signals(self.prefix(), &[&script, &"down", &dir]);
+                let keep = r#"tar -cC "$1" --exclude=bin --warning=none home up.log | tar -xC "$2" --no-same-owner"#;
+                self.despite_signals(self.prefix(), &[&"sh", &"-c", &keep, &"-", &dir, &self.logs]);
             }
             if !geteuid().is_root() {
                 let owner = format!("{}:{}", geteuid(), getegid());

@@ -54,12 +54,16 @@ const OPTIONAL: [(&str, &str, &str); 7] = [
     ),
 ];
 
+/// The schedulers of `integration/qsub/cluster`. A test that needs one ends in its name.
+const QSUBS: [&str; 2] = ["gridengine", "pbs"];
+
 /// The ignored tests of one binary that the user's filter lets through.
 struct Selection<'a> {
     name: &'a str,
     binary: &'a Path,
     on_slurm: Vec<String>,
     on_flux: Vec<String>,
+    on_qsub: Vec<String>,
 }
 
 struct Suite<'a> {
@@ -82,11 +86,13 @@ pub fn run(schedulers: &mut Schedulers, built: &Built, filter: &Filter) -> Resul
     let mut suite = Suite { schedulers, filter, failed: Vec::new() };
     let selections = built.tests.iter().map(|(name, binary)| suite.select(name, binary));
     let selections = selections.collect::<Result<Vec<_>>>()?;
-    if suite.schedulers.target != Target::Flux {
+    if !matches!(suite.schedulers.target, Target::Flux | Target::Qsub(_)) {
         selections.iter().try_for_each(|selection| suite.run_on_slurm(selection))?;
     }
-
-    selections.iter().try_for_each(|selection| suite.run_on_flux(selection))?;
+    if !matches!(suite.schedulers.target, Target::Qsub(_)) {
+        selections.iter().try_for_each(|selection| suite.run_on_flux(selection))?;
+    }
+    selections.iter().try_for_each(|selection| suite.run_on_qsub(selection))?;
     if suite.failed.is_empty() {
         return Ok(());
     }
@@ -113,8 +119,10 @@ impl Suite<'_> {
             tests.clear();
         }
         self.leave_out_what_cannot_run(&mut tests);
+        let needs_qsub = |test: &mut String| QSUBS.iter().any(|qsub| test.ends_with(&format!("::{qsub}")));
+        let on_qsub = tests.extract_if(.., needs_qsub).collect();
         let (on_flux, on_slurm) = tests.into_iter().partition(|test| needs_flux(name, test));
-        Ok(Selection { name, binary, on_slurm, on_flux })
+        Ok(Selection { name, binary, on_slurm, on_flux, on_qsub })
     }
 
     fn leave_out_what_cannot_run(&self, tests: &mut Vec<String>) {
@@ -134,6 +142,7 @@ impl Suite<'_> {
             Target::Site { .. } => {
                 tests.retain(|t| !t.contains("admin::") && !t.contains("pool::"))
             }
+            Target::Qsub(_) => {}
             Target::Flux => leave_out(
                 "within_slurm",
                 "== flux: auto_picks_flux_within_slurm is ignored, since it needs Slurm too",
@@ -165,6 +174,21 @@ impl Suite<'_> {
         let mut command = self.schedulers.command(binary);
         command.env("FLUX_URI", uri);
         self.run_tests(&format!("{name}-on-flux"), command, tests)
+    }
+
+    fn run_on_qsub(&mut self, Selection { name, binary, on_qsub, .. }: &Selection) -> Result<()> {
+        for qsub in QSUBS {
+            let tests = Vec::from_iter(on_qsub.iter().filter(|test| test.ends_with(qsub)).cloned());
+            if self.schedulers.target == Target::Qsub(qsub) {
+                let mut command = self.schedulers.unprivileged(binary);
+                // These schedulers take a second or two to start any job.
+                command.env("RUST_TEST_THREADS", "12");
+                self.run_tests(&format!("{name}-on-{qsub}"), command, &tests)?;
+            } else if !tests.is_empty() {
+                say(format_args!("== {name} on {qsub}: {} ignored; see --{qsub}", tests.len()));
+            }
+        }
+        Ok(())
     }
 
     fn run_tests(&mut self, label: &str, mut command: Command, tests: &[String]) -> Result<()> {
