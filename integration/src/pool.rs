@@ -15,7 +15,10 @@ pub fn open(
     profiles: impl IntoIterator<Item = WorkerProfile>,
 ) -> Result<Pool> {
     let config = profiles.into_iter().fold(PoolConfig::new(), PoolConfig::profile);
-    Pool::new(executor, config.listen((Ipv4Addr::LOCALHOST, 0)))
+    // That cluster's hosts have a network of their own, and the others share this machine's loopback.
+    let has_own_network = ["gridengine", "pbs"].contains(&executor.name());
+    let address = if has_own_network { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST };
+    Pool::new(executor, config.listen((address, 0)))
 }
 
 /// A profile of which there is never more than one worker.

@@ -4,7 +4,7 @@ use sendoff_store::{Result, err};
 
 use super::client::{CLIENT, value};
 use crate::{
-    End, Phase, Status,
+    End, HELD_BY_USER, Phase, Status,
     qsub::{Listing, Row},
 };
 
@@ -17,9 +17,11 @@ pub(super) fn list(owner: u32) -> Result<Listing> {
     let ask = |states: &[&str]| parse(&CLIENT.call("qstat", &[&["-xml", "-u", &user], states].concat(), "list its jobs")?);
     let mut rows = ask(&[])?;
     if rows.values().any(|row| row.status.phase == Phase::Held) {
-        let held = ask(&["-s", "huhohs"])?;
-        let behind_others = rows.iter_mut().filter(|(id, row)| row.status.phase == Phase::Held && !held.contains_key(*id));
-        behind_others.for_each(|(_, row)| (row.status.phase, row.status.reason) = (Phase::Pending, Some("Dependency".into())));
+        let held = ask(&["-s", "huho"])?;
+        for (id, row) in rows.iter_mut().filter(|(_, row)| row.status.phase == Phase::Held) {
+            let (phase, reason) = if held.contains_key(id) { (Phase::Held, HELD_BY_USER) } else { (Phase::Pending, "Dependency") };
+            (row.status.phase, row.status.reason) = (phase, Some(reason.into()));
+        }
     }
     let is_in_error = |row: &Row| row.status.phase == Phase::Ended(End::NeverStarted);
     let job_of = |id: &str| id.split('.').next().unwrap_or(id).to_owned();

@@ -29,8 +29,6 @@ fn is_per_slot(resource: &str) -> bool {
 
 impl Scheduler for GridEngine {
     const CLIENT: Client = CLIENT;
-    const KEEPS_UNSTARTABLE_JOBS: bool = true;
-    const SMALLEST_ARRAY: u64 = 2;
     const RESERVED: &[&str] = &["-N", "-S", "-C", "-o", "-e", "-i", "-j", "-t", "-tc", "-V", "-v", "-b", "-cwd", "-wd", "-sync", "-clear", "-verify", "-@"];
 
     fn request(settings: &Settings) -> Result<Vec<String>> {
@@ -91,6 +89,10 @@ impl Scheduler for GridEngine {
 
     fn list(owner: u32, _: &[&str]) -> Result<Listing> {
         listing::list(owner)
+    }
+
+    fn shows_failed_starts() -> bool {
+        true
     }
 
     fn named(name: &str) -> Result<Vec<String>> {

@@ -9,12 +9,19 @@ use sendoff_store::Result;
 
 use super::client::{Attributes, CLIENT, objects};
 use crate::{
-    End, Phase, Status,
+    End, HELD_BY_USER, Phase, Status,
     qsub::{Listing, Row},
 };
 
 /// The substate of a job that was deleted.
 const TERMINATED: &str = "91";
+
+static HAS_NO_HISTORY: AtomicBool = AtomicBool::new(false);
+
+/// It is true until a listing has shown otherwise.
+pub(super) fn has_history() -> bool {
+    !HAS_NO_HISTORY.load(SeqCst)
+}
 
 /// The array `13[].server` of the element `13[4].server`.
 pub(super) fn array_of(id: &str) -> Option<String> {
@@ -24,9 +31,8 @@ pub(super) fn array_of(id: &str) -> Option<String> {
 
 /// The text for these jobs and whole arrays, with ended ones if the site keeps them.
 pub(super) fn show(ids: &[impl AsRef<str>]) -> Result<String> {
-    static HAS_NO_HISTORY: AtomicBool = AtomicBool::new(false);
     let call = |option| CLIENT.call_on("qstat", &[option], ids, "show the jobs");
-    if !HAS_NO_HISTORY.load(SeqCst) {
+    if has_history() {
         match call("-xtfw") {
             Err(why) if why.to_string().contains("not configured to maintain job history") => HAS_NO_HISTORY.store(true, SeqCst),
             shown => return shown,
@@ -60,7 +66,12 @@ fn parse(jobs: &[(&str, Attributes)], parents: &[(&str, Attributes)]) -> Listing
         let is_orphaned = awaited(whole).next().is_some() && awaited(whole).all(has_ended);
         ((*id).to_owned(), Row { name: job.get("Job_Name").copied().unwrap_or_default().into(), status: status(job, whole, is_orphaned) })
     };
-    jobs.iter().map(row).collect()
+    // An ended element of which PBS has no record is shown with its array's attributes, and as a success.
+    let is_made_up = |id: &str, job: &Attributes| {
+        let has_ended = job.get("job_state").is_some_and(|state| ["X", "F"].contains(state));
+        has_ended && array_of(id).is_some() && !job.contains_key("run_count")
+    };
+    jobs.iter().filter(|(id, job)| !is_made_up(id, job)).map(row).collect()
 }
 
 /// `whole` is the job's array, or the job itself.
@@ -72,7 +83,7 @@ fn status(job: &Attributes, whole: &Attributes, is_orphaned: bool) -> Status {
     let (phase, reason) = match &*state {
         "F" | "X" => (Phase::Ended(end(job, whole)), job.get("comment").map(|it| it.to_string())),
         "Q" | "H" | "W" | "T" if is_orphaned => (Phase::Ended(End::Requeued { hold: is_held }), None),
-        "Q" | "H" | "W" | "T" if is_held => (Phase::Held, None),
+        "Q" | "H" | "W" | "T" if is_held => (Phase::Held, Some(if holds.contains('u') { HELD_BY_USER } else { "JobHeldAdmin" }.into())),
         "Q" | "H" | "W" | "T" if is_behind_others => (Phase::Pending, Some("Dependency".into())),
         "Q" if comment.starts_with("Can Never Run") => (Phase::Ended(End::NeverStarted), Some(comment)),
         "Q" | "H" | "W" | "T" => (Phase::Pending, Some(comment).filter(|it| it.starts_with("Not Running"))),

@@ -21,8 +21,6 @@ pub(crate) struct Pbs;
 
 impl Scheduler for Pbs {
     const CLIENT: Client = CLIENT;
-    const KEEPS_UNSTARTABLE_JOBS: bool = false;
-    const SMALLEST_ARRAY: u64 = 2;
     const RESERVED: &[&str] = &["-N", "-S", "-C", "-o", "-e", "-j", "-k", "-J", "-V", "-v", "-I", "-X", "-z", "--"];
 
     fn request(settings: &Settings) -> Result<Vec<String>> {
@@ -91,6 +89,10 @@ impl Scheduler for Pbs {
 
     fn list(_: u32, ids: &[&str]) -> Result<Listing> {
         listing::list(ids)
+    }
+
+    fn shows_failed_starts() -> bool {
+        listing::has_history()
     }
 
     fn named(name: &str) -> Result<Vec<String>> {

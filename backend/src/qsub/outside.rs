@@ -62,8 +62,9 @@ fn waits(row: &Row) -> bool {
 }
 
 impl<S: Scheduler> Qsub<S> {
+    /// PBS refuses an array of one, and a job of its own can be controlled in more ways.
     fn elements(launch: &Launch) -> Option<u64> {
-        launch.slots.filter(|count| *count >= S::SMALLEST_ARRAY)
+        launch.slots.filter(|count| *count > 1)
     }
 
     fn arguments(launch: &Launch) -> Result<Vec<String>> {
@@ -95,12 +96,12 @@ impl<S: Scheduler> Qsub<S> {
 
     /// What became of a job that the scheduler no longer has.
     fn by_the_folder(job: &Queued) -> Result<Report> {
-        let log_dir = JobDir::at(job.script.parent().unwrap_or(Path::new("/"))).log_dir();
+        let log_dir = JobDir::of_script(&job.script).log_dir();
         let end = match EndRecord::read(&EndRecord::path(&log_dir, &job.id.id))? {
             // It was queued again, and only a deletion takes it from there.
             Some(EndRecord { code: Some(EndRecord::REQUEUE), .. }) => End::Cancelled,
             Some(EndRecord { code: Some(code), .. }) => End::Exited(code),
-            None if S::KEEPS_UNSTARTABLE_JOBS
+            None if S::shows_failed_starts()
                 && Mount::of(&log_dir) != Mount::Unknown
                 && !files::exists(&scheduler_log(&log_dir, &job.id.id))? => End::Cancelled,
             _ => return Ok(Report::Gone),
@@ -185,9 +186,8 @@ impl<S: Scheduler> Backend for Qsub<S> {
         })
     }
 
-    /// Where the script has recorded no code, the scheduler has killed it, and that is how a deletion ends too.
-    fn may_have_been_cancelled(&self, _: &str) -> bool {
-        true
+    fn may_have_been_cancelled(&self, log: &str) -> bool {
+        script::ends_with_a_kill(log)
     }
 
     fn can_control(&self, control: &Control, is_one_element: bool) -> bool {

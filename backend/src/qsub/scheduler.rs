@@ -35,10 +35,6 @@ pub(crate) struct ShellParts {
 
 pub(crate) trait Scheduler: Send + Sync + Default + 'static {
     const CLIENT: Client;
-    /// True if a job that its node cannot start stays in the queue. One that is gone without a log was then deleted.
-    const KEEPS_UNSTARTABLE_JOBS: bool;
-    /// The fewest elements that an array can have.
-    const SMALLEST_ARRAY: u64;
     /// The options of `qsub` that sendoff has to control.
     const RESERVED: &[&str];
 
@@ -69,6 +65,9 @@ pub(crate) trait Scheduler: Send + Sync + Default + 'static {
 
     /// These jobs of one owner, among others perhaps, in a fixed number of calls.
     fn list(owner: u32, ids: &[&str]) -> Result<Listing>;
+
+    /// True if a listing shows a job that its node could not start. One that is gone without a log was then deleted.
+    fn shows_failed_starts() -> bool;
 
     /// This user's jobs and arrays that have this name.
     fn named(name: &str) -> Result<Vec<String>>;

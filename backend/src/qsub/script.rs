@@ -18,6 +18,15 @@ const CANNOT_START: i32 = 100;
 /// The job's environment does not replace these where the scheduler has set them.
 const SCHEDULERS_OWN: &str = "PBS_* | SGE_* | JOB_ID | JOB_NAME | HOSTNAME | NSLOTS | NHOSTS | NCPUS | QUEUE | CUDA_VISIBLE_DEVICES";
 
+/// The log says when the scheduler has warned of a kill, and when that no longer holds.
+const WARNED: &str = "sendoff: the scheduler has signalled the job";
+const WENT_ON: &str = "sendoff: the job has gone on";
+
+/// Whether the log's job was last being killed, which is also how a deletion looks.
+pub(super) fn ends_with_a_kill(log: &str) -> bool {
+    log.rfind(WARNED) > log.rfind(WENT_ON)
+}
+
 fn quoted(path: &Path) -> Result<String> {
     path.to_str().map(script::quote).ok_or_else(|| err!("{path:?} is not UTF-8; choose another folder"))
 }
@@ -103,13 +112,14 @@ exec >>"$sendoff_logs/$1.log" 2>&1 </dev/null || exit {CANNOT_START}
 [[ -d ${{TMPDIR-}} ]] || TMPDIR=$(mktemp -d)
 export {MARKS_VARIABLE}=$TMPDIR/sendoff.$$.
 trap : {signals}
-trap ': >{killed}' {kill_signal}
+trap ': >{killed}; sendoff_warned=1; echo {WARNED}' {kill_signal}
+(($3 == 0)) || echo {WENT_ON}
 {on_suspension}
 sendoff_end() {{
   local code=$1 record=$1
   ((code != {code_to_requeue} && code != {CANNOT_START})) || code=1 record=1
   [[ ! -e {to_requeue} ]] || code={code_to_requeue} record={code_to_requeue}
-  [[ ! -e {killed} ]] || record=killed
+  if [[ -e {killed} ]]; then record=killed; elif [[ ${{sendoff_warned-}} ]]; then echo {WENT_ON}; fi
   if ((sendoff_node == 0)) && [[ $record != 0 ]]; then
     umask go-w && echo "${{sendoff_place[2]}} $record" >"$sendoff_logs/${{sendoff_place[0]}}.end"
   fi

@@ -118,6 +118,8 @@ fn awkward_text_stays_text(bed: &Bed) -> Result<()> {
     let dir = bed.path(text);
     fs::create_dir(&dir)?;
     let options = Options::new().name(format!("{text}\\")).comment(text).cwd(&dir).setup("true");
+    // PBS and Grid Engine keep no comment.
+    let options = options.ignore_unsupported(true);
     let executor = Executor::named(bed.name(), dir.join("logs"))?.with(bed.options()).with(options);
     let job = executor.submit(task!(|ctx| match ctx.attempt() {
         1 => Err(ctx.stop()),

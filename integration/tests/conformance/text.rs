@@ -24,6 +24,8 @@ fn every_character_arrives_unchanged_or_is_refused_by_name(bed: &Bed) -> Result<
     let (value, bytes) = (format!("{text}\n\t\r\x1b\n"), OsString::from_vec((1..=255).collect()));
     let options = Options::new().name(&text).comment(&text).cwd(&cwd).env("TEXT", &value);
     let options = options.setup("true").teardown("true").launcher(["env", &format!("WORD={text}")]);
+    // PBS and Grid Engine keep no comment.
+    let options = options.ignore_unsupported(true);
     let executor = Executor::named(bed.name(), &folder)?.with(bed.options()).with(options);
 
     let tell = r#"printf '%s\0' "$0" "$BYTES" "$TEXT" "$WORD" "$(pwd -P)""#;
