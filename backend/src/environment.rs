@@ -7,7 +7,8 @@ use crate::{qsub, slurm};
 
 const FLUX_JOB: &[&str] =
     &["FLUX_JOB_", "FLUX_TASK_", "FLUX_PMI_", "FLUX_KVS_NAMESPACE", "FLUX_TERMINUS_"];
-const SENDOFF_JOB: &[&str] = &["SENDOFF_FLUX_", "SENDOFF_QSUB_", "SENDOFF_LOCAL_", slurm::OWN_VARIABLES];
+const SENDOFF_JOB: &[&str] =
+    &["SENDOFF_FLUX_", "SENDOFF_QSUB_", "SENDOFF_LOCAL_", slurm::OWN_VARIABLES];
 /// What a scheduler sets for the node and the devices that it gave.
 const PLACEMENT: &[&str] = &[
     "CUDA_VISIBLE_DEVICES",

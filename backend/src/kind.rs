@@ -9,7 +9,9 @@ use std::{
 use sendoff_store::{Folder, JobDir, Result, err, lock};
 use serde::{Deserialize, Serialize};
 
-use crate::{Allocation, Backend, flux, gridengine::GridEngine, inline::Inline, local, pbs::Pbs, qsub, slurm};
+use crate::{
+    Allocation, Backend, flux, gridengine::GridEngine, inline::Inline, local, pbs::Pbs, qsub, slurm,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -23,7 +25,8 @@ pub enum BackendKind {
 }
 
 impl BackendKind {
-    pub const ALL: [BackendKind; 6] = [Self::Slurm, Self::Flux, Self::Pbs, Self::GridEngine, Self::Local, Self::Inline];
+    pub const ALL: [BackendKind; 6] =
+        [Self::Slurm, Self::Flux, Self::Pbs, Self::GridEngine, Self::Local, Self::Inline];
 
     pub fn name(self) -> &'static str {
         match self {

@@ -25,7 +25,7 @@ pub mod qsub;
 mod scope;
 mod script;
 pub mod slurm;
-mod start_time;
+pub mod start_time;
 pub mod tree;
 mod wakeup;
 

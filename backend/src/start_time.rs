@@ -10,6 +10,15 @@ pub(crate) fn resolve(backend: &str, text: &str, now: i64) -> Result<i64> {
     })
 }
 
+/// The same time in a form that does not count from `now`.
+pub fn fixed(text: &str, now: Timestamp) -> Option<String> {
+    Some(
+        Timestamp::from_millisecond(parse(text, now.as_millisecond(), TimeZone::system)?)
+            .ok()?
+            .to_string(),
+    )
+}
+
 /// Reads a start time, in milliseconds since 1970. As for sbatch, a time with no offset is local.
 pub(crate) fn parse(text: &str, now: i64, zone: impl FnOnce() -> TimeZone) -> Option<i64> {
     let lower = text.to_ascii_lowercase();

@@ -141,7 +141,9 @@ impl StoredJob {
 
     fn unblock(&self, views: Vec<UnitView>) -> Result<()> {
         if !views.is_empty() && !self.backend.can_unblock() {
-            views.iter().try_for_each(|view| view.unit.mark_unblocked(view.submission_number + 1))?;
+            views
+                .iter()
+                .try_for_each(|view| view.unit.mark_unblocked(view.submission_number + 1))?;
             return self.replace_waiting(views, None);
         }
         self.tell_scheduler(&views, &Control::Unblock)?;

@@ -172,7 +172,11 @@ impl JobSpec {
         let needs_others =
             self.computed.is_some() || self.cache.is_some() && !self.resumes.is_empty();
         let is_new = needs_others || self.each_result.is_some() || self.options.may_grow();
-        if is_new || matches!(self.backend, BackendKind::Pbs | BackendKind::GridEngine) { format::LATEST } else { format::VERSION }
+        if is_new || matches!(self.backend, BackendKind::Pbs | BackendKind::GridEngine) {
+            format::LATEST
+        } else {
+            format::VERSION
+        }
     }
 
     /// Refuses, by name, an option that the job's own build could not read.

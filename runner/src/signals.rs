@@ -26,7 +26,8 @@ pub(crate) const USERS_OWN: [i32; 7] =
 /// where the scheduler sends them to every process, and a handler here would undo it for the children.
 pub(crate) fn to_handle() -> impl Iterator<Item = i32> {
     let ignored = Stat::of(std::process::id()).map_or(0, |own| own.ignored);
-    let is_left = move |signal: i32| [SIGUSR1, SIGUSR2].contains(&signal) && ignored & Stat::bit(signal) != 0;
+    let is_left =
+        move |signal: i32| [SIGUSR1, SIGUSR2].contains(&signal) && ignored & Stat::bit(signal) != 0;
     USERS_OWN.into_iter().filter(move |signal| !is_left(*signal))
 }
 

@@ -54,7 +54,8 @@ impl JobDir {
     /// The folder of the job that has this [`script_file`].
     pub fn of_script(script: &Path) -> Self {
         let beside = script.parent().unwrap_or(script);
-        let is_of_a_later_batch = |dir: &&Path| dir.join(batch_file(&files::name_of(beside), "")) == beside;
+        let is_of_a_later_batch =
+            |dir: &&Path| dir.join(batch_file(&files::name_of(beside), "")) == beside;
         Self::at(beside.ancestors().find(is_of_a_later_batch).unwrap_or(beside))
     }
 

@@ -8,7 +8,7 @@ use std::{
     path::{self, Path, PathBuf},
 };
 
-use sendoff_backend::{qsub::Dialect, Settings, slurm::batch_script};
+use sendoff_backend::{Settings, qsub::Dialect, slurm::batch_script};
 use sendoff_job::{frozen, variables};
 use sendoff_store::{files::name_of, warn};
 
@@ -36,7 +36,9 @@ pub(crate) fn give(command: &Command, settings: &Settings) {
     if let Some((word, start)) = &script
         && !command.line.is_script
         && let in_qsub = [Dialect::Pbs, Dialect::GridEngine].into_iter().find(|it| it.is_in(start))
-        && let Some(prefix) = batch_script::has_directives(start).then_some("#SBATCH").or(in_qsub.map(Dialect::prefix))
+        && let Some(prefix) = batch_script::has_directives(start)
+            .then_some("#SBATCH")
+            .or(in_qsub.map(Dialect::prefix))
     {
         warn!(
             "the {prefix} lines of {word} are not read; submit it with `--script {word}`, or as a Script"

@@ -57,12 +57,16 @@ impl Script {
         read.map_err(|why| err!("cannot read the script {source}: {why}"))?;
         let get = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
         check_form(&source, &bytes)?;
-        let dialects = [Dialect::Pbs, Dialect::GridEngine].into_iter().filter(|it| it.is_in(&bytes));
-        let for_qsub = Vec::from_iter(dialects.map(|it| (it, QsubScript::parse(it, &source, &bytes))));
+        let dialects =
+            [Dialect::Pbs, Dialect::GridEngine].into_iter().filter(|it| it.is_in(&bytes));
+        let for_qsub =
+            Vec::from_iter(dialects.map(|it| (it, QsubScript::parse(it, &source, &bytes))));
         let is_for_qsub = !for_qsub.is_empty() && !has_directives(&bytes);
-        let own_text = for_qsub.iter().find_map(|(_, script)| Some(script.as_ref().ok()?.bytes.clone()));
+        let own_text =
+            for_qsub.iter().find_map(|(_, script)| Some(script.as_ref().ok()?.bytes.clone()));
         let mut command = Command::new(path);
-        (command.line.is_script, command.script) = (true, own_text.filter(|_| is_for_qsub).or(Some(bytes.clone().into())));
+        (command.line.is_script, command.script) =
+            (true, own_text.filter(|_| is_for_qsub).or(Some(bytes.clone().into())));
         let for_sbatch = BatchScript::parse(&source, bytes, &get).map(Arc::new);
         if for_qsub.is_empty() {
             for_sbatch.clone()?;
@@ -103,7 +107,10 @@ impl Script {
                 Ok(None)
             }
             (_, Some((other, _))) if own.is_some() => {
-                bail!("{source} has {} lines, and this is the {backend} executor; write them for that one", other.prefix())
+                bail!(
+                    "{source} has {} lines, and this is the {backend} executor; write them for that one",
+                    other.prefix()
+                )
             }
             (_, Some((_, script))) => script.clone().map(Some),
         }
@@ -134,12 +141,19 @@ impl Executor {
     /// If the script calls srun, and the back end is not Slurm.
     pub fn for_script(&self, script: &Script) -> Result<Self> {
         let (source, name) = (&script.source, name_of(Path::new(&script.source)));
-        let (defaults, overrides): (Settings, _) = (self.options().into(), script.overrides.clone().into());
+        let (defaults, overrides): (Settings, _) =
+            (self.options().into(), script.overrides.clone().into());
         if !script.for_qsub.is_empty()
             && let Some(for_qsub) = script.read_by(self.kind()?)?
         {
-            let places = env::home_dir().zip(env::current_dir().ok()).filter(|_| defaults.login.is_none());
-            return Ok(self.with_only(for_qsub.settings(defaults, overrides, &name, places.map(Into::into))));
+            let places =
+                env::home_dir().zip(env::current_dir().ok()).filter(|_| defaults.login.is_none());
+            return Ok(self.with_only(for_qsub.settings(
+                defaults,
+                overrides,
+                &name,
+                places.map(Into::into),
+            )));
         }
         let parsed = script.for_sbatch.clone()?;
         let settings = parsed.settings(defaults, overrides, &name);

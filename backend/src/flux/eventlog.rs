@@ -37,7 +37,9 @@ pub(super) fn meaning(kind: &str) -> Option<End> {
 }
 
 pub(super) fn has_started(log: &str) -> bool {
-    let name = |line| serde_json::from_str::<serde_json::Value>(line).map(|mut event| event["name"].take());
+    let name = |line| {
+        serde_json::from_str::<serde_json::Value>(line).map(|mut event| event["name"].take())
+    };
     log.lines().any(|line| name(line).is_ok_and(|name| name == "start"))
 }
 

@@ -9,11 +9,21 @@ pub(super) fn examine(settings: &Settings) -> Result<Vec<Finding>> {
     let version = CLIENT.run("qstat", &["-help"], None)?.stdout;
     let queues = configuration(&["-sql"])?;
     let queues = Vec::from_iter(queues.split_whitespace());
-    let found = format!("{}, with the queues {}", version.lines().next().unwrap_or("Grid Engine"), queues.join(", "));
+    let found = format!(
+        "{}, with the queues {}",
+        version.lines().next().unwrap_or("Grid Engine"),
+        queues.join(", ")
+    );
     let mut findings = vec![finding::ok("scheduler", found)];
     match settings.partition.as_deref().filter(|name| !name.contains(['@', '*', ','])) {
-        Some(name) if queues.contains(&name) => findings.extend(of_queue(name, &configuration(&["-sq", name])?, settings)),
-        Some(name) => findings.push(finding::problem("limits", format!("there is no queue {name}"), format!("set partition to one of {}", queues.join(", ")))),
+        Some(name) if queues.contains(&name) => {
+            findings.extend(of_queue(name, &configuration(&["-sq", name])?, settings))
+        }
+        Some(name) => findings.push(finding::problem(
+            "limits",
+            format!("there is no queue {name}"),
+            format!("set partition to one of {}", queues.join(", ")),
+        )),
         None => {}
     }
     findings.extend(names(settings)?);
@@ -28,16 +38,23 @@ pub(super) fn examine(settings: &Settings) -> Result<Vec<Finding>> {
         ));
     }
     if !allows_requeue()? {
-        findings.push(finding::ok("preemption", "exit code 99 does not requeue here, so an interrupted job goes on as a new one"));
+        findings.push(finding::ok(
+            "preemption",
+            "exit code 99 does not requeue here, so an interrupted job goes on as a new one",
+        ));
     }
     Ok(findings)
 }
 
 fn of_queue(name: &str, queue: &str, settings: &Settings) -> [Finding; 2] {
     let time = |field| duration(value(queue, field)?.split(',').next()?).map(Span);
-    let found = time("h_rt").map_or(format!("the queue {name} has no time limit"), |limit| format!("jobs in the queue {name} may run for {limit}"));
+    let found = time("h_rt").map_or(format!("the queue {name} has no time limit"), |limit| {
+        format!("jobs in the queue {name} may run for {limit}")
+    });
     let limits = match time("h_rt").zip(settings.timeout) {
-        Some((limit, asked)) if asked > limit => finding::problem("limits", found, "shorten timeout; a resumable job goes on past it"),
+        Some((limit, asked)) if asked > limit => {
+            finding::problem("limits", found, "shorten timeout; a resumable job goes on past it")
+        }
         _ => finding::ok("limits", found),
     };
     let grace = time("notify").unwrap_or_default();
@@ -53,15 +70,28 @@ fn of_queue(name: &str, queue: &str, settings: &Settings) -> [Finding; 2] {
 fn names(settings: &Settings) -> Result<[Finding; 4]> {
     // The command fails if there is none.
     let environments = configuration(&["-spl"]).unwrap_or_default();
-    let is_on_one_node = |name: &&str| configuration(&["-sp", name]).is_ok_and(|it| value(&it, "allocation_rule") == Some("$pe_slots"));
-    let (one_node, several): (Vec<_>, Vec<_>) = environments.split_whitespace().partition(is_on_one_node);
+    let is_on_one_node = |name: &&str| {
+        configuration(&["-sp", name])
+            .is_ok_and(|it| value(&it, "allocation_rule") == Some("$pe_slots"))
+    };
+    let (one_node, several): (Vec<_>, Vec<_>) =
+        environments.split_whitespace().partition(is_on_one_node);
     let table = configuration(&["-sc"])?;
-    let rows = table.lines().filter(|line| !line.starts_with('#')).map(|line| Vec::from_iter(line.split_whitespace()));
+    let rows = table
+        .lines()
+        .filter(|line| !line.starts_with('#'))
+        .map(|line| Vec::from_iter(line.split_whitespace()));
     let mut rows = Vec::from_iter(rows.filter(|row| row.len() > 5 && row[4] != "NO"));
     rows.sort_by_key(|row| row[5] == "NO");
-    let select = |is_wanted: &dyn Fn(&[&str]) -> bool| Vec::from_iter(rows.iter().filter(|row| is_wanted(row)).map(|row| row[0]));
-    let gpus = select(&|row| row[5] != "NO" && ["gpu", "cuda"].iter().any(|word| row[0].to_lowercase().contains(word)));
-    let memory = select(&|row| row[2] == "MEMORY" && (row[5] != "NO" || ["mem_free", "h_vmem"].contains(&row[0])));
+    let select = |is_wanted: &dyn Fn(&[&str]) -> bool| {
+        Vec::from_iter(rows.iter().filter(|row| is_wanted(row)).map(|row| row[0]))
+    };
+    let gpus = select(&|row| {
+        row[5] != "NO" && ["gpu", "cuda"].iter().any(|word| row[0].to_lowercase().contains(word))
+    });
+    let memory = select(&|row| {
+        row[2] == "MEMORY" && (row[5] != "NO" || ["mem_free", "h_vmem"].contains(&row[0]))
+    });
     let check = |option: &str, set: &Option<String>, known: &[&str]| match (set, known.first()) {
         (Some(name), _) => finding::ok("names", format!("{option} is {name}")),
         (None, None) => finding::ok("names", format!("the site seems to have no {option}")),

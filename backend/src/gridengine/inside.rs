@@ -48,18 +48,29 @@ pub(crate) fn allocation() -> Result<Box<dyn Allocation>> {
 
 #[allow(clippy::disallowed_methods, reason = "it is in the node's spool")]
 fn notify() -> Duration {
-    let config = env::var_os("SGE_JOB_SPOOL_DIR").and_then(|dir| fs::read_to_string(Path::new(&dir).join("config")).ok());
-    config.and_then(|text| duration(text.lines().find_map(|line| line.strip_prefix("notify="))?)).unwrap_or(NOTIFY)
+    let config = env::var_os("SGE_JOB_SPOOL_DIR")
+        .and_then(|dir| fs::read_to_string(Path::new(&dir).join("config")).ok());
+    config
+        .and_then(|text| duration(text.lines().find_map(|line| line.strip_prefix("notify="))?))
+        .unwrap_or(NOTIFY)
 }
 
 /// After `qmod -rj` a job starts again before its last start is even warned. That happens at its node's next report.
 fn wait_for_last_start(place: &Place) -> Result<()> {
     let (path, began) = (EndRecord::path(&place.log_dir, &place.rank_info.id.id), Instant::now());
-    let has_ended = || EndRecord::read(&path).map(|end| end.is_some_and(|end| end.start + 1 >= place.rank_info.restarts));
+    let has_ended = || {
+        EndRecord::read(&path)
+            .map(|end| end.is_some_and(|end| end.start + 1 >= place.rank_info.restarts))
+    };
     if !has_ended()? {
-        let between_reports = configuration(&["-sconf"]).ok().and_then(|text| duration(value(&text, "load_report_time")?));
+        let between_reports = configuration(&["-sconf"])
+            .ok()
+            .and_then(|text| duration(value(&text, "load_report_time")?));
         let patience = 2 * between_reports.unwrap_or(REPORT_EVERY) + notify();
-        log(format_args!("waiting up to {} s for this job's last start to end", patience.as_secs()));
+        log(format_args!(
+            "waiting up to {} s for this job's last start to end",
+            patience.as_secs()
+        ));
         while began.elapsed() < patience && !has_ended()? {
             sleep(Duration::from_secs(1));
         }
@@ -68,7 +79,12 @@ fn wait_for_last_start(place: &Place) -> Result<()> {
 }
 
 /// What is being done to a job. `listed` is its state, which is `None` if the scheduler has not answered.
-fn judge(listed: Option<&str>, is_warned: bool, is_near_limit: bool, is_leaving: bool) -> AllocationState {
+fn judge(
+    listed: Option<&str>,
+    is_warned: bool,
+    is_near_limit: bool,
+    is_leaving: bool,
+) -> AllocationState {
     use AllocationState::*;
     match listed {
         Some(state) if state.contains('d') || state.is_empty() => Ending(Cause::Cancelled),
@@ -86,7 +102,9 @@ impl GridEngineAllocation {
     fn limit(&self) -> Option<Duration> {
         *self.limit.get_or_init(|| {
             let asked = requested(&env::var("JOB_ID").unwrap_or_default());
-            let own = asked.map_or(self.place.limit, |all| all.iter().find_map(|it| duration(it.strip_prefix("h_rt=")?)));
+            let own = asked.map_or(self.place.limit, |all| {
+                all.iter().find_map(|it| duration(it.strip_prefix("h_rt=")?))
+            });
             let queue = format!("{}@{}", env::var("QUEUE").unwrap_or_default(), host());
             own.or_else(|| duration(value(&configuration(&["-sq", &queue]).ok()?, "h_rt")?))
         })
@@ -96,7 +114,9 @@ impl GridEngineAllocation {
         let has = |mark| self.place.length_of(mark).is_some();
         // Time in suspension counts.
         let (limit, elapsed) = (self.limit(), self.place.elapsed());
-        let is_near_limit = limit.is_some_and(|limit| elapsed + PROLOG.min(limit / 10) + Duration::from_secs(2) >= limit);
+        let is_near_limit = limit.is_some_and(|limit| {
+            elapsed + PROLOG.min(limit / 10) + Duration::from_secs(2) >= limit
+        });
         let state = judge(listed, has(Mark::Killed), is_near_limit, has(Mark::Requeue));
         AllocationStatus { state, limit, left: limit.map(|limit| limit.saturating_sub(elapsed)) }
     }
@@ -109,7 +129,9 @@ impl Allocation for GridEngineAllocation {
 
     fn ask(&self) -> Result<AllocationStatus> {
         let rows = listing::list(getuid().as_raw()).ok();
-        let state = rows.as_ref().map(|rows| rows.get(&self.rank_info().id.id).map_or("", |row| &row.status.state));
+        let state = rows
+            .as_ref()
+            .map(|rows| rows.get(&self.rank_info().id.id).map_or("", |row| &row.status.state));
         Ok(self.status(state))
     }
 
@@ -120,7 +142,10 @@ impl Allocation for GridEngineAllocation {
     /// The script's exit code does it, and that never revives a job that has been deleted.
     fn requeue(&self, hold: bool) -> Result<bool> {
         let hold_it = || CLIENT.call("qhold", &[&self.rank_info().id.id], "hold the job");
-        if !self.place.may_requeue || matches!(allows_requeue(), Ok(false)) || hold && hold_it().is_err() {
+        if !self.place.may_requeue
+            || matches!(allows_requeue(), Ok(false))
+            || hold && hold_it().is_err()
+        {
             return Ok(false);
         }
         let mark = self.place.mark(Mark::Requeue);
@@ -140,7 +165,9 @@ impl Allocation for GridEngineAllocation {
     }
 
     fn cpus(&self) -> Option<u32> {
-        env::var("NSLOTS").ok()?.parse().ok().filter(|_| self.rank_info().world_size == 1 && env::var("NHOSTS").as_deref() == Ok("1"))
+        env::var("NSLOTS").ok()?.parse().ok().filter(|_| {
+            self.rank_info().world_size == 1 && env::var("NHOSTS").as_deref() == Ok("1")
+        })
     }
 
     fn leaves_memory_unwatched(&self) -> bool {

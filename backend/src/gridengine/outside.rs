@@ -29,7 +29,11 @@ fn is_per_slot(resource: &str) -> bool {
 
 impl Scheduler for GridEngine {
     const CLIENT: Client = CLIENT;
-    const RESERVED: &[&str] = &["-N", "-S", "-C", "-o", "-e", "-i", "-j", "-t", "-tc", "-V", "-v", "-b", "-cwd", "-wd", "-sync", "-clear", "-verify", "-@"];
+    const RUNS_SCRIPTS_BELOW_A_SHELL: bool = false;
+    const RESERVED: &[&str] = &[
+        "-N", "-S", "-C", "-o", "-e", "-i", "-j", "-t", "-tc", "-V", "-v", "-b", "-cwd", "-wd",
+        "-sync", "-clear", "-verify", "-@",
+    ];
 
     fn request(settings: &Settings) -> Result<Vec<String>> {
         request::arguments(settings, &is_per_slot)
@@ -47,19 +51,25 @@ impl Scheduler for GridEngine {
 
     fn shell(launch: &Launch) -> ShellParts {
         let settings = &launch.settings;
-        let slots = u64::from(settings.tasks_per_node.unwrap_or(1)) * u64::from(settings.cpus.unwrap_or(1));
+        let slots =
+            u64::from(settings.tasks_per_node.unwrap_or(1)) * u64::from(settings.cpus.unwrap_or(1));
         // A shell cannot trap what it began by ignoring.
         let wants_warnings = settings.qsub_args.iter().flatten().any(|word| word == "-notify");
         let warnings = [("USR1", Signal::USR1), ("USR2", Signal::USR2)].into_iter();
         ShellParts {
             id: "$JOB_ID.${SGE_TASK_ID-undefined} sendoff_id=${sendoff_id%.undefined}",
             slot: "$((${SGE_TASK_ID/undefined/1} - 1))",
-            hosts: format!(r#"awk '!($1 in n) {{h[++c] = $1}} {{n[$1] += $2}} END {{for (i = 1; i <= c; i++) if (n[h[i]] >= {slots}) print h[i]}}' "$PE_HOSTFILE""#),
+            hosts: format!(
+                r#"awk '!($1 in n) {{h[++c] = $1}} {{n[$1] += $2}} END {{for (i = 1; i <= c; i++) if (n[h[i]] >= {slots}) print h[i]}}' "$PE_HOSTFILE""#
+            ),
             // qrsh would hand its arguments to a shell, unquoted.
             on_host: r#"qrsh -inherit "$sendoff_host" /bin/bash -s <<<"exec /bin/bash $(printf '%q ' "$@")""#,
             kill_signal: "USR2",
             suspension_signal: Some("USR1"),
-            ignored: warnings.filter(|(_, it)| !wants_warnings && *it != settings.signal_to_stop()).map(|(name, _)| name).collect(),
+            ignored: warnings
+                .filter(|(_, it)| !wants_warnings && *it != settings.signal_to_stop())
+                .map(|(name, _)| name)
+                .collect(),
         }
     }
 
@@ -78,13 +88,23 @@ impl Scheduler for GridEngine {
     }
 
     fn max_slots() -> Result<u64> {
-        let most = configuration(&["-sconf"]).ok().and_then(|text| value(&text, "max_aj_tasks")?.parse().ok());
+        let most = configuration(&["-sconf"])
+            .ok()
+            .and_then(|text| value(&text, "max_aj_tasks")?.parse().ok());
         Ok(most.filter(|most| *most > 0).unwrap_or(DEFAULT_MAX_SLOTS))
     }
 
     fn check(arguments: &[String], _: &Settings) -> Result<String> {
-        let output = CLIENT.run("qsub", &[arguments, &["-w".into(), "v".into()]].concat(), Some("true\n"))?;
-        if output.succeeded() { Ok(output.words()) } else { Err(CLIENT.failure(&output, "take the job")) }
+        let output = CLIENT.run(
+            "qsub",
+            &[arguments, &["-w".into(), "v".into()]].concat(),
+            Some("true\n"),
+        )?;
+        if output.succeeded() {
+            Ok(output.words())
+        } else {
+            Err(CLIENT.failure(&output, "take the job"))
+        }
     }
 
     fn list(owner: u32, _: &[&str]) -> Result<Listing> {
@@ -96,7 +116,8 @@ impl Scheduler for GridEngine {
     }
 
     fn named(name: &str) -> Result<Vec<String>> {
-        let rows = listing::list(getuid().as_raw())?.into_iter().filter(|(_, row)| row.name == name);
+        let rows =
+            listing::list(getuid().as_raw())?.into_iter().filter(|(_, row)| row.name == name);
         Ok(rows.map(|(id, _)| Self::array_of(&id).unwrap_or(id)).collect())
     }
 
@@ -116,7 +137,8 @@ impl Scheduler for GridEngine {
     /// `qalter` replaces the whole list of resources.
     fn set_limit(ids: &[String], limit: Duration) -> Result<()> {
         ids.iter().try_for_each(|id| {
-            let others = requested(id)?.into_iter().filter(|resource| !resource.starts_with("h_rt="));
+            let others =
+                requested(id)?.into_iter().filter(|resource| !resource.starts_with("h_rt="));
             let all = Vec::from_iter(others.chain([request::limit(limit)])).join(",");
             CLIENT.call("qalter", &["-w", "e", "-l", &all, id], "update the job").map(drop)
         })

@@ -10,7 +10,15 @@ use crate::qsub::Client;
 pub(super) const CLIENT: Client = Client {
     column: BackendColumn::Pbs,
     landmark: "pbs_rstat",
-    silence: &["cannot connect", "Connection refused", "Communication failure", "End of File", "timed out", "pbsconf error", "Premature end"],
+    silence: &[
+        "cannot connect",
+        "Connection refused",
+        "Communication failure",
+        "End of File",
+        "timed out",
+        "pbsconf error",
+        "Premature end",
+    ],
     full: &["would exceed", "Maximum number of jobs"],
     ended: &["Unknown Job Id", "Job has finished", "invalid for state of job"],
 };
@@ -23,9 +31,13 @@ pub(super) fn objects(text: &str) -> Vec<(&str, Attributes<'_>)> {
     for line in text.lines() {
         match (line.strip_prefix("    ").and_then(|line| line.split_once(" = ")), all.last_mut()) {
             // A line break in a value must not replace an attribute that came before it.
-            (Some((name, value)), Some((_, attributes))) => _ = attributes.entry(name).or_insert(value),
+            (Some((name, value)), Some((_, attributes))) => {
+                _ = attributes.entry(name).or_insert(value)
+            }
             _ => {
-                let name = ["Job Id: ", "Queue: ", "Server: "].iter().find_map(|start| line.strip_prefix(start));
+                let name = ["Job Id: ", "Queue: ", "Server: "]
+                    .iter()
+                    .find_map(|start| line.strip_prefix(start));
                 all.extend(name.map(|name| (name.trim(), Attributes::new())));
             }
         }

@@ -10,7 +10,10 @@ use crate::{Finding, Settings, Span, finding, qsub::duration};
 pub(super) fn examine(settings: &Settings) -> Result<Vec<Finding>> {
     let server = server()?;
     let get = |name| attribute(&server, name).unwrap_or_default();
-    let mut findings = vec![finding::ok("scheduler", format!("PBS {} on {}", get("pbs_version"), get("server_host")))];
+    let mut findings = vec![finding::ok(
+        "scheduler",
+        format!("PBS {} on {}", get("pbs_version"), get("server_host")),
+    )];
     if get("acl_host_enable") == "True" && get("acl_host_moms_enable") != "True" {
         findings.push(finding::warning(
             "scheduler",
@@ -33,17 +36,26 @@ pub(super) fn examine(settings: &Settings) -> Result<Vec<Finding>> {
 /// The limits of the job's queue, and the time to save there.
 pub(super) fn queue(server: &str, settings: &Settings) -> Result<(Finding, Option<Finding>)> {
     let shown = CLIENT.call("qstat", &["-Qfw"], "show its queues")?;
-    let (queues, name) = (objects(&shown), settings.partition.as_deref().or(attribute(server, "default_queue")));
+    let (queues, name) =
+        (objects(&shown), settings.partition.as_deref().or(attribute(server, "default_queue")));
     let name = name.and_then(|name| name.split('@').next());
     let Some((name, queue)) = queues.iter().find(|(listed, _)| Some(*listed) == name) else {
         let known = Vec::from_iter(queues.iter().map(|(name, _)| *name)).join(", ");
-        let found = name.map_or("there is no default queue".into(), |name| format!("there is no queue {name}"));
-        return Ok((finding::problem("limits", found, format!("set partition to one of {known}")), None));
+        let found = name
+            .map_or("there is no default queue".into(), |name| format!("there is no queue {name}"));
+        return Ok((
+            finding::problem("limits", found, format!("set partition to one of {known}")),
+            None,
+        ));
     };
     let limit = queue.get("resources_max.walltime").and_then(|it| duration(it)).map(Span);
-    let found = limit.map_or(format!("the queue {name} has no time limit"), |limit| format!("jobs in the queue {name} may run for {limit}"));
+    let found = limit.map_or(format!("the queue {name} has no time limit"), |limit| {
+        format!("jobs in the queue {name} may run for {limit}")
+    });
     let limits = match limit.zip(settings.timeout) {
-        Some((limit, asked)) if asked > limit => finding::problem("limits", found, "shorten timeout; a resumable job goes on past it"),
+        Some((limit, asked)) if asked > limit => {
+            finding::problem("limits", found, "shorten timeout; a resumable job goes on past it")
+        }
         _ => finding::ok("limits", found),
     };
     let grace = queue.get("kill_delay").and_then(|it| it.parse().ok()).unwrap_or(10_u64);
@@ -57,11 +69,21 @@ pub(super) fn queue(server: &str, settings: &Settings) -> Result<(Finding, Optio
 
 fn gpus(settings: &Settings) -> Option<Finding> {
     let nodes = CLIENT.call("pbsnodes", &["-av"], "show its nodes").ok()?;
-    let counted = nodes.lines().filter_map(|line| line.trim().strip_prefix("resources_available.")?.split_once(" = "));
-    let names = BTreeSet::from_iter(counted.filter(|(name, count)| name.contains("gpu") && count.parse::<u64>().is_ok()).map(|it| it.0));
+    let counted = nodes
+        .lines()
+        .filter_map(|line| line.trim().strip_prefix("resources_available.")?.split_once(" = "));
+    let names = BTreeSet::from_iter(
+        counted
+            .filter(|(name, count)| name.contains("gpu") && count.parse::<u64>().is_ok())
+            .map(|it| it.0),
+    );
     let (own, first) = (settings.gpu_resource.as_deref().unwrap_or("ngpus"), names.first()?);
     Some(match names.contains(own) {
         true => finding::ok("names", format!("gpu_resource is {own}")),
-        false => finding::warning("names", format!("no node has the resource {own}"), format!("put gpu_resource = {first:?} into your profile")),
+        false => finding::warning(
+            "names",
+            format!("no node has the resource {own}"),
+            format!("put gpu_resource = {first:?} into your profile"),
+        ),
     })
 }

@@ -38,17 +38,21 @@ struct PbsAllocation {
 }
 
 pub(crate) fn allocation() -> Result<Box<dyn Allocation>> {
-    let (place, was_signalled, paused) = (Place::take::<Pbs>()?, Arc::<AtomicBool>::default(), Arc::<AtomicU64>::default());
+    let (place, was_signalled, paused) =
+        (Place::take::<Pbs>()?, Arc::<AtomicBool>::default(), Arc::<AtomicU64>::default());
     let counted = paused.clone();
     // PBS does not count time in suspension, and the time that it shows as used can be minutes old.
     let count_pauses = move || loop {
         let began = Instant::now();
         thread::sleep(NAP);
-        if let Some(pause) = began.elapsed().checked_sub(NAP).filter(|pause| *pause >= SHORTEST_PAUSE) {
+        if let Some(pause) =
+            began.elapsed().checked_sub(NAP).filter(|pause| *pause >= SHORTEST_PAUSE)
+        {
             counted.fetch_add(pause.as_millis() as u64, SeqCst);
         }
     };
-    let set_up = signal_hook::flag::register(SIGTERM, was_signalled.clone()).and_then(|_| thread::Builder::new().spawn(count_pauses));
+    let set_up = signal_hook::flag::register(SIGTERM, was_signalled.clone())
+        .and_then(|_| thread::Builder::new().spawn(count_pauses));
     set_up.doing("set up", Path::new("the supervisor"))?;
     Ok(Box::new(PbsAllocation { place, was_signalled, paused }))
 }
@@ -61,7 +65,9 @@ fn judge(job: &Attributes, has_reached_limit: bool) -> AllocationState {
         Some(false) => AllocationState::Ending(Cause::Cancelled),
         None if substate == Some(91) => AllocationState::Ending(Cause::Cancelled),
         // An administrator's qrerun looks the same as a preemption.
-        None if matches!(substate, Some(60..=63 | 10 | 20)) => AllocationState::Requeueing(Cause::Preempted),
+        None if matches!(substate, Some(60..=63 | 10 | 20)) => {
+            AllocationState::Requeueing(Cause::Preempted)
+        }
         None if has_reached_limit => AllocationState::Ending(Cause::TimeLimit),
         None => AllocationState::Running,
     }
@@ -69,11 +75,17 @@ fn judge(job: &Attributes, has_reached_limit: bool) -> AllocationState {
 
 impl PbsAllocation {
     fn status(&self, job: Option<&Attributes>, was_signalled: bool) -> AllocationStatus {
-        let limit = job.map_or(self.place.limit, |job| duration(job.get("Resource_List.walltime")?));
-        let used = self.place.elapsed().saturating_sub(Duration::from_millis(self.paused.load(SeqCst)));
+        let limit =
+            job.map_or(self.place.limit, |job| duration(job.get("Resource_List.walltime")?));
+        let used =
+            self.place.elapsed().saturating_sub(Duration::from_millis(self.paused.load(SeqCst)));
         let left = limit.map(|limit| limit.saturating_sub(used));
         let has_reached_limit = was_signalled && left.is_some_and(|left| left < SHORTEST_PAUSE);
-        AllocationStatus { state: job.map_or(AllocationState::Running, |job| judge(job, has_reached_limit)), limit, left }
+        AllocationStatus {
+            state: job.map_or(AllocationState::Running, |job| judge(job, has_reached_limit)),
+            limit,
+            left,
+        }
     }
 }
 
@@ -90,7 +102,8 @@ impl Allocation for PbsAllocation {
             shown => shown?,
         };
         let jobs = objects(&shown);
-        let (_, job) = jobs.first().ok_or_else(|| err!(Unreachable, "PBS does not know its job {id}"))?;
+        let (_, job) =
+            jobs.first().ok_or_else(|| err!(Unreachable, "PBS does not know its job {id}"))?;
         let status = self.status(Some(job), was_signalled);
         if was_signalled && status.state == AllocationState::Running {
             // A user sent the signal, so the script's exit code is its own.
@@ -125,13 +138,26 @@ mod tests {
     fn a_deletion_outranks_the_time_limit() {
         use {AllocationState::*, Cause::*};
         for (substate, comment, has_reached_limit, state) in [
-            ("42", "Job run at noon on (n1:ncpus=2) and terminated by lab@n1", true, Ending(Cancelled)),
-            ("42", "Job run at noon on (n1:ncpus=2) and terminated by Scheduler@n1", false, Ending(Preempted)),
+            (
+                "42",
+                "Job run at noon on (n1:ncpus=2) and terminated by lab@n1",
+                true,
+                Ending(Cancelled),
+            ),
+            (
+                "42",
+                "Job run at noon on (n1:ncpus=2) and terminated by Scheduler@n1",
+                false,
+                Ending(Preempted),
+            ),
             ("60", "Job run at noon on (n1:ncpus=2)", true, Requeueing(Preempted)),
             ("42", "Job run at noon on (n1:ncpus=2)", true, Ending(TimeLimit)),
             ("42", "Job run at noon on (n1:ncpus=2)", false, Running),
         ] {
-            assert_eq!(judge(&[("substate", substate), ("comment", comment)].into(), has_reached_limit), state);
+            assert_eq!(
+                judge(&[("substate", substate), ("comment", comment)].into(), has_reached_limit),
+                state
+            );
         }
     }
 }

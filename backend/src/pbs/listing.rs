@@ -34,7 +34,9 @@ pub(super) fn show(ids: &[impl AsRef<str>]) -> Result<String> {
     let call = |option| CLIENT.call_on("qstat", &[option], ids, "show the jobs");
     if has_history() {
         match call("-xtfw") {
-            Err(why) if why.to_string().contains("not configured to maintain job history") => HAS_NO_HISTORY.store(true, SeqCst),
+            Err(why) if why.to_string().contains("not configured to maintain job history") => {
+                HAS_NO_HISTORY.store(true, SeqCst)
+            }
             shown => return shown,
         }
     }
@@ -52,19 +54,33 @@ pub(super) fn list(ids: &[&str]) -> Result<Listing> {
 
 /// The jobs that this one is held for.
 fn awaited<'a>(job: &Attributes<'a>) -> impl Iterator<Item = &'a str> + use<'a> {
-    let is_held = job.get("Hold_Types").is_some_and(|types| types.contains('s')) && job.get("job_state") == Some(&"H");
-    let lists = job.get("depend").copied().filter(|_| is_held).into_iter().flat_map(|all| all.split(','));
-    lists.filter_map(|list| list.strip_prefix("afterany:")).flat_map(|list| list.split(':')).filter_map(|id| id.split('@').next())
+    let is_held = job.get("Hold_Types").is_some_and(|types| types.contains('s'))
+        && job.get("job_state") == Some(&"H");
+    let lists =
+        job.get("depend").copied().filter(|_| is_held).into_iter().flat_map(|all| all.split(','));
+    lists
+        .filter_map(|list| list.strip_prefix("afterany:"))
+        .flat_map(|list| list.split(':'))
+        .filter_map(|id| id.split('@').next())
 }
 
 fn parse(jobs: &[(&str, Attributes)], parents: &[(&str, Attributes)]) -> Listing {
-    let (by_id, parents): (HashMap<_, _>, HashMap<_, _>) = (jobs.iter().map(|(id, job)| (*id, job)).collect(), parents.iter().map(|(id, job)| (*id, job)).collect());
+    let (by_id, parents): (HashMap<_, _>, HashMap<_, _>) = (
+        jobs.iter().map(|(id, job)| (*id, job)).collect(),
+        parents.iter().map(|(id, job)| (*id, job)).collect(),
+    );
     let has_ended = |id: &str| parents.get(id).is_none_or(|job| job.get("job_state") == Some(&"F"));
     let row = |(id, job): &(&str, Attributes)| {
         let whole = array_of(id).and_then(|array| by_id.get(&*array).copied()).unwrap_or(job);
         // A job that is deleted before it has started never releases those that depend on it.
         let is_orphaned = awaited(whole).next().is_some() && awaited(whole).all(has_ended);
-        ((*id).to_owned(), Row { name: job.get("Job_Name").copied().unwrap_or_default().into(), status: status(job, whole, is_orphaned) })
+        (
+            (*id).to_owned(),
+            Row {
+                name: job.get("Job_Name").copied().unwrap_or_default().into(),
+                status: status(job, whole, is_orphaned),
+            },
+        )
     };
     // An ended element of which PBS has no record is shown with its array's attributes, and as a success.
     let is_made_up = |id: &str, job: &Attributes| {
@@ -77,16 +93,26 @@ fn parse(jobs: &[(&str, Attributes)], parents: &[(&str, Attributes)]) -> Listing
 /// `whole` is the job's array, or the job itself.
 fn status(job: &Attributes, whole: &Attributes, is_orphaned: bool) -> Status {
     let get = |job: &Attributes<'_>, name| job.get(name).copied().unwrap_or_default().to_owned();
-    let (state, holds, comment) = (get(job, "job_state"), get(whole, "Hold_Types"), get(whole, "comment"));
+    let (state, holds, comment) =
+        (get(job, "job_state"), get(whole, "Hold_Types"), get(whole, "comment"));
     let is_behind_others = holds.contains('s') && whole.contains_key("depend");
     let is_held = holds.contains(['u', 'o', 'p']) || holds.contains('s') && !is_behind_others;
     let (phase, reason) = match &*state {
         "F" | "X" => (Phase::Ended(end(job, whole)), job.get("comment").map(|it| it.to_string())),
-        "Q" | "H" | "W" | "T" if is_orphaned => (Phase::Ended(End::Requeued { hold: is_held }), None),
-        "Q" | "H" | "W" | "T" if is_held => (Phase::Held, Some(if holds.contains('u') { HELD_BY_USER } else { "JobHeldAdmin" }.into())),
+        "Q" | "H" | "W" | "T" if is_orphaned => {
+            (Phase::Ended(End::Requeued { hold: is_held }), None)
+        }
+        "Q" | "H" | "W" | "T" if is_held => (
+            Phase::Held,
+            Some(if holds.contains('u') { HELD_BY_USER } else { "JobHeldAdmin" }.into()),
+        ),
         "Q" | "H" | "W" | "T" if is_behind_others => (Phase::Pending, Some("Dependency".into())),
-        "Q" if comment.starts_with("Can Never Run") => (Phase::Ended(End::NeverStarted), Some(comment)),
-        "Q" | "H" | "W" | "T" => (Phase::Pending, Some(comment).filter(|it| it.starts_with("Not Running"))),
+        "Q" if comment.starts_with("Can Never Run") => {
+            (Phase::Ended(End::NeverStarted), Some(comment))
+        }
+        "Q" | "H" | "W" | "T" => {
+            (Phase::Pending, Some(comment).filter(|it| it.starts_with("Not Running")))
+        }
         "S" | "U" => (Phase::Suspended, None),
         _ => (Phase::Active, None),
     };
@@ -100,12 +126,21 @@ pub(super) fn was_deleted_by_scheduler(job: &Attributes) -> Option<bool> {
 
 fn end(job: &Attributes, whole: &Attributes) -> End {
     // A deleted job that exits with 0 shows that code, and so may an element that never ran.
-    match (was_deleted_by_scheduler(job), job.get("Exit_status").and_then(|code| code.parse::<i32>().ok())) {
+    match (
+        was_deleted_by_scheduler(job),
+        job.get("Exit_status").and_then(|code| code.parse::<i32>().ok()),
+    ) {
         (Some(true), _) => End::Preempted,
         (Some(false), _) => End::Cancelled,
-        _ if job.get("substate") == Some(&TERMINATED) || whole.get("substate") == Some(&TERMINATED) => End::Cancelled,
+        _ if job.get("substate") == Some(&TERMINATED)
+            || whole.get("substate") == Some(&TERMINATED) =>
+        {
+            End::Cancelled
+        }
         // PBS ends a job at once if it depends on one that it has just forgotten.
-        _ if whole.contains_key("depend") && !whole.contains_key("stime") => End::Requeued { hold: false },
+        _ if whole.contains_key("depend") && !whole.contains_key("stime") => {
+            End::Requeued { hold: false }
+        }
         (_, Some(-29)) => End::TimedOut,
         (_, Some(-27 | -26)) => End::OutOfMemory,
         (_, Some(-2 | -1)) => End::NeverStarted,
@@ -123,13 +158,20 @@ mod tests {
     #[test]
     fn a_recorded_listing_gives_each_state() {
         let jobs = objects(include_str!("recorded/qstat.out"));
-        let mut rows = Vec::from_iter(parse(&jobs, &jobs).into_iter().map(|(id, row)| format!("{id} {} {:?}", row.name, row.status.phase)));
+        let mut rows = Vec::from_iter(
+            parse(&jobs, &jobs)
+                .into_iter()
+                .map(|(id, row)| format!("{id} {} {:?}", row.name, row.status.phase)),
+        );
         rows.sort();
         assert_eq!(rows, include_str!("recorded/qstat.txt").lines().collect::<Vec<_>>());
     }
 
     #[test]
     fn an_element_has_an_array() {
-        assert_eq!(["13[4].a.b", "13[].a", "13.a"].map(array_of), [Some("13[].a.b".into()), None, None]);
+        assert_eq!(
+            ["13[4].a.b", "13[].a", "13.a"].map(array_of),
+            [Some("13[].a.b".into()), None, None]
+        );
     }
 }

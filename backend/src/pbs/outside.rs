@@ -21,7 +21,9 @@ pub(crate) struct Pbs;
 
 impl Scheduler for Pbs {
     const CLIENT: Client = CLIENT;
-    const RESERVED: &[&str] = &["-N", "-S", "-C", "-o", "-e", "-j", "-k", "-J", "-V", "-v", "-I", "-X", "-z", "--"];
+    const RUNS_SCRIPTS_BELOW_A_SHELL: bool = true;
+    const RESERVED: &[&str] =
+        &["-N", "-S", "-C", "-o", "-e", "-j", "-k", "-J", "-V", "-v", "-I", "-X", "-z", "--"];
 
     fn request(settings: &Settings) -> Result<Vec<String>> {
         request::arguments(settings)
@@ -37,10 +39,19 @@ impl Scheduler for Pbs {
         let shown = listing::show(&after)?;
         let jobs = objects(&shown);
         after.retain(|id| {
-            let state = jobs.iter().find(|(listed, _)| listed == id).and_then(|(_, job)| job.get("job_state"));
-            state.is_some_and(|state| if own == Some(id) { ["R", "S"].contains(state) } else { *state != "F" })
+            let state = jobs
+                .iter()
+                .find(|(listed, _)| listed == id)
+                .and_then(|(_, job)| job.get("job_state"));
+            state.is_some_and(|state| {
+                if own == Some(id) { ["R", "S"].contains(state) } else { *state != "F" }
+            })
         });
-        Ok(if after.is_empty() { after } else { vec!["-W".into(), format!("depend=afterany:{}", after.join(":"))] })
+        Ok(if after.is_empty() {
+            after
+        } else {
+            vec!["-W".into(), format!("depend=afterany:{}", after.join(":"))]
+        })
     }
 
     fn shell(_: &Launch) -> ShellParts {
@@ -57,7 +68,9 @@ impl Scheduler for Pbs {
 
     /// A site's hooks may print lines of their own.
     fn id_in(printed: &str) -> Option<String> {
-        let is_an_id = |line: &&str| line.starts_with(|c: char| c.is_ascii_digit()) && !line.contains([' ', '/']);
+        let is_an_id = |line: &&str| {
+            line.starts_with(|c: char| c.is_ascii_digit()) && !line.contains([' ', '/'])
+        };
         printed.lines().map(str::trim).rfind(is_an_id).map(String::from)
     }
 
@@ -82,7 +95,9 @@ impl Scheduler for Pbs {
     fn check(_: &[String], settings: &Settings) -> Result<String> {
         let limits = examine::queue(&server()?, settings)?.0;
         match limits.advice {
-            Some(advice) => Err(err!(Refused, "PBS would refuse the job: {}; {advice}", limits.found)),
+            Some(advice) => {
+                Err(err!(Refused, "PBS would refuse the job: {}; {advice}", limits.found))
+            }
             None => Ok(format!("PBS has no dry run; {}", limits.found)),
         }
     }
@@ -96,7 +111,11 @@ impl Scheduler for Pbs {
     }
 
     fn named(name: &str) -> Result<Vec<String>> {
-        let ids = CLIENT.call("qselect", &["-u", &CLIENT.user(getuid().as_raw())?, "-N", name], "list its jobs")?;
+        let ids = CLIENT.call(
+            "qselect",
+            &["-u", &CLIENT.user(getuid().as_raw())?, "-N", name],
+            "list its jobs",
+        )?;
         Ok(ids.split_whitespace().map(String::from).collect())
     }
 
@@ -108,14 +127,17 @@ impl Scheduler for Pbs {
         match control {
             Control::Hold => CLIENT.call_on("qhold", &[], ids, "hold the job"),
             Control::Release => CLIENT.call_on("qrls", &[], ids, "release the job"),
-            Control::Signal(signal) => CLIENT.call_on("qsig", &["-s", &signal.to_string()], ids, "signal the job"),
+            Control::Signal(signal) => {
+                CLIENT.call_on("qsig", &["-s", &signal.to_string()], ids, "signal the job")
+            }
             _ => CLIENT.call_on("qdel", &[], ids, "delete the job"),
         }
         .map(drop)
     }
 
     fn set_limit(ids: &[String], limit: Duration) -> Result<()> {
-        let limit = request::limit(limit).ok_or_else(|| err!("PBS cannot take a job's timeout away; give a number"))?;
+        let limit = request::limit(limit)
+            .ok_or_else(|| err!("PBS cannot take a job's timeout away; give a number"))?;
         CLIENT.call_on("qalter", &["-l", &limit], ids, "update the job").map(drop)
     }
 

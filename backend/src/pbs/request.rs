@@ -11,7 +11,9 @@ use crate::{
 
 /// A time limit as the resource `walltime`. PBS has no word for none.
 pub(super) fn limit(limit: Duration) -> Option<String> {
-    u32::try_from(limit.as_millis().div_ceil(1000)).ok().map(|seconds| format!("walltime={seconds}"))
+    u32::try_from(limit.as_millis().div_ceil(1000))
+        .ok()
+        .map(|seconds| format!("walltime={seconds}"))
 }
 
 pub(super) fn arguments(settings: &Settings) -> Result<Vec<String>> {
@@ -39,8 +41,13 @@ pub(super) fn arguments(settings: &Settings) -> Result<Vec<String>> {
         false => words.add("-l", Some(format!("select={chunks}"))),
     }
     let places = [(shape.nodes > 1, "scatter"), (settings.exclusive == Some(true), "exclhost")];
-    let places = Vec::from_iter(places.into_iter().filter_map(|(is_asked, place)| is_asked.then_some(place)));
-    words.add("-l", (!places.is_empty() && !has_own(&["place"])).then(|| format!("place={}", places.join(":"))));
+    let places = Vec::from_iter(
+        places.into_iter().filter_map(|(is_asked, place)| is_asked.then_some(place)),
+    );
+    words.add(
+        "-l",
+        (!places.is_empty() && !has_own(&["place"])).then(|| format!("place={}", places.join(":"))),
+    );
     Ok([&words.0, extra].concat())
 }
 
@@ -49,15 +56,23 @@ fn chunks(shape: &Shape, settings: &Settings) -> Result<String> {
     let resources = [
         Some(format!("ncpus={}", shape.cpus)),
         (shape.tasks > 1).then(|| format!("mpiprocs={}", shape.tasks)),
-        shape.memory.map(|bytes| format!("{}={}mb", name(&settings.memory_resource, "mem"), bytes.div_ceil(1 << 20))),
+        shape.memory.map(|bytes| {
+            format!("{}={}mb", name(&settings.memory_resource, "mem"), bytes.div_ceil(1 << 20))
+        }),
         shape.gpus.map(|count| format!("{}={count}", name(&settings.gpu_resource, "ngpus"))),
         settings.constraint.as_ref().map(|resources| resources.replace(',', ":")),
     ];
     let each = Vec::from_iter(resources.into_iter().flatten()).join(":");
     match shape.hosts.len() as u64 {
         0 => Ok(format!("{}:{each}", shape.nodes)),
-        count if count == shape.nodes => Ok(Vec::from_iter(shape.hosts.iter().map(|host| format!("1:{each}:host={host}"))).join("+")),
-        count => bail!("the option nodelist has {count} hosts, and PBS takes one for each of the job's {} nodes", shape.nodes),
+        count if count == shape.nodes => {
+            Ok(Vec::from_iter(shape.hosts.iter().map(|host| format!("1:{each}:host={host}")))
+                .join("+"))
+        }
+        count => bail!(
+            "the option nodelist has {count} hosts, and PBS takes one for each of the job's {} nodes",
+            shape.nodes
+        ),
     }
 }
 
@@ -68,13 +83,24 @@ mod tests {
 
     #[test]
     fn options_become_chunks() {
-        let said = |options: Options| arguments(&options.into()).map_or_else(|why| why.to_string(), |words| words[2..].join(" "));
-        let job = Options::new().nodes(2).tasks_per_node(2).cpus(3).memory_per_cpu(Memory::gib(1)).gpus(4);
+        let said = |options: Options| {
+            arguments(&options.into())
+                .map_or_else(|why| why.to_string(), |words| words[2..].join(" "))
+        };
+        let job = Options::new()
+            .nodes(2)
+            .tasks_per_node(2)
+            .cpus(3)
+            .memory_per_cpu(Memory::gib(1))
+            .gpus(4);
         assert_eq!(
             said(job.clone().partition("low").timeout(Duration::from_secs(90)).exclusive(true)),
             "-q low -m n -l walltime=90 -l select=2:ncpus=6:mpiprocs=2:mem=6144mb:ngpus=2 -l place=scatter:exclhost"
         );
-        assert_eq!(said(Options::new().nodelist("a").constraint("cpu=rome").gpus(1).gpu_resource("g")), "-m n -l select=1:ncpus=1:g=1:cpu=rome:host=a");
+        assert_eq!(
+            said(Options::new().nodelist("a").constraint("cpu=rome").gpus(1).gpu_resource("g")),
+            "-m n -l select=1:ncpus=1:g=1:cpu=rome:host=a"
+        );
         assert_eq!(said(Options::new().qsub_args(["-l", "select=3"])), "-m n -l select=3");
         assert!(said(job.clone().qsub_args(["-lselect=3"])).contains("conflicts"));
         assert!(said(job.nodelist("a")).contains("nodelist"));

@@ -26,7 +26,8 @@ const IDS_PER_CALL: usize = 20_000;
 const LANDMARKS: [&str; 3] = ["pbs_rstat", "qconf", "sbatch"];
 
 /// The commands get no other variables, since a site may have `qsub` pass them all on, and show them.
-const PASSED_ON: [&str; 9] = ["PATH", "HOME", "USER", "LOGNAME", "TZ", "LD_LIBRARY_PATH", "PBS_", "SGE_", "KRB5"];
+const PASSED_ON: [&str; 9] =
+    ["PATH", "HOME", "USER", "LOGNAME", "TZ", "LD_LIBRARY_PATH", "PBS_", "SGE_", "KRB5"];
 
 /// What either scheduler sets for one job. One that ends in `_` stands for all that begin so.
 const OF_A_JOB: &str = "PBS_O_ PBS_ARRAY_ PBS_JOBID PBS_JOBNAME PBS_JOBDIR PBS_JOBCOOKIE PBS_NODEFILE PBS_NODENUM PBS_TASKNUM \
@@ -45,14 +46,19 @@ pub(crate) fn is_set_by_job(name: &str) -> bool {
 /// Whether the first `qsub` on the `PATH` that is not another scheduler's is this one's, and comes before those.
 pub(crate) fn is_the_qsub_of<S: super::Scheduler>() -> bool {
     let is_slurms = |dir: &PathBuf| Client::beside(dir) == ["sbatch"];
-    let first = folders().filter(|dir| command::is_runnable(&dir.join("qsub"))).find(|dir| !is_slurms(dir));
+    let first =
+        folders().filter(|dir| command::is_runnable(&dir.join("qsub"))).find(|dir| !is_slurms(dir));
     // A site's own wrapper has no landmark beside it.
-    first.is_some_and(|dir| S::CLIENT.may_be_in(&dir)) && command::find(S::CLIENT.landmark).is_some()
+    first.is_some_and(|dir| S::CLIENT.may_be_in(&dir))
+        && command::find(S::CLIENT.landmark).is_some()
 }
 
 fn folders() -> impl Iterator<Item = PathBuf> {
     let on_path = Vec::from_iter(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
-    on_path.into_iter().chain(env::var_os(BIN_VARIABLE).map(PathBuf::from)).filter_map(|dir| std::path::absolute(dir).ok())
+    on_path
+        .into_iter()
+        .chain(env::var_os(BIN_VARIABLE).map(PathBuf::from))
+        .filter_map(|dir| std::path::absolute(dir).ok())
 }
 
 #[derive(Clone, Copy)]
@@ -80,7 +86,9 @@ impl Client {
 
     pub fn find(&self, name: &str) -> Result<PathBuf> {
         let title = self.column.title();
-        let own = folders().filter(|dir| command::is_runnable(&dir.join(name))).find(|dir| self.may_be_in(dir));
+        let own = folders()
+            .filter(|dir| command::is_runnable(&dir.join(name)))
+            .find(|dir| self.may_be_in(dir));
         own.map(|dir| dir.join(name)).ok_or_else(|| {
             err!(
                 Unreachable,
@@ -90,14 +98,22 @@ impl Client {
         })
     }
 
-    pub fn run(&self, name: &str, words: &[impl AsRef<OsStr>], input: Option<&str>) -> Result<CommandOutput> {
+    pub fn run(
+        &self,
+        name: &str,
+        words: &[impl AsRef<OsStr>],
+        input: Option<&str>,
+    ) -> Result<CommandOutput> {
         let mut program = Command::new(self.find(name)?);
         let is_passed_on = |name: &str| is_among(name, PASSED_ON) && !is_set_by_job(name);
         let variables = env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_passed_on));
         // Grid Engine reads default options from a file in the directory, which no later process would find.
         program.args(words).env_clear().envs(variables).current_dir("/");
         program.stdin(input.map(command::input).transpose()?.map_or_else(Stdio::null, Stdio::from));
-        command::run(&mut program, if env::var_os(BIN_VARIABLE).is_some() { DEADLINE_IN_A_JOB } else { DEADLINE })
+        command::run(
+            &mut program,
+            if env::var_os(BIN_VARIABLE).is_some() { DEADLINE_IN_A_JOB } else { DEADLINE },
+        )
     }
 
     /// What a command prints, if it succeeds. `action` completes "refused to".
@@ -107,16 +123,28 @@ impl Client {
     }
 
     /// The same for a command on many jobs, of which some may have ended.
-    pub fn call_on(&self, name: &str, options: &[&str], ids: &[impl AsRef<str>], action: &str) -> Result<String> {
+    pub fn call_on(
+        &self,
+        name: &str,
+        options: &[&str],
+        ids: &[impl AsRef<str>],
+        action: &str,
+    ) -> Result<String> {
         let call = |ids: &[_]| {
-            let words = Vec::from_iter(options.iter().copied().chain(ids.iter().map(AsRef::as_ref)));
+            let words =
+                Vec::from_iter(options.iter().copied().chain(ids.iter().map(AsRef::as_ref)));
             let output = self.run(name, &words, None)?;
             // Grid Engine complains on standard output, between what it has done.
             let denials = output.stdout.lines().filter(|line| line.starts_with("denied"));
             let complaints = Vec::from_iter(output.stderr.lines().chain(denials));
             let has_ended = |line: &&str| self.ended.iter().any(|sign| line.contains(sign));
-            let is_harmless = complaints.iter().all(has_ended) && (!complaints.is_empty() || output.stdout.lines().any(|it| has_ended(&it)));
-            if output.succeeded() || is_harmless { Ok(output.stdout) } else { Err(self.failure(&output, action)) }
+            let is_harmless = complaints.iter().all(has_ended)
+                && (!complaints.is_empty() || output.stdout.lines().any(|it| has_ended(&it)));
+            if output.succeeded() || is_harmless {
+                Ok(output.stdout)
+            } else {
+                Err(self.failure(&output, action))
+            }
         };
         ids.chunks(IDS_PER_CALL).map(call).collect()
     }
@@ -126,7 +154,9 @@ impl Client {
         match output.code().is_none() || self.silence.iter().any(|sign| words.contains(sign)) {
             true => error::new(
                 ErrorKind::Unreachable,
-                format!("could not reach {title} to {action}: {words}; check it with `qstat`, or set SENDOFF_EXECUTOR=local to run new jobs here"),
+                format!(
+                    "could not reach {title} to {action}: {words}; check it with `qstat`, or set SENDOFF_EXECUTOR=local to run new jobs here"
+                ),
             ),
             false => err!(Refused, "{title} refused to {action}: {words}"),
         }
@@ -134,6 +164,7 @@ impl Client {
 
     pub fn user(&self, uid: u32) -> Result<String> {
         let user = User::from_uid(Uid::from_raw(uid)).ok().flatten();
-        user.map(|user| user.name).ok_or_else(|| err!(Unreachable, "this host has no name for the user {uid}"))
+        user.map(|user| user.name)
+            .ok_or_else(|| err!(Unreachable, "this host has no name for the user {uid}"))
     }
 }

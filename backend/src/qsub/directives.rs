@@ -34,10 +34,14 @@ impl Dialect {
     /// The numbers and the text of its directives. PBS stops at the first command, and Grid Engine reads on.
     fn lines(self, text: &str) -> impl Iterator<Item = (usize, &str)> {
         let is_before_commands = move |(_, line): &(usize, &str)| {
-            self == Self::GridEngine || line.trim().is_empty() || line.trim_start().starts_with(['#', ':'])
+            self == Self::GridEngine
+                || line.trim().is_empty()
+                || line.trim_start().starts_with(['#', ':'])
         };
         let lines = (1..).zip(text.lines()).take_while(is_before_commands);
-        let own = lines.filter_map(move |(number, line)| Some((number, line.strip_prefix(self.prefix())?.trim())));
+        let own = lines.filter_map(move |(number, line)| {
+            Some((number, line.strip_prefix(self.prefix())?.trim()))
+        });
         own.filter(|(_, rest)| rest.starts_with('-'))
     }
 
@@ -49,7 +53,10 @@ impl Dialect {
     fn values_of(self, option: &str) -> usize {
         match (self, option) {
             (_, "-h" | "-V") | (Self::Pbs, "-I" | "-X" | "-z" | "-f") => 0,
-            (Self::GridEngine, "-cwd" | "-notify" | "-hard" | "-soft" | "-clear" | "-terse" | "-verify") => 0,
+            (
+                Self::GridEngine,
+                "-cwd" | "-notify" | "-hard" | "-soft" | "-clear" | "-terse" | "-verify",
+            ) => 0,
             (Self::GridEngine, "-pe") => 2,
             _ => 1,
         }
@@ -72,24 +79,36 @@ impl QsubScript {
     pub fn parse(dialect: Dialect, source: &str, bytes: &[u8]) -> Result<Self> {
         let text = String::from_utf8_lossy(bytes);
         let settings = Settings { no_srun: Some(true), ..Settings::default() };
-        let mut script = Self { bytes: bytes.into(), dialect, settings, shell: None, is_joined: false, is_in_cwd: false };
+        let mut script = Self {
+            bytes: bytes.into(),
+            dialect,
+            settings,
+            shell: None,
+            is_joined: false,
+            is_in_cwd: false,
+        };
         for (number, line) in dialect.lines(&text) {
             script.read_line(line).map_err(|why| err!("{source}, line {number}: {why}"))?;
         }
         if script.shell.is_some() || !bytes.starts_with(b"#!") {
             // A first line that is replaced keeps the numbers of the others.
-            let first_line = bytes.iter().position(|byte| *byte == b'\n').filter(|_| bytes.starts_with(b"#!"));
+            let first_line =
+                bytes.iter().position(|byte| *byte == b'\n').filter(|_| bytes.starts_with(b"#!"));
             let shell = format!("#!{}\n", script.shell.as_deref().unwrap_or("/bin/bash"));
-            script.bytes = [shell.as_bytes(), &bytes[first_line.map_or(0, |end| end + 1)..]].concat().into();
+            script.bytes =
+                [shell.as_bytes(), &bytes[first_line.map_or(0, |end| end + 1)..]].concat().into();
         }
         Ok(script)
     }
 
     fn read_line(&mut self, line: &str) -> Result<()> {
-        let mut words = shlex::split(line).ok_or_else(|| err!("a quote is not closed"))?.into_iter();
+        let mut words =
+            shlex::split(line).ok_or_else(|| err!("a quote is not closed"))?.into_iter();
         while let Some(mut option) = words.next() {
             // PBS takes a value right after its option's letter.
-            let attached = (self.dialect == Dialect::Pbs && option.len() > 2 && option.is_char_boundary(2)).then(|| option.split_off(2));
+            let attached =
+                (self.dialect == Dialect::Pbs && option.len() > 2 && option.is_char_boundary(2))
+                    .then(|| option.split_off(2));
             let count = self.dialect.values_of(&option);
             let values = Vec::from_iter(attached.into_iter().chain(words.by_ref()).take(count));
             if !option.starts_with('-') || values.len() < count {
@@ -126,20 +145,38 @@ impl QsubScript {
             "-V" | "-r" | "-k" | "-terse" | "-z" => {}
             "-v" => {
                 let pairs = value.split(',').filter_map(|entry| entry.trim().split_once('='));
-                job.env.get_or_insert_default().extend(pairs.map(|(name, value)| (name.into(), value.into())));
+                job.env
+                    .get_or_insert_default()
+                    .extend(pairs.map(|(name, value)| (name.into(), value.into())));
             }
             "-l" => {
-                let is_limit = |it: &&str| it.starts_with(if is_pbs { "walltime=" } else { "h_rt=" });
+                let is_limit =
+                    |it: &&str| it.starts_with(if is_pbs { "walltime=" } else { "h_rt=" });
                 let (limits, others): (Vec<_>, Vec<_>) = value.split(',').partition(is_limit);
                 if let Some((_, limit)) = limits.last().and_then(|it| it.split_once('=')) {
-                    job.timeout = Some(Span(duration(limit).ok_or_else(|| err!("{limit:?} is no time, such as 1:30:00"))?));
+                    job.timeout = Some(Span(
+                        duration(limit)
+                            .ok_or_else(|| err!("{limit:?} is no time, such as 1:30:00"))?,
+                    ));
                 }
-                job.qsub_args.get_or_insert_default().extend((!others.is_empty()).then(|| ["-l".into(), others.join(",")]).into_iter().flatten());
+                job.qsub_args.get_or_insert_default().extend(
+                    (!others.is_empty())
+                        .then(|| ["-l".into(), others.join(",")])
+                        .into_iter()
+                        .flatten(),
+                );
             }
             "-b" | "-sync" if !is_yes => {}
-            "-I" | "-X" | "-b" | "-sync" | "-C" | "-clear" | "-verify" | "-@" => bail!("{option} cannot be honoured; remove it"),
-            "-W" if value.contains("block=") => bail!("-W block cannot be honoured; use `sendoff run --script`"),
-            _ => job.qsub_args.get_or_insert_default().extend([option.to_owned()].into_iter().chain(values)),
+            "-I" | "-X" | "-b" | "-sync" | "-C" | "-clear" | "-verify" | "-@" => {
+                bail!("{option} cannot be honoured; remove it")
+            }
+            "-W" if value.contains("block=") => {
+                bail!("-W block cannot be honoured; use `sendoff run --script`")
+            }
+            _ => job
+                .qsub_args
+                .get_or_insert_default()
+                .extend([option.to_owned()].into_iter().chain(values)),
         }
         Ok(())
     }
@@ -147,28 +184,52 @@ impl QsubScript {
     /// The job's settings: `defaults`, then the directives, then `overrides`. `name` is the file's.
     ///
     /// `places` are this user's home and the present directory, unless the job is for another machine.
-    pub fn settings(&self, defaults: Settings, overrides: Settings, name: &str, places: Option<[PathBuf; 2]>) -> Settings {
-        let (mut job, mut own, [home, here]) = (defaults, self.settings.clone(), places.unwrap_or([".".into(), ".".into()]));
+    pub fn settings(
+        &self,
+        defaults: Settings,
+        overrides: Settings,
+        name: &str,
+        places: Option<[PathBuf; 2]>,
+    ) -> Settings {
+        let (mut job, mut own, [home, here]) =
+            (defaults, self.settings.clone(), places.unwrap_or([".".into(), ".".into()]));
         let ending = if own.array.is_some() || overrides.array.is_some() { "%A.%a" } else { "%j" };
         // PBS names its files from the directory of the submission, and Grid Engine from the job's.
         let base = if self.dialect == Dialect::Pbs { here.clone() } else { PathBuf::new() };
         let file = |given: Option<String>, letter: char| {
-            let given = given.map(|path| path.split_once(':').map_or(&*path, |(_, path)| path).to_owned()).unwrap_or_default();
+            let given = given
+                .map(|path| path.split_once(':').map_or(&*path, |(_, path)| path).to_owned())
+                .unwrap_or_default();
             let mut pattern = base.join(&given).to_string_lossy().replace('%', "%%");
             let id = if ending == "%j" { "%j" } else { "%A" };
-            for (variable, field) in [("^array_index^", "%a"), ("$TASK_ID", "%a"), ("$JOB_ID", id), ("$JOB_NAME", "%x"), ("$USER", "%u"), ("$HOSTNAME", "%N"), ("$HOME", &home.to_string_lossy())] {
+            for (variable, field) in [
+                ("^array_index^", "%a"),
+                ("$TASK_ID", "%a"),
+                ("$JOB_ID", id),
+                ("$JOB_NAME", "%x"),
+                ("$USER", "%u"),
+                ("$HOSTNAME", "%N"),
+                ("$HOME", &home.to_string_lossy()),
+            ] {
                 pattern = pattern.replace(variable, field);
             }
             #[allow(clippy::disallowed_methods, reason = "it is the user's folder")]
-            let is_a_folder = given.is_empty() || given.ends_with('/') || here.join(&given).is_dir();
-            Some(if is_a_folder { PathBuf::from(pattern).join(format!("%x.{letter}{ending}")).to_string_lossy().into() } else { pattern })
+            let is_a_folder =
+                given.is_empty() || given.ends_with('/') || here.join(&given).is_dir();
+            Some(if is_a_folder {
+                PathBuf::from(pattern).join(format!("%x.{letter}{ending}")).to_string_lossy().into()
+            } else {
+                pattern
+            })
         };
-        (own.output, own.error) = (file(own.output.take(), 'o'), file(own.error.take(), 'e').filter(|_| !self.is_joined));
+        (own.output, own.error) =
+            (file(own.output.take(), 'o'), file(own.error.take(), 'e').filter(|_| !self.is_joined));
         own.open_mode = (self.dialect == Dialect::GridEngine).then(|| "append".into());
         own.cwd = own.cwd.or((!self.is_in_cwd).then_some(home));
         let resumes = overrides.resumable.or(job.resumable) == Some(true);
         own.max_requeues.take_if(|_| resumes);
-        let raw = [&job, &own, &overrides].map(|it| it.qsub_args.clone().unwrap_or_default()).concat();
+        let raw =
+            [&job, &own, &overrides].map(|it| it.qsub_args.clone().unwrap_or_default()).concat();
         job.overlay(own);
         job.overlay(overrides);
         job.qsub_args = Some(raw).filter(|words| !words.is_empty());
@@ -185,7 +246,12 @@ mod tests {
 
     fn read(dialect: Dialect, text: &str) -> Result<(serde_json::Value, String)> {
         let script = QsubScript::parse(dialect, "job.sh", text.as_bytes())?;
-        let settings = script.settings(Settings::default(), Settings::default(), "job.sh", Some(["/home".into(), "/here".into()]));
+        let settings = script.settings(
+            Settings::default(),
+            Settings::default(),
+            "job.sh",
+            Some(["/home".into(), "/here".into()]),
+        );
         Ok((json!(settings), String::from_utf8_lossy(&script.bytes).lines().next().unwrap().into()))
     }
 
@@ -211,8 +277,15 @@ mod tests {
 
     #[test]
     fn a_fault_has_its_line() {
-        for (dialect, text) in [(Dialect::Pbs, "\n#PBS -I"), (Dialect::Pbs, "\n#PBS -l walltime=soon"), (Dialect::GridEngine, "\n#$ -pe smp")] {
-            assert!(read(dialect, text).unwrap_err().to_string().starts_with("job.sh, line 2: "), "{text}");
+        for (dialect, text) in [
+            (Dialect::Pbs, "\n#PBS -I"),
+            (Dialect::Pbs, "\n#PBS -l walltime=soon"),
+            (Dialect::GridEngine, "\n#$ -pe smp"),
+        ] {
+            assert!(
+                read(dialect, text).unwrap_err().to_string().starts_with("job.sh, line 2: "),
+                "{text}"
+            );
         }
     }
 }

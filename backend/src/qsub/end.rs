@@ -23,7 +23,9 @@ impl EndRecord {
 
     pub fn read(path: &Path) -> Result<Option<Self>> {
         let bytes = files::read(path)?.unwrap_or_default();
-        let parse = |(start, code): (&str, &str)| Some(Self { start: start.parse().ok()?, code: code.parse().ok() });
+        let parse = |(start, code): (&str, &str)| {
+            Some(Self { start: start.parse().ok()?, code: code.parse().ok() })
+        };
         Ok(String::from_utf8_lossy(&bytes).trim().split_once(' ').and_then(parse))
     }
 }

@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     marker::PhantomData,
     path::Path,
-    sync::Mutex,
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -23,8 +23,8 @@ use super::{
     script,
 };
 use crate::{
-    Backend, Control, End, Finding, Launch, Phase, Queued, Receipt, Report, SchedulerId, Settings, Status, Submitted, scope,
-    validate_values,
+    Backend, Control, End, Finding, Launch, Phase, Queued, Receipt, Report, SchedulerId, Settings,
+    Status, Submitted, scope, validate_values,
 };
 
 const PACE: Duration = Duration::from_secs(5);
@@ -32,10 +32,13 @@ const PACE: Duration = Duration::from_secs(5);
 const MAX_DEPENDENCIES: usize = 100;
 const MAX_NAME_CHARACTERS: usize = 64;
 
+/// A listing, and when it came.
+type Answer = (Result<Arc<Listing>>, Instant);
+
 #[derive(Default)]
 pub(crate) struct Qsub<S> {
-    /// For each owner, the last answer and when it came.
-    listings: Mutex<HashMap<u32, (Result<Listing>, Instant)>>,
+    /// The last answer for each owner.
+    listings: Mutex<HashMap<u32, Answer>>,
     scheduler: PhantomData<S>,
 }
 
@@ -47,10 +50,15 @@ fn tag(script: &Path) -> String {
 
 /// Both schedulers take few characters in a name.
 fn name(launch: &Launch) -> String {
-    let own = launch.settings.name.as_deref().or(launch.default_name.as_deref()).unwrap_or("sendoff");
+    let own =
+        launch.settings.name.as_deref().or(launch.default_name.as_deref()).unwrap_or("sendoff");
     let plain = |c: char| if c.is_ascii_alphanumeric() || "-_.".contains(c) { c } else { '_' };
     let start = if own.starts_with(|c: char| c.is_ascii_alphabetic()) { "" } else { "j" };
-    format!("{start}{}{}", String::from_iter(own.chars().take(MAX_NAME_CHARACTERS).map(plain)), tag(&launch.script))
+    format!(
+        "{start}{}{}",
+        String::from_iter(own.chars().take(MAX_NAME_CHARACTERS).map(plain)),
+        tag(&launch.script)
+    )
 }
 
 fn row_of<'a>(listing: &'a Listing, job: &Queued) -> Option<&'a Row> {
@@ -69,10 +77,17 @@ impl<S: Scheduler> Qsub<S> {
 
     fn arguments(launch: &Launch) -> Result<Vec<String>> {
         // The empty prefix keeps the scheduler from looking for directives.
-        let own = ["-N", &name(launch), "-S", "/bin/bash", "-C", "", "-o", "/dev/null"].map(String::from);
-        let array = Self::elements(launch).map(|count| S::array(count, launch.settings.max_running));
+        let own =
+            ["-N", &name(launch), "-S", "/bin/bash", "-C", "", "-o", "/dev/null"].map(String::from);
+        let array =
+            Self::elements(launch).map(|count| S::array(count, launch.settings.max_running));
         let hold = launch.settings.is_held().then(|| "-h".to_owned());
-        Ok(own.into_iter().chain(array.into_iter().flatten()).chain(hold).chain(S::request(&launch.settings)?).collect())
+        Ok(own
+            .into_iter()
+            .chain(array.into_iter().flatten())
+            .chain(hold)
+            .chain(S::request(&launch.settings)?)
+            .collect())
     }
 
     fn dependency(launch: &Launch) -> Result<Vec<String>> {
@@ -103,20 +118,33 @@ impl<S: Scheduler> Qsub<S> {
             Some(EndRecord { code: Some(code), .. }) => End::Exited(code),
             None if S::shows_failed_starts()
                 && Mount::of(&log_dir) != Mount::Unknown
-                && !files::exists(&scheduler_log(&log_dir, &job.id.id))? => End::Cancelled,
+                && !files::exists(&scheduler_log(&log_dir, &job.id.id))? =>
+            {
+                End::Cancelled
+            }
             _ => return Ok(Report::Gone),
         };
-        Ok(Report::Known(Status { phase: Phase::Ended(end), state: "ended".into(), reason: None, restarts: None }))
+        Ok(Report::Known(Status {
+            phase: Phase::Ended(end),
+            state: "ended".into(),
+            reason: None,
+            restarts: None,
+        }))
     }
 
     /// The same jobs, with an array in the place of its elements. All of those that wait must be there.
     fn as_wholes(ids: Vec<String>, listing: &Listing) -> Result<Vec<String>> {
         let mut chosen = BTreeMap::<String, usize>::new();
-        ids.into_iter().for_each(|id| *chosen.entry(S::array_of(&id).unwrap_or(id)).or_default() += 1);
+        ids.into_iter()
+            .for_each(|id| *chosen.entry(S::array_of(&id).unwrap_or(id)).or_default() += 1);
         for (id, _) in listing.iter().filter(|(_, row)| waits(row)) {
             if let Some(left) = S::array_of(id).and_then(|array| chosen.get_mut(&array)) {
                 let Some(fewer) = left.checked_sub(1) else {
-                    bail!(Refused, "{} can do that only to all of the array of {id}; name the whole job, or one item", S::CLIENT.column.title());
+                    bail!(
+                        Refused,
+                        "{} can do that only to all of the array of {id}; name the whole job, or one item",
+                        S::CLIENT.column.title()
+                    );
                 };
                 *left = fewer;
             }
@@ -135,8 +163,12 @@ impl<S: Scheduler> Backend for Qsub<S> {
     }
 
     fn accept_values(&self, settings: &Settings) -> Result<()> {
-        if let Some(word) = settings.qsub_args.iter().flatten().find(|word| S::RESERVED.contains(&word.as_str())) {
-            bail!("the option qsub_args has {word}, which sendoff must control; use sendoff's own option for it");
+        if let Some(word) =
+            settings.qsub_args.iter().flatten().find(|word| S::RESERVED.contains(&word.as_str()))
+        {
+            bail!(
+                "the option qsub_args has {word}, which sendoff must control; use sendoff's own option for it"
+            );
         }
         S::request(settings).map(drop)
     }
@@ -155,12 +187,22 @@ impl<S: Scheduler> Backend for Qsub<S> {
 
     fn submit(&self, launch: &Launch) -> Result<Submitted> {
         let words = [Self::dependency(launch)?, Self::arguments(launch)?].concat();
-        let output = S::CLIENT.run("qsub", &words, Some(&script::stub(launch)?))?;
+        let stub = script::stub(launch)?;
+        let output = match S::RUNS_SCRIPTS_BELOW_A_SHELL {
+            true => S::CLIENT.run(
+                "qsub",
+                &[words, ["--", "/bin/bash", "-c", &stub].map(String::from).into()].concat(),
+                None,
+            ),
+            false => S::CLIENT.run("qsub", &words, Some(&format!("#!/bin/bash\n{stub}\n"))),
+        }?;
         lock(&self.listings).clear();
         match S::id_in(&output.stdout).filter(|_| output.succeeded()) {
             Some(id) => Ok(Submitted::Accepted(Self::receipt(launch, id))),
             None if output.succeeded() => Err(output.lacks_job_id("qsub")),
-            None if S::CLIENT.full.iter().any(|sign| output.words().contains(sign)) => Ok(Submitted::QueueFull(output.words())),
+            None if S::CLIENT.full.iter().any(|sign| output.words().contains(sign)) => {
+                Ok(Submitted::QueueFull(output.words()))
+            }
             None => Err(S::CLIENT.failure(&output, "take the job")),
         }
     }
@@ -172,10 +214,20 @@ impl<S: Scheduler> Backend for Qsub<S> {
     fn query(&self, jobs: &[Queued], fresh: bool) -> Result<Vec<Report>> {
         scope::query(jobs, |(owner, _), jobs, _| {
             let mut listings = lock(&self.listings);
-            let kept = listings.remove(&owner).filter(|(_, asked)| !fresh && asked.elapsed() < PACE);
+            let kept =
+                listings.remove(&owner).filter(|(_, asked)| !fresh && asked.elapsed() < PACE);
             let is_new = kept.is_none();
-            let ask = || (S::list(owner, &Vec::from_iter(jobs.iter().map(|job| job.id.id.as_str()))), Instant::now());
-            let listing = listings.entry(owner).or_insert(kept.unwrap_or_else(ask)).0.as_ref().map_err(Clone::clone)?;
+            let ask = || {
+                (
+                    S::list(owner, &Vec::from_iter(jobs.iter().map(|job| job.id.id.as_str())))
+                        .map(Arc::new),
+                    Instant::now(),
+                )
+            };
+            let (listing, asked) = kept.unwrap_or_else(ask);
+            // A fresh one may have only a few jobs, and would hide the others from the next routine query.
+            listings.extend((!fresh).then(|| (owner, (listing.clone(), asked))));
+            let listing = &*listing?;
             files::Moment::renew();
             let report = |job: &&Queued| match row_of(listing, job) {
                 Some(row) => Report::Known(row.status.clone()),
@@ -209,29 +261,47 @@ impl<S: Scheduler> Backend for Qsub<S> {
     fn control(&self, jobs: &[Queued], control: &Control) -> Result<()> {
         let title = S::CLIENT.column.title();
         match control {
-            Control::Update(changes) => validate_values(changes).and_then(|()| scope::refuse_fixed(S::CLIENT.column, changes))?,
+            Control::Update(changes) => validate_values(changes)
+                .and_then(|()| scope::refuse_fixed(S::CLIENT.column, changes))?,
             // PBS lets no user requeue a job, and Grid Engine would start the next run before this one has ended.
-            Control::Requeue { .. } | Control::Unblock => bail!(Refused, "{title} cannot do that to a job"),
-            _ if !S::can_control(control, false) => bail!(Refused, "{title} cannot do that to a job"),
+            Control::Requeue { .. } | Control::Unblock => {
+                bail!(Refused, "{title} cannot do that to a job")
+            }
+            _ if !S::can_control(control, false) => {
+                bail!(Refused, "{title} cannot do that to a job")
+            }
             _ => {}
         }
         let (mut any_waits, mut any_runs) = (false, false);
         for ((owner, _), (_, own)) in scope::split(jobs) {
-            let listing = S::list(owner, &Vec::from_iter(own.iter().map(|job| job.id.id.as_str())))?;
+            let listing =
+                S::list(owner, &Vec::from_iter(own.iter().map(|job| job.id.id.as_str())))?;
             let select = |is_wanted: &dyn Fn(&Row) -> bool| {
-                Vec::from_iter(own.iter().filter(|job| row_of(&listing, job).is_some_and(is_wanted)).map(|job| job.id.id.clone()))
+                Vec::from_iter(
+                    own.iter()
+                        .filter(|job| row_of(&listing, job).is_some_and(is_wanted))
+                        .map(|job| job.id.id.clone()),
+                )
             };
-            let (waiting, running) = (select(&waits), select(&|row| matches!(row.status.phase, Phase::Active | Phase::Suspended)));
-            (any_waits, any_runs) = (any_waits || !waiting.is_empty(), any_runs || !running.is_empty());
+            let (waiting, running) = (
+                select(&waits),
+                select(&|row| matches!(row.status.phase, Phase::Active | Phase::Suspended)),
+            );
+            (any_waits, any_runs) =
+                (any_waits || !waiting.is_empty(), any_runs || !running.is_empty());
             let ids = match control {
                 // Those that wait go first, or they would start in the place of the others.
-                Control::Cancel => [waiting, select(&|row| self.is_stuck(&row.status)), running].concat(),
+                Control::Cancel => {
+                    [waiting, select(&|row| self.is_stuck(&row.status)), running].concat()
+                }
                 Control::Signal(_) => running,
                 _ if S::can_control(control, true) => waiting,
                 _ => Self::as_wholes(waiting, &listing)?,
             };
             let done = match control {
-                Control::Update(changes) => changes.timeout.map_or(Ok(()), |limit| S::set_limit(&ids, limit.0)),
+                Control::Update(changes) => {
+                    changes.timeout.map_or(Ok(()), |limit| S::set_limit(&ids, limit.0))
+                }
                 _ => S::control(&ids, control),
             };
             lock(&self.listings).clear();

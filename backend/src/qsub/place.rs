@@ -62,18 +62,29 @@ impl Place {
     /// This rank's place. Rank 0 gets it once the job that it follows has ended.
     pub fn take<S: Scheduler>() -> Result<Self> {
         let get = |name| env::var(name).ok();
-        let place = get(PLACE_VARIABLE).and_then(|words| Self::parse::<S>(&words, get(LOGS_VARIABLE)?.into(), get(MARKS_VARIABLE)?));
-        let place = place.ok_or_else(|| err!("{PLACE_VARIABLE} is missing or malformed; let sendoff submit the job's script"))?;
-        place.predecessor.iter().filter(|_| place.rank_info.rank == 0).for_each(|id| wait_for::<S>(id));
+        let place = get(PLACE_VARIABLE).and_then(|words| {
+            Self::parse::<S>(&words, get(LOGS_VARIABLE)?.into(), get(MARKS_VARIABLE)?)
+        });
+        let place = place.ok_or_else(|| {
+            err!("{PLACE_VARIABLE} is missing or malformed; let sendoff submit the job's script")
+        })?;
+        place
+            .predecessor
+            .iter()
+            .filter(|_| place.rank_info.rank == 0)
+            .for_each(|id| wait_for::<S>(id));
         Ok(place)
     }
 
     fn parse<S: Scheduler>(words: &str, log_dir: PathBuf, marks: String) -> Option<Self> {
-        let [id, slot, start, began, hosts, node, rank, each, limit, requeue, predecessor] = Vec::from_iter(words.split(' '))[..] else {
+        let [id, slot, start, began, hosts, node, rank, each, limit, requeue, predecessor] =
+            Vec::from_iter(words.split(' '))[..]
+        else {
             return None;
         };
         let hosts = Vec::from_iter(hosts.split(',').map(String::from));
-        let (node_rank, rank, local_size): (u32, u32, u32) = (node.parse().ok()?, rank.parse().ok()?, each.parse().ok()?);
+        let (node_rank, rank, local_size): (u32, u32, u32) =
+            (node.parse().ok()?, rank.parse().ok()?, each.parse().ok()?);
         let own_host = hosts.get(node_rank as usize)?.clone();
         let alone = RankInfo::alone(S::id(id.into()), own_host.clone());
         let rank_info = RankInfo {
@@ -118,7 +129,9 @@ impl Place {
 fn wait_for<S: Scheduler>(id: &str) {
     let (began, mut answered) = (Instant::now(), Instant::now());
     loop {
-        match S::list(getuid().as_raw(), &[id]).map(|mut rows| rows.remove(id).map(|row| row.status.phase)) {
+        match S::list(getuid().as_raw(), &[id])
+            .map(|mut rows| rows.remove(id).map(|row| row.status.phase))
+        {
             Ok(Some(Phase::Active | Phase::Suspended)) => answered = Instant::now(),
             Err(_) if answered.elapsed() < PATIENCE => {}
             _ => return,

@@ -36,7 +36,9 @@ impl Shape {
         let per_cpu = settings.memory_per_cpu.map(|each| each.as_bytes().saturating_mul(cpus));
         let gpus = match (settings.gpus.map(u64::from), settings.gpus_per_node) {
             (Some(all), _) if all % nodes != 0 => {
-                bail!("the option gpus is {all}, and each of the {nodes} nodes gets the same number; ask for a multiple of {nodes}")
+                bail!(
+                    "the option gpus is {all}, and each of the {nodes} nodes gets the same number; ask for a multiple of {nodes}"
+                )
             }
             (Some(all), _) => all / nodes,
             (_, Some(each)) => each.into(),
@@ -53,16 +55,26 @@ impl Shape {
     }
 
     pub fn hosts(option: &str, list: &Option<String>) -> Result<Vec<String>> {
-        let is_a_name = |host: &String| host.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+        let is_a_name =
+            |host: &String| host.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
         let expanded = list.as_deref().map_or(Some(Vec::new()), hosts::expand);
-        expanded.filter(|hosts| hosts.iter().all(is_a_name)).ok_or_else(|| err!("the option {option} is no list of hosts, such as n1,n[3-5]"))
+        expanded
+            .filter(|hosts| hosts.iter().all(is_a_name))
+            .ok_or_else(|| err!("the option {option} is no list of hosts, such as n1,n[3-5]"))
     }
 }
 
 /// A time as seconds or as `[h:]m:s`. It is `None` for `INFINITY` and the like.
 pub(crate) fn duration(text: &str) -> Option<Duration> {
-    let add = |sum: u64, part: &str| sum.checked_mul(60)?.checked_add(if part.is_empty() { 0 } else { part.parse().ok()? });
-    text.split('.').next()?.split(':').try_fold(0, add).map(Duration::from_secs).filter(|_| !text.is_empty())
+    let add = |sum: u64, part: &str| {
+        sum.checked_mul(60)?.checked_add(if part.is_empty() { 0 } else { part.parse().ok()? })
+    };
+    text.split('.')
+        .next()?
+        .split(':')
+        .try_fold(0, add)
+        .map(Duration::from_secs)
+        .filter(|_| !text.is_empty())
 }
 
 /// The value of `-m` for the option `mail_type`.
@@ -82,7 +94,8 @@ pub(crate) fn mail_points(types: &str) -> Result<String> {
 /// The value of `-a` for the option `begin`.
 pub(crate) fn start_time(title: &str, text: &str) -> Result<String> {
     let time = crate::start_time::resolve(title, text, Timestamp::now().as_millisecond())?;
-    let time = Timestamp::from_millisecond(time.saturating_add(999)).map_err(|_| err!("the option begin is too far away"))?;
+    let time = Timestamp::from_millisecond(time.saturating_add(999))
+        .map_err(|_| err!("the option begin is too far away"))?;
     Ok(time.to_zoned(TimeZone::system()).strftime("%Y%m%d%H%M.%S").to_string())
 }
 
@@ -92,7 +105,8 @@ mod tests {
 
     #[test]
     fn times_and_mail_are_read() {
-        let seconds = ["90", "1:30", "01:00:05", "1::", "5.5", "INFINITY", ""].map(|text| duration(text).map(|it| it.as_secs()));
+        let seconds = ["90", "1:30", "01:00:05", "1::", "5.5", "INFINITY", ""]
+            .map(|text| duration(text).map(|it| it.as_secs()));
         assert_eq!(seconds, [Some(90), Some(90), Some(3605), Some(3600), Some(5), None, None]);
         assert_eq!(mail_points("END,fail,END").unwrap(), "ae");
         assert!(mail_points("TIME_LIMIT").is_err());

@@ -35,6 +35,8 @@ pub(crate) struct ShellParts {
 
 pub(crate) trait Scheduler: Send + Sync + Default + 'static {
     const CLIENT: Client;
+    /// True if a script would run below a login shell, which any signal ends, and the job with it.
+    const RUNS_SCRIPTS_BELOW_A_SHELL: bool;
     /// The options of `qsub` that sendoff has to control.
     const RESERVED: &[&str];
 

@@ -28,13 +28,15 @@ pub(super) fn ends_with_a_kill(log: &str) -> bool {
 }
 
 fn quoted(path: &Path) -> Result<String> {
-    path.to_str().map(script::quote).ok_or_else(|| err!("{path:?} is not UTF-8; choose another folder"))
+    path.to_str()
+        .map(script::quote)
+        .ok_or_else(|| err!("{path:?} is not UTF-8; choose another folder"))
 }
 
-/// What `qsub` is given. The scheduler keeps a copy of it, and can so tell of a node that lacks the folder.
+/// The line that `qsub` is given. The scheduler keeps a copy of it, and can so tell of a node that lacks the folder.
 pub(super) fn stub(launch: &Launch) -> Result<String> {
     let script = quoted(&launch.script)?;
-    Ok(format!("#!/bin/bash\n[ -r {script} ] || exit {CANNOT_START}\nexec /bin/bash {script}\n"))
+    Ok(format!("[ -r {script} ] || exit {CANNOT_START}; exec /bin/bash {script}"))
 }
 
 /// `arguments` are those of `qsub`, which the script shows.
@@ -55,7 +57,8 @@ pub(super) fn render<S: Scheduler>(launch: &Launch, arguments: &[String]) -> Res
 
 fn rank(launch: &Launch) -> Result<String> {
     let start = script::start(launch, &[]);
-    let body = |launch| script::body(launch, "$sendoff_slot", &start, script::BatchSignals::Dropped);
+    let body =
+        |launch| script::body(launch, "$sendoff_slot", &start, script::BatchSignals::Dropped);
     let mut other = launch.clone();
     let body = match other.settings.teardown.take().filter(|_| launch.settings.ranks() > 1) {
         Some(_) => format!("if ((sendoff_rank)); then\n{}exit\nfi\n{}", body(&other), body(launch)),
@@ -74,7 +77,8 @@ fn layout(launch: &Launch) -> (u32, u32) {
 }
 
 fn job(launch: &Launch, ShellParts { id, slot, hosts, .. }: &ShellParts) -> String {
-    let is_placed = !launch.settings.is_stepless() && (launch.settings.ranks() > 1 || launch.settings.cpus > Some(1));
+    let is_placed = !launch.settings.is_stepless()
+        && (launch.settings.ranks() > 1 || launch.settings.cpus > Some(1));
     let hosts = if is_placed { format!("$({hosts})") } else { "$HOSTNAME".into() };
     format!(
         r#"# The job. An exclusive create counts its starts, which no cache on this node can get wrong.
@@ -96,19 +100,24 @@ fi
 
 fn node(launch: &Launch, parts: &ShellParts) -> Result<String> {
     let ShellParts { on_host, kill_signal, suspension_signal, ignored, .. } = parts;
-    let (settings, (nodes, each), env_file) = (&launch.settings, layout(launch), quoted(&launch.env_file)?);
+    let (settings, (nodes, each), env_file) =
+        (&launch.settings, layout(launch), quoted(&launch.env_file)?);
     let limit = settings.timeout.map_or(NONE.into(), |limit| limit.0.as_secs().to_string());
     let requeue = if settings.forbids_requeue() { NONE } else { "requeue" };
     let predecessor = launch.follows.as_ref().filter(|job| launch.after.contains(job));
     let predecessor = script::quote(predecessor.map_or(NONE, |job| &job.id));
-    let [killed, suspended, to_requeue] = [Mark::Killed, Mark::Suspended, Mark::Requeue].map(|mark| format!("\"${{{MARKS_VARIABLE}}}{}\"", mark.name()));
-    let on_suspension = suspension_signal.map(|signal| format!("trap 'echo >>{suspended}' {signal}\n")).unwrap_or_default();
+    let [killed, suspended, to_requeue] = [Mark::Killed, Mark::Suspended, Mark::Requeue]
+        .map(|mark| format!("\"${{{MARKS_VARIABLE}}}{}\"", mark.name()));
+    let on_suspension = suspension_signal
+        .map(|signal| format!("trap 'echo >>{suspended}' {signal}\n"))
+        .unwrap_or_default();
     let ignore = ignored.iter().map(|signal| format!("  trap '' {signal}\n")).collect::<String>();
     let (signals, code_to_requeue) = ("HUP INT QUIT USR1 USR2 ALRM XCPU TERM", EndRecord::REQUEUE);
     Ok(format!(
         r#"# Each node. Its arguments are the id, the slot, the start, its time, the hosts, and this one's place among them.
 sendoff_place=("$@") sendoff_node=$6 sendoff_pids=()
-exec >>"$sendoff_logs/$1.log" 2>&1 </dev/null || exit {CANNOT_START}
+# Grid Engine's warnings kill its own starter on another node, whose task lasts only while its output is open.
+exec {{sendoff_output}}>&1 {{sendoff_errors}}>&2 >>"$sendoff_logs/$1.log" 2>&1 </dev/null || exit {CANNOT_START}
 [[ -d ${{TMPDIR-}} ]] || TMPDIR=$(mktemp -d)
 export {MARKS_VARIABLE}=$TMPDIR/sendoff.$$.
 trap : {signals}
@@ -123,12 +132,24 @@ sendoff_end() {{
   if ((sendoff_node == 0)) && [[ $record != 0 ]]; then
     umask go-w && echo "${{sendoff_place[2]}} $record" >"$sendoff_logs/${{sendoff_place[0]}}.end"
   fi
+  # The starter's exit code is then not this node's.
+  if ((sendoff_node > 0 && code == 0)) && [[ -e {killed} || -e {suspended} ]]; then
+    umask go-w && : >"$sendoff_logs/${{sendoff_place[0]}}.done.${{sendoff_place[2]}}.$sendoff_node"
+  fi
   exit "$code"
+}}
+
+# Takes the exit code of the process that has this place among the node's.
+sendoff_reap() {{
+  wait "${{sendoff_pids[$1]}}" && return
+  local code=$?
+  [[ -e $sendoff_logs/${{sendoff_place[0]}}.done.${{sendoff_place[2]}}.$(($1 < {each} ? 0 : $1 - {each} + 1)) ]] || sendoff_end "$code"
 }}
 
 # The variables come from a private file. Those that bash cannot export go through env.
 sendoff_rank() {{
-{ignore}  local sendoff_entry sendoff_name sendoff_all=() sendoff_others=()
+{ignore}  exec {{sendoff_output}}>&- {{sendoff_errors}}>&-
+  local sendoff_entry sendoff_name sendoff_all=() sendoff_others=()
   while LC_ALL=C IFS= read -r -d '' sendoff_entry; do sendoff_all+=("$sendoff_entry"); done <{env_file} || exit
   export {PLACE_VARIABLE}="${{sendoff_place[*]}} $1 {each} {limit} {requeue} "{predecessor}
   unset OMP_NUM_THREADS
@@ -171,13 +192,13 @@ while ((${{#sendoff_pids[@]}} > 1)); do
   read -rt 0.1 -u "$sendoff_silent" _
   for sendoff_at in "${{!sendoff_pids[@]}}"; do
     kill -0 "${{sendoff_pids[sendoff_at]}}" 2>/dev/null && continue
-    wait "${{sendoff_pids[sendoff_at]}}" || sendoff_end $?
+    sendoff_reap "$sendoff_at"
     unset 'sendoff_pids[sendoff_at]'
   done
 done
-for sendoff_last in "${{sendoff_pids[@]}}"; do
-  while kill -0 "$sendoff_last" 2>/dev/null; do wait "$sendoff_last"; done
-  wait "$sendoff_last" || sendoff_end $?
+for sendoff_at in "${{!sendoff_pids[@]}}"; do
+  while kill -0 "${{sendoff_pids[sendoff_at]}}" 2>/dev/null; do wait "${{sendoff_pids[sendoff_at]}}"; done
+  sendoff_reap "$sendoff_at"
 done
 sendoff_end 0
 "#

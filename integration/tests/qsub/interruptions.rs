@@ -9,10 +9,9 @@ use anyhow::Result;
 use sendoff::{Cause, Failure, Job, Options, State, task};
 use sendoff_integration::{
     Bed,
-    many::{await_notes, note},
+    many::{await_notes, note, notes},
     probe::{Probe, failure_of, interruptions},
-    setting,
-    until,
+    setting, until,
 };
 
 use crate::say;
@@ -26,6 +25,7 @@ on_qsub!(
     an_item_goes_on_past_its_limit_beside_a_held_one,
     a_child_starts_after_a_parent_that_was_deleted_while_it_waited,
     a_task_that_is_deleted_by_a_preemption_goes_on on pbs,
+    ranks_that_cannot_save_outlast_a_suspension on gridengine,
     a_rescheduled_job_waits_for_its_last_start on gridengine,
     a_node_that_may_not_submit_requeues_and_obeys_qdel on gridengine,
 );
@@ -65,7 +65,9 @@ fn resumes_after_a_preemption(bed: &Bed, options: Options) -> Result<()> {
     let high = preempt(bed)?;
     // PBS suspends without a warning, so the task simply goes on afterwards.
     let is_paused = setting("STRICT").is_some();
-    until("it has left the node", || job.state().unwrap() == if is_paused { State::Suspended } else { State::Pending });
+    until("it has left the node", || {
+        job.state().unwrap() == if is_paused { State::Suspended } else { State::Pending }
+    });
     note(bed.path("preempted"), 0);
     high.result()?;
     probe.await_attempt(if is_paused { 1 } else { 2 });
@@ -86,10 +88,15 @@ fn a_task_that_is_deleted_by_a_preemption_goes_on(bed: &Bed) -> Result<()> {
 fn a_task_that_cannot_save_outlasts_a_preemption(bed: &Bed) -> Result<()> {
     let _node = take_the_small_node();
     let line = "echo >>starts; until [ -e preempted ]; do sleep 0.1 || exit; done | cat";
-    let job = bed.with(Options::new().partition("low")).command(["bash", "-o", "pipefail", "-c", line])?;
+    let job = bed
+        .with(Options::new().partition("low"))
+        .command(["bash", "-o", "pipefail", "-c", line])?;
     until("it runs", || bed.path("starts").exists());
-    let (high, away) = (preempt(bed)?, if suspends(bed) { State::Suspended } else { State::Pending });
-    until("it has left the node", || job.state().unwrap() == away && high.state().unwrap() == State::Running);
+    let (high, away) =
+        (preempt(bed)?, if suspends(bed) { State::Suspended } else { State::Pending });
+    until("it has left the node", || {
+        job.state().unwrap() == away && high.state().unwrap() == State::Running
+    });
     note(bed.path("preempted"), 0);
     job.result()?;
     assert_eq!(job.info()?.attempts, if suspends(bed) { 1 } else { 2 });
@@ -98,7 +105,8 @@ fn a_task_that_cannot_save_outlasts_a_preemption(bed: &Bed) -> Result<()> {
 
 fn a_bare_qdel_keeps_a_job_down(bed: &Bed) -> Result<()> {
     let probe = Probe::new(bed, "task");
-    let (job, held) = (bed.submit(probe.counter())?, bed.with(Options::new().hold(true)).submit(probe.plain())?);
+    let (job, held) =
+        (bed.submit(probe.counter())?, bed.with(Options::new().hold(true)).submit(probe.plain())?);
     probe.await_attempt(1);
     qdel(&job).and(qdel(&held))?;
     assert_eq!((job.wait()?, job.info()?.attempts), (State::Cancelled, 1));
@@ -123,9 +131,13 @@ fn a_bare_qdel_keeps_an_arrays_items_down(bed: &Bed) -> Result<()> {
     let element = first.scheduler_id()?.unwrap();
     qdel(&first)?;
     assert_eq!(first.wait()?, State::Cancelled);
-    let whole = if bed.name() == "pbs" { element.replace("[0]", "[]") } else { element.replace(".1", "") };
+    let whole =
+        if bed.name() == "pbs" { element.replace("[0]", "[]") } else { element.replace(".1", "") };
     say(&["qdel", &whole]);
-    assert_eq!((array.wait()?, array.counts()?.cancelled, array.info()?.attempts), (State::Cancelled, 3, 3));
+    assert_eq!(
+        (array.wait()?, array.counts()?.cancelled, array.info()?.attempts),
+        (State::Cancelled, 3, 3)
+    );
     Ok(())
 }
 
@@ -149,7 +161,8 @@ fn ranks_on_two_nodes_save_when_they_are_deleted(bed: &Bed) -> Result<()> {
 }
 
 fn an_item_goes_on_past_its_limit_beside_a_held_one(bed: &Bed) -> Result<()> {
-    let limited = Options::new().timeout(Duration::from_secs(50)).warning_lead(Duration::from_secs(47));
+    let limited =
+        Options::new().timeout(Duration::from_secs(50)).warning_lead(Duration::from_secs(47));
     let twice = task!(|ctx, n: u32| {
         if ctx.restore::<u32>()?.is_none() {
             until("the warning comes", || ctx.interrupted());
@@ -174,6 +187,26 @@ fn a_child_starts_after_a_parent_that_was_deleted_while_it_waited(bed: &Bed) -> 
     assert_eq!(child.state()?, State::Pending);
     qdel(&parent)?;
     assert_eq!((parent.wait()?, child.wait()?), (deleted_while_waiting(), State::Completed));
+    Ok(())
+}
+
+fn ranks_that_cannot_save_outlast_a_suspension(bed: &Bed) -> Result<()> {
+    let job = bed.with(Options::new().nodes(2)).submit(task!(|ctx| {
+        note("starts", std::process::id());
+        await_notes(format!("gate.{}", ctx.rank()), 1);
+        note("ends", 0);
+        Ok(ctx.attempt())
+    }))?;
+    await_notes(bed.path("starts"), 2);
+    let id = job.scheduler_id()?.unwrap();
+    say(&["qmod", "-sj", &id]);
+    let is_stopped = |pid: &String| say(&["ps", "-o", "state=", "-p", pid]) == "T";
+    until("a rank is stopped", || notes(bed.path("starts")).iter().any(is_stopped));
+    say(&["qmod", "-usj", &id]);
+    note(bed.path("gate.1"), 0);
+    await_notes(bed.path("ends"), 1);
+    note(bed.path("gate.0"), 0);
+    assert_eq!(job.results()?, [1, 1]);
     Ok(())
 }
 

@@ -22,7 +22,8 @@ on_qsub!(
 
 fn the_listing_has_the_request_and_no_variable(bed: &Bed) -> Result<()> {
     let secret = format!("hunter2,'\"\n{}", "x".repeat(100_000));
-    let asked = Options::new().cpus(2).gpus(1).memory(Memory::gib(1)).timeout(Duration::from_secs(90));
+    let asked =
+        Options::new().cpus(2).gpus(1).memory(Memory::gib(1)).timeout(Duration::from_secs(90));
     let options = asked.name("1 odd/name").account("paid").env("SECRET", &secret).hold(true);
     let job = bed.with(options).command(["sh", "-c", r#"printf %s "$SECRET""#])?;
     job.update(Options::new().timeout(Duration::from_secs(120)))?;
@@ -30,7 +31,14 @@ fn the_listing_has_the_request_and_no_variable(bed: &Bed) -> Result<()> {
     let shown = say(&["qstat", if is_pbs { "-fw" } else { "-j" }, &id]);
     assert!(!shown.contains("hunter2") && !shown.contains("SENDOFF_IT"), "{shown}");
     assert_says(&shown, &["j1_odd_name", "paid"]);
-    assert_says(&shown, if is_pbs { &["ncpus=2:mem=1024mb:ngpus=1", "00:02:00"] } else { &["h_rt=120", "gpu=0.5", "mem_free=512M"] });
+    assert_says(
+        &shown,
+        if is_pbs {
+            &["ncpus=2:mem=1024mb:ngpus=1", "00:02:00"]
+        } else {
+            &["h_rt=120", "gpu=0.5", "mem_free=512M"]
+        },
+    );
     job.release()?;
     job.result()?;
     assert!(job.stdout()? == secret, "the value has changed");
@@ -47,7 +55,9 @@ fn what_cannot_be_had_is_refused_or_fails(bed: &Bed) -> Result<()> {
         assert_says(&refusal(bed.with(options).command(["true"])), &[word]);
     }
     match bed.with(Options::new().gpus(99)).command(["true"]) {
-        Ok(job) => assert!(matches!(failure_of(&job), Failure::Launch { message } if message.contains("Can Never Run"))),
+        Ok(job) => assert!(
+            matches!(failure_of(&job), Failure::Launch { message } if message.contains("Can Never Run"))
+        ),
         refused => assert_says(&refusal(refused), &["no suitable queues"]),
     }
     // Grid Engine gives these codes a meaning of its own.
@@ -85,7 +95,7 @@ fn auto_picks_it_beside_slurms_wrapper(bed: &Bed) -> Result<()> {
     fs::create_dir(&slurm)?;
     // These stand for Slurm's commands on a machine that has no Slurm cluster.
     for name in ["sbatch", "scontrol", "qsub", "qstat"] {
-        fs::write(slurm.join(name), "#!/bin/sh\necho 'fatal: Could not establish a configuration source' >&2; exit 1")?;
+        fs::write(slurm.join(name), "#!/bin/sh\necho 'error: DNS SRV lookup failed' >&2; exit 1")?;
         fs::set_permissions(slurm.join(name), fs::Permissions::from_mode(0o755))?;
     }
     let run = |action: &str, conf: Option<&str>| {
@@ -104,7 +114,14 @@ fn doctor_suggests_the_sites_names(bed: &Bed) -> Result<()> {
     let findings = sendoff::Executor::gridengine(bed.folder())?.doctor(None);
     assert!(findings.iter().all(|it| it.severity < Severity::Problem), "{findings:?}");
     let advice = String::from_iter(findings.into_iter().filter_map(|it| it.advice));
-    let names = [r#"parallel_environment = "smp""#, r#"multi_node_environment = "spread""#, r#"gpu_resource = "gpu""#];
-    assert_says(&advice, &[&names[..], &[r#"memory_resource = "mem_free""#, "while something waits"]].concat());
+    let names = [
+        r#"parallel_environment = "smp""#,
+        r#"multi_node_environment = "spread""#,
+        r#"gpu_resource = "gpu""#,
+    ];
+    assert_says(
+        &advice,
+        &[&names[..], &[r#"memory_resource = "mem_free""#, "while something waits"]].concat(),
+    );
     Ok(())
 }

@@ -2,7 +2,8 @@
 
 use sendoff_backend::{Control, HELD_BY_USER};
 use sendoff_store::{
-    ErrorKind, FinalState, Hold, RequeueRequest, Result, Selection, SignalRequest, StopMarker, bail, err, warn,
+    ErrorKind, FinalState, Hold, RequeueRequest, Result, Selection, SignalRequest, StopMarker, err,
+    warn,
 };
 
 use crate::{State, StoredJob, UnitView, origins::Share, unit::OptionUpdate};
@@ -208,7 +209,9 @@ impl StoredJob {
         if jobs.is_empty() && matches!(control, Control::Update(_)) {
             return Ok(false);
         }
-        if let (&Control::Signal(signal), false) = (control, self.backend.can_control(control, false)) {
+        if let (&Control::Signal(signal), false) =
+            (control, self.backend.can_control(control, false))
+        {
             return views.iter().try_for_each(|view| request_signal(view, signal)).map(|()| true);
         }
         if let [view] = views
@@ -239,10 +242,6 @@ impl StoredJob {
 
     /// Takes an item out of the scheduler's array, as a job of its own that has the control applied.
     fn control_by_replacing(&self, view: &UnitView, control: &Control) -> Result<()> {
-        if self.settings(view)?.begin.is_some() {
-            let (verb, id) = (verb(control), self.item_id(view.index));
-            bail!(Refused, "cannot {verb} job {id} alone, since its array has a `begin`; {verb} the whole array");
-        }
         if let Control::Update(_) = control {
             // With no job to change, this only refuses what no update may.
             self.backend.control(&[], control)?;

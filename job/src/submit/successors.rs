@@ -3,7 +3,9 @@
 use std::{collections::HashSet, path::PathBuf, sync::OnceLock, thread};
 
 use jiff::Timestamp;
-use sendoff_backend::{BackendKind, Control, End, Phase, SchedulerId, Settings, Status};
+use sendoff_backend::{
+    BackendKind, Control, End, Phase, SchedulerId, Settings, Status, start_time,
+};
 use sendoff_store::{Attempt, Entry, Result, Selection, Submission, files::Moment, tail};
 
 use super::WhenFull;
@@ -118,7 +120,12 @@ impl StoredJob {
         let mut groups = Vec::<((Settings, String), Vec<Successor>)>::new();
         for successor in successors {
             let hold = successor.hold.then_some(true);
-            let mut options = Settings { hold, begin: None, ..self.settings(&successor.view)? };
+            let mut options = Settings { hold, ..self.settings(&successor.view)? };
+            // Only a job that is replaced while it waits may not have reached its time yet.
+            let is_replaced = successor.behind.is_some() && successor.view.attempt()?.is_none();
+            let begin = options.begin.take().filter(|_| is_replaced);
+            options.begin =
+                begin.and_then(|text| start_time::fixed(&text, successor.view.submission.time));
             self.due_growth(&successor.view)?.into_iter().for_each(|more| options.overlay(more));
             if let Some(named) = options.sbatch.as_mut().filter(|_| successor.view.attempts() > 0) {
                 // It has been met, and Slurm refuses one on a job that it has since forgotten.
@@ -146,16 +153,21 @@ impl StoredJob {
         let with_job = |view: UnitView| Some((self.queued(&view).ok()??, view));
         let (jobs, views): (Vec<_>, Vec<_>) = views.into_iter().filter_map(with_job).unzip();
         for ((job, view), report) in jobs.iter().zip(views).zip(self.backend.query(&jobs, true)?) {
-            let waits = |status: &&Status| matches!(status.phase, Phase::Pending | Phase::Held) || self.backend.is_stuck(status);
+            let waits = |status: &&Status| {
+                matches!(status.phase, Phase::Pending | Phase::Held)
+                    || self.backend.is_stuck(status)
+            };
             if let Some(status) = status_in(&report).filter(waits) {
                 old.push((view.index, view.attempts(), job.clone()));
                 // The old job may start at any moment, and the two must never run at once.
-                let (behind, hold) = (Some(job.id.clone()), hold.unwrap_or(status.phase == Phase::Held));
+                let (behind, hold) =
+                    (Some(job.id.clone()), hold.unwrap_or(status.phase == Phase::Held));
                 successors.push(Successor { view, behind, hold });
             }
         }
         self.resubmit(successors)?;
-        let has_not_begun = |unit, before| self.read_unit(unit).is_ok_and(|now| now.attempts() == before);
+        let has_not_begun =
+            |unit, before| self.read_unit(unit).is_ok_and(|now| now.attempts() == before);
         let unused = old.into_iter().filter(|(unit, before, _)| has_not_begun(*unit, *before));
         self.control_jobs(&Vec::from_iter(unused.map(|(.., job)| job)), &Control::Cancel)
     }

@@ -6,8 +6,10 @@
 use std::time::{Duration, Instant};
 
 use sendoff_backend::tree;
+use sendoff_store::{
+    Ending, ErrorKind, Failure, Limit, Outcome, RequeueRequest, Result, SignalRequest,
+};
 use signal_hook::consts::SIGTERM;
-use sendoff_store::{Ending, ErrorKind, Failure, Limit, Outcome, RequeueRequest, SignalRequest, Result};
 
 use super::{
     link::Audience,

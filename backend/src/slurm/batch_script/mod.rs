@@ -39,7 +39,9 @@ impl BatchScript {
     ) -> Result<Self> {
         check_form(source, &bytes)?;
         if !bytes.starts_with(b"#!") {
-            bail!("{source} does not begin with #! and an interpreter; make its first line #!/bin/bash");
+            bail!(
+                "{source} does not begin with #! and an interpreter; make its first line #!/bin/bash"
+            );
         }
         let text = String::from_utf8_lossy(&bytes);
         let at_line = |(line, why): lines::Fault| match line {

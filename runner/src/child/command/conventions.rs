@@ -14,7 +14,9 @@ pub(super) fn add_batch_variables(command: &mut Command, context: &Context) {
     let submitted_in = job.spec.submitted_in.as_deref().map(Path::new);
     if let Some(dir) = submitted_in.or(job.spec.options.cwd.as_deref()) {
         let copy = snapshot::copy_of(job, dir).filter(|_| settings.run_in_snapshot == Some(true));
-        let names = ["SLURM_SUBMIT_DIR", "PBS_O_WORKDIR", "SGE_O_WORKDIR"].into_iter().take(if *is_in_slurm { 1 } else { 3 });
+        let names = ["SLURM_SUBMIT_DIR", "PBS_O_WORKDIR", "SGE_O_WORKDIR"]
+            .into_iter()
+            .take(if *is_in_slurm { 1 } else { 3 });
         command.envs(names.map(|name| (name, copy.as_deref().unwrap_or(dir))));
     }
     if *is_in_slurm {

@@ -129,7 +129,8 @@ impl Schedulers {
 
     fn prefix(&self) -> Vec<OsString> {
         let mut words = Vec::new();
-        if matches!(self.target, Target::Throwaway { .. } | Target::Qsub(_)) && !geteuid().is_root() {
+        if matches!(self.target, Target::Throwaway { .. } | Target::Qsub(_)) && !geteuid().is_root()
+        {
             let mut path = OsString::from("PATH=");
             path.push(env::var_os("PATH").unwrap_or_default());
             words.extend(["sudo", "--preserve-env", "--set-home", "env"].map(OsString::from));
@@ -289,7 +290,8 @@ impl Schedulers {
                 is_clean &= self.stop_cluster(&cluster);
             }
             if let Target::Qsub(_) = self.target {
-                let (script, dir) = (self.checkout.join("integration/qsub/cluster"), scratch.join("qsub"));
+                let (script, dir) =
+                    (self.checkout.join("integration/qsub/cluster"), scratch.join("qsub"));
                 is_clean &= self.despite_signals(self.prefix(), &[&script, &"down", &dir]);
                 let keep = r#"tar -cC "$1" --exclude=bin --warning=none home up.log | tar -xC "$2" --no-same-owner"#;
                 self.despite_signals(self.prefix(), &[&"sh", &"-c", &keep, &"-", &dir, &self.logs]);

@@ -119,7 +119,8 @@ impl Suite<'_> {
             tests.clear();
         }
         self.leave_out_what_cannot_run(&mut tests);
-        let needs_qsub = |test: &mut String| QSUBS.iter().any(|qsub| test.ends_with(&format!("::{qsub}")));
+        let needs_qsub =
+            |test: &mut String| QSUBS.iter().any(|qsub| test.ends_with(&format!("::{qsub}")));
         let on_qsub = tests.extract_if(.., needs_qsub).collect();
         let (on_flux, on_slurm) = tests.into_iter().partition(|test| needs_flux(name, test));
         Ok(Selection { name, binary, on_slurm, on_flux, on_qsub })
