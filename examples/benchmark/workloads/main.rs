@@ -20,6 +20,8 @@ fn main() -> Result<()> {
         "map" => throughput::map("slurm", Options::workers, args),
         "throttled" => throughput::map("slurm", Options::max_running, args),
         "map-on-flux" => throughput::map("flux", Options::workers, args),
+        "map-on-gridengine" => throughput::map("gridengine", Options::workers, args),
+        "map-on-pbs" => throughput::map("pbs", Options::workers, args),
         "cached" => throughput::cached(args),
         "commands" => throughput::commands(args),
         "capture" => capture::measure(args),
