@@ -102,8 +102,9 @@ impl Scheduler for Pbs {
         }
     }
 
-    fn list(_: u32, ids: &[&str]) -> Result<Listing> {
-        listing::list(ids)
+    fn list(owner: u32, ids: &[&str]) -> Result<Listing> {
+        let live = CLIENT.call("qselect", &["-u", &CLIENT.user(owner)?], "list its jobs")?;
+        listing::list(&Vec::from_iter(live.split_whitespace().chain(ids.iter().copied())))
     }
 
     fn shows_failed_starts() -> bool {

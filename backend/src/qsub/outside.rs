@@ -1,10 +1,10 @@
 //! A scheduler with a `qsub` as a back end.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     marker::PhantomData,
     path::Path,
-    sync::{Arc, Mutex},
+    sync::Mutex,
     time::{Duration, Instant},
 };
 
@@ -32,8 +32,19 @@ const PACE: Duration = Duration::from_secs(5);
 const MAX_DEPENDENCIES: usize = 100;
 const MAX_NAME_CHARACTERS: usize = 64;
 
-/// A listing, and when it came.
-type Answer = (Result<Arc<Listing>>, Instant);
+struct Answer {
+    listing: Result<Listing>,
+    /// A job that is not among these may be newer than the listing, or have ended before it.
+    asked: HashSet<String>,
+    time: Instant,
+}
+
+impl Answer {
+    fn tells_of(&self, job: &Queued) -> bool {
+        self.asked.contains(&job.id.id)
+            || self.listing.as_ref().map_or(true, |rows| rows.contains_key(&job.id.id))
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct Qsub<S> {
@@ -214,25 +225,25 @@ impl<S: Scheduler> Backend for Qsub<S> {
     fn query(&self, jobs: &[Queued], fresh: bool) -> Result<Vec<Report>> {
         scope::query(jobs, |(owner, _), jobs, _| {
             let mut listings = lock(&self.listings);
-            let kept =
-                listings.remove(&owner).filter(|(_, asked)| !fresh && asked.elapsed() < PACE);
-            let is_new = kept.is_none();
-            let ask = || {
-                (
-                    S::list(owner, &Vec::from_iter(jobs.iter().map(|job| job.id.id.as_str())))
-                        .map(Arc::new),
-                    Instant::now(),
-                )
+            let is_usable = |kept: &Answer| {
+                !fresh && kept.time.elapsed() < PACE && jobs.iter().all(|job| kept.tells_of(job))
             };
-            let (listing, asked) = kept.unwrap_or_else(ask);
-            // A fresh one may have only a few jobs, and would hide the others from the next routine query.
-            listings.extend((!fresh).then(|| (owner, (listing.clone(), asked))));
-            let listing = &*listing?;
+            let ask = || {
+                let ids = Vec::from_iter(jobs.iter().map(|job| job.id.id.as_str()));
+                let listing = S::list(owner, &ids);
+                Answer {
+                    listing,
+                    asked: ids.into_iter().map(String::from).collect(),
+                    time: Instant::now(),
+                }
+            };
+            let answer = listings.remove(&owner).filter(is_usable).unwrap_or_else(ask);
+            let listing =
+                listings.entry(owner).or_insert(answer).listing.as_ref().map_err(Clone::clone)?;
             files::Moment::renew();
             let report = |job: &&Queued| match row_of(listing, job) {
                 Some(row) => Report::Known(row.status.clone()),
-                None if is_new => Self::by_the_folder(job).unwrap_or(Report::Unseen),
-                None => Report::Unseen,
+                None => Self::by_the_folder(job).unwrap_or(Report::Unseen),
             };
             Ok(jobs.iter().map(report).collect())
         })

@@ -65,7 +65,7 @@ pub(crate) trait Scheduler: Send + Sync + Default + 'static {
     /// What the scheduler says of a submission with these arguments, without queueing it.
     fn check(arguments: &[String], settings: &Settings) -> Result<String>;
 
-    /// These jobs of one owner, among others perhaps, in a fixed number of calls.
+    /// An owner's live jobs, and what is kept of these, in a fixed number of calls.
     fn list(owner: u32, ids: &[&str]) -> Result<Listing>;
 
     /// True if a listing shows a job that its node could not start. One that is gone without a log was then deleted.
