@@ -31,7 +31,8 @@ pub(super) fn array_of(id: &str) -> Option<String> {
 
 /// The text for these jobs and whole arrays, with ended ones if the site keeps them.
 pub(super) fn show(ids: &[impl AsRef<str>]) -> Result<String> {
-    let call = |option| CLIENT.call_on("qstat", &[option], ids, "show the jobs");
+    // Without -E, qstat connects once for each id.
+    let call = |option| CLIENT.call_on("qstat", &["-E", option], ids, "show the jobs");
     if has_history() {
         match call("-xtfw") {
             Err(why) if why.to_string().contains("not configured to maintain job history") => {
@@ -47,9 +48,10 @@ pub(super) fn list(ids: &[&str]) -> Result<Listing> {
     let wholes = BTreeSet::from_iter(ids.iter().map(|id| array_of(id).unwrap_or((*id).into())));
     let text = show(&Vec::from_iter(wholes))?;
     let jobs = objects(&text);
-    let parents = BTreeSet::from_iter(jobs.iter().flat_map(|(_, job)| awaited(job)));
+    let mut parents = BTreeSet::from_iter(jobs.iter().flat_map(|(_, job)| awaited(job)));
+    jobs.iter().for_each(|(id, _)| _ = parents.remove(id));
     let of_parents = show(&Vec::from_iter(parents))?;
-    Ok(parse(&jobs, &objects(&of_parents)))
+    Ok(parse(&jobs, &[objects(&of_parents), jobs.clone()].concat()))
 }
 
 /// The jobs that this one is held for.

@@ -148,8 +148,12 @@ sendoff_reap() {{
 
 # The variables come from a private file. Those that bash cannot export go through env.
 sendoff_rank() {{
-{ignore}  exec {{sendoff_output}}>&- {{sendoff_errors}}>&-
-  local sendoff_entry sendoff_name sendoff_all=() sendoff_others=()
+{ignore}  local sendoff_entry sendoff_name sendoff_all=() sendoff_others=()
+  # PBS leaves a pipe of its own open, and this shell has others.
+  for sendoff_entry in /proc/"$BASHPID"/fd/*; do
+    sendoff_name=${{sendoff_entry##*/}}
+    ((sendoff_name < 3 || sendoff_name == 255)) || exec {{sendoff_name}}>&-
+  done
   while LC_ALL=C IFS= read -r -d '' sendoff_entry; do sendoff_all+=("$sendoff_entry"); done <{env_file} || exit
   export {PLACE_VARIABLE}="${{sendoff_place[*]}} $1 {each} {limit} {requeue} "{predecessor}
   unset OMP_NUM_THREADS
