@@ -129,3 +129,8 @@ def test_digests_tell_values_apart():
     assert len(set(map(digest, values()))) == len(values())
     shared = [1]
     assert digest({"a": shared, "b": shared}) == digest({"b": [1], "a": [1]})
+
+
+def test_digests_stay_as_released_caches_have_them():
+    value = [1, 0.5, "a", None, b"b", (True,), {"x": {1, 2}}, abs]
+    assert digest(value) == "6732f5f560b08f5a29133a15c8b739d37d6055ef08f2f7f2c4b30311ff001cfe"

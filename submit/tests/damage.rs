@@ -41,7 +41,7 @@ fn files_of(folder: &Executor, id: JobId) -> Vec<std::path::PathBuf> {
 /// `SENDOFF_CASES` sets how many damages there are, which take the files in turn.
 #[test]
 fn a_damaged_file_never_changes_an_answer_or_prolongs_a_wait() {
-    let (_dir, folder) = fixture();
+    let (_dir, folder) = fixture(1);
     let truths: BTreeMap<_, _> =
         ids(&folder).into_iter().map(|id| (id, answers(&folder, id).unwrap())).collect();
     let files =
@@ -111,7 +111,7 @@ fn stories(folder: &Executor, id: JobId) -> BTreeMap<(JobId, Option<u64>), Vec<S
 
 #[test]
 fn clocks_that_differ_change_no_answer_and_no_order_of_events() {
-    let (_dir, folder) = fixture();
+    let (_dir, folder) = fixture(1);
     let mut random = fastrand::Rng::with_seed(2);
     for id in ids(&folder) {
         let read = || {
@@ -130,7 +130,7 @@ fn clocks_that_differ_change_no_answer_and_no_order_of_events() {
 
 #[test]
 fn gc_goes_by_the_folders_clock_and_keeps_what_is_dated_ahead() -> Result<()> {
-    let (dir, folder) = fixture();
+    let (dir, folder) = fixture(1);
     let (day, century) = (Duration::from_secs(86_400), SignedDuration::from_hours(24 * 36_500));
     let date = |name, time| {
         let job = folder.attach::<Value>(folder.find(name)?.id())?;

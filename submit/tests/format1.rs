@@ -32,7 +32,7 @@ fn story<R>(job: &Job<R>) -> Result<String> {
 
 #[test]
 fn every_job_is_listed_with_its_state() -> Result<()> {
-    let (_dir, folder) = fixture();
+    let (_dir, folder) = fixture(1);
     let mut listed = Vec::new();
     for handle in folder.jobs() {
         let (handle, info) = handle.and_then(|handle| Ok((handle.clone(), handle.info()?)))?;
@@ -49,7 +49,7 @@ fn every_job_is_listed_with_its_state() -> Result<()> {
 
 #[test]
 fn a_closure_has_its_result_logs_and_usage() -> Result<()> {
-    let (_dir, folder) = fixture();
+    let (_dir, folder) = fixture(1);
     let job = job::<Fit>(&folder, "closure")?;
     assert_eq!(job.result()?, fit());
     assert_eq!((job.stdout()?, job.stderr()?), ("out\n".into(), "err\n".into()));
@@ -66,14 +66,14 @@ fn a_closure_has_its_result_logs_and_usage() -> Result<()> {
 #[test]
 #[cfg(feature = "bincode")]
 fn a_result_in_bincode_decodes() -> Result<()> {
-    let (_dir, folder) = fixture();
+    let (_dir, folder) = fixture(1);
     assert_eq!(job::<Fit>(&folder, "bincode")?.result()?, fit());
     Ok(())
 }
 
 #[test]
 fn failures_keep_their_causes() -> Result<()> {
-    let (_dir, folder) = fixture();
+    let (_dir, folder) = fixture(1);
     let error = job::<()>(&folder, "failed")?.result().unwrap_err();
     assert!(
         matches!(error.failure(), Some(Failure::Task { chain, .. }) if chain == &["outer", "inner"])
@@ -86,7 +86,7 @@ fn failures_keep_their_causes() -> Result<()> {
 
 #[test]
 fn a_requeued_job_has_its_history_and_a_new_one_resumes_from_it() -> Result<()> {
-    let (dir, folder) = fixture();
+    let (dir, folder) = fixture(1);
     let job = job::<u32>(&folder, "resumed")?;
     assert_eq!(job.result()?, 42);
     assert_eq!(story(&job)?, "queue start checkpoint interrupt finish requeue start finish");
@@ -102,7 +102,7 @@ fn a_requeued_job_has_its_history_and_a_new_one_resumes_from_it() -> Result<()> 
 
 #[test]
 fn a_command_has_its_words_and_its_value() -> Result<()> {
-    let (_dir, folder) = fixture();
+    let (_dir, folder) = fixture(1);
     let job = job::<Output>(&folder, "command")?;
     assert_eq!((job.result()?.value, job.stdout()?), (Some(json!([1, 2])), "hello\n".into()));
     assert_eq!(job.info()?.command.unwrap_or_default()[..2], ["sh", "-c"]);
@@ -111,7 +111,7 @@ fn a_command_has_its_words_and_its_value() -> Result<()> {
 
 #[test]
 fn a_key_still_names_its_job() -> Result<()> {
-    let (_dir, folder) = fixture();
+    let (_dir, folder) = fixture(1);
     let again = folder.submit(task!(|_| Ok(0)).key("run/7"))?;
     assert_eq!((again.id(), again.result()?), (folder.find("keyed")?.id(), 7));
     Ok(())
@@ -119,7 +119,7 @@ fn a_key_still_names_its_job() -> Result<()> {
 
 #[test]
 fn an_array_has_its_inputs_results_and_failures() -> Result<()> {
-    let (_dir, folder) = fixture();
+    let (_dir, folder) = fixture(1);
     let array = folder.attach_array::<u32>(folder.find("array")?.id())?;
     assert_eq!(array.inputs().collect::<Result<Vec<_>, _>>()?, [json!(4), json!(0)]);
     assert_eq!(array.results().map(Result::ok).collect::<Vec<_>>(), [Some(3), None]);
@@ -130,7 +130,7 @@ fn an_array_has_its_inputs_results_and_failures() -> Result<()> {
 
 #[test]
 fn a_packed_map_has_the_results_and_logs_of_both_its_passes() -> Result<()> {
-    let (_dir, folder) = fixture();
+    let (_dir, folder) = fixture(1);
     let array = folder.attach_array::<u32>(folder.find("packed")?.id())?;
     assert_eq!(array.results().collect::<Result<Vec<_>, _>>()?, [0, 1, 4, 9]);
     let (once, twice) = (array.get(1).unwrap(), array.get(2).unwrap());
@@ -141,7 +141,7 @@ fn a_packed_map_has_the_results_and_logs_of_both_its_passes() -> Result<()> {
 
 #[test]
 fn each_rank_has_its_result_log_and_checkpoint() -> Result<()> {
-    let (dir, folder) = fixture();
+    let (dir, folder) = fixture(1);
     let job = job::<u32>(&folder, "ranks")?;
     assert_eq!(job.results()?, [0, 1]);
     assert_eq!(job.read_log(Stream::Stdout, 1, 0)?, b"rank 1\n");

@@ -64,11 +64,11 @@ pub fn files_in(dir: &Path) -> Vec<PathBuf> {
     files
 }
 
-/// A copy of the folder of format 1. Each job's name says what it is.
-pub fn fixture() -> (TempDir, Executor) {
+/// A copy of the folder of that format. Each job's name says what it is.
+pub fn fixture(format: u32) -> (TempDir, Executor) {
     sendoff::init();
-    let (dir, source) =
-        (tempfile::tempdir().unwrap(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format1"));
+    let dir = tempfile::tempdir().unwrap();
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/format{format}"));
     for file in files_in(&source) {
         let copy = dir.path().join("logs").join(file.strip_prefix(&source).unwrap());
         fs::create_dir_all(copy.parent().unwrap())

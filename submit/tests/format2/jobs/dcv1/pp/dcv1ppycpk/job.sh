@@ -1,0 +1,2 @@
+#!/bin/bash
+exec /srv/logs/bin/f36b5f03653d58ff98772521f40afad7 make --exact --nocapture --include-ignored sendoff-role supervisor /srv/logs dcv1ppycpk job 0 job.sh
