@@ -65,7 +65,7 @@ fn wrong_usage_queues_nothing() {
         sendoff cancel ''
         SENDOFF_SSH=false sendoff --login '' ls
         sendoff ls --state done
-        sendoff --executor pbs ls 2>&1 | cut -d';' -f1
+        sendoff --executor lsf ls 2>&1 | cut -d';' -f1
         touch file; sendoff --folder file submit -- true 2>/dev/null
         PATH=${PATH%%:*} sendoff --executor slurm submit -- true
         sendoff submit --dry-run -- echo 'a b' >/dev/null
