@@ -78,6 +78,11 @@ pub fn one_line(text: &str) -> String {
     escaped(text, |character| character.escape_default().collect())
 }
 
+/// A message of several lines as one.
+pub fn joined_lines(text: &str) -> String {
+    one_line(&Vec::from_iter(text.lines()).join(" "))
+}
+
 /// Like [`one_line`], but newlines and tabs stay.
 pub fn printable(text: &str) -> String {
     escaped(text, |character| match character {

@@ -6,7 +6,10 @@ use console::style;
 use jiff::{Timestamp, tz::TimeZone};
 use sendoff::{__private::json, Counts, Info, JobId, Metrics, State};
 
-use crate::{CliError, output::one_line};
+use crate::{
+    CliError,
+    output::{joined_lines, one_line},
+};
 
 /// A state, in colour if standard output takes that.
 pub fn state(state: State) -> String {
@@ -130,7 +133,7 @@ fn joined(start: String, separator: &str, rest: Option<impl AsRef<str>>) -> Stri
 
 /// Why a job has no result, with the line of its log that says more.
 pub fn failure(info: &Info) -> Option<String> {
-    Some(joined(info.failure.as_ref()?.to_string(), ": ", info.error_line.as_ref()))
+    Some(joined(joined_lines(&info.failure.as_ref()?.to_string()), ": ", info.error_line.as_ref()))
 }
 
 /// The one thing worth knowing beside a job's state.

@@ -138,7 +138,7 @@ impl Executor {
     ///
     /// # Errors
     ///
-    /// If the script calls srun, and the back end is not Slurm.
+    /// If the script calls srun and the back end is not Slurm, or would not work as under its qsub.
     pub fn for_script(&self, script: &Script) -> Result<Self> {
         let (source, name) = (&script.source, name_of(Path::new(&script.source)));
         let (defaults, overrides): (Settings, _) =
@@ -148,12 +148,8 @@ impl Executor {
         {
             let places =
                 env::home_dir().zip(env::current_dir().ok()).filter(|_| defaults.login.is_none());
-            return Ok(self.with_only(for_qsub.settings(
-                defaults,
-                overrides,
-                &name,
-                places.map(Into::into),
-            )));
+            let settings = for_qsub.settings(defaults, overrides, &name, places.map(Into::into))?;
+            return Ok(self.with_only(settings));
         }
         let parsed = script.for_sbatch.clone()?;
         let settings = parsed.settings(defaults, overrides, &name);

@@ -27,6 +27,7 @@ pub(super) fn examine(settings: &Settings) -> Result<Vec<Finding>> {
         None => {}
     }
     findings.extend(names(settings)?);
+    findings.extend(settings.multi_node_environment.as_deref().and_then(spreading));
     let submitters = configuration(&["-ss"]).unwrap_or_default();
     let nodes = configuration(&["-sel"]).unwrap_or_default();
     let closed = nodes.lines().filter(|node| !submitters.lines().any(|host| host == *node));
@@ -64,6 +65,19 @@ fn of_queue(name: &str, queue: &str, settings: &Settings) -> [Finding; 2] {
         _ => finding::ok("preemption", found),
     };
     [limits, preemption]
+}
+
+/// A rule that is no number lets the scheduler choose how many hosts a job gets.
+fn spreading(name: &str) -> Option<Finding> {
+    let shown = configuration(&["-sp", name]).ok()?;
+    let rule = value(&shown, "allocation_rule").filter(|rule| rule.starts_with('$'))?;
+    Some(finding::warning(
+        "names",
+        format!(
+            "{name} places slots by {rule}, so a job may not get the nodes that it asks for, and then fails"
+        ),
+        "if the site has one with a fixed number of slots on each host, make that multi_node_environment",
+    ))
 }
 
 /// For each name that a site chooses, whether it is set to one that the site has.

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Control, Finding, Launch, Settings, Signal,
-    qsub::{Client, Listing, Scheduler, ShellParts},
+    qsub::{Client, Listing, Scheduler, ShellParts, resources},
 };
 
 const DEFAULT_MAX_SLOTS: u64 = 75_000;
@@ -54,7 +54,12 @@ impl Scheduler for GridEngine {
         let slots =
             u64::from(settings.tasks_per_node.unwrap_or(1)) * u64::from(settings.cpus.unwrap_or(1));
         // A shell cannot trap what it began by ignoring.
-        let wants_warnings = settings.qsub_args.iter().flatten().any(|word| word == "-notify");
+        let extra = settings.qsub_args.as_deref().unwrap_or_default();
+        let is_wanted = |signal: Signal| {
+            signal == settings.signal_to_stop()
+                || extra.iter().any(|word| word == "-notify")
+                || signal == Signal::USR1 && resources(extra).any(|name| name == "s_rt")
+        };
         let warnings = [("USR1", Signal::USR1), ("USR2", Signal::USR2)].into_iter();
         ShellParts {
             id: "$JOB_ID.${SGE_TASK_ID-undefined} sendoff_id=${sendoff_id%.undefined}",
@@ -66,10 +71,8 @@ impl Scheduler for GridEngine {
             on_host: r#"qrsh -inherit "$sendoff_host" /bin/bash -s <<<"exec /bin/bash $(printf '%q ' "$@")""#,
             kill_signal: "USR2",
             suspension_signal: Some("USR1"),
-            ignored: warnings
-                .filter(|(_, it)| !wants_warnings && *it != settings.signal_to_stop())
-                .map(|(name, _)| name)
-                .collect(),
+            ignored: warnings.filter(|(_, it)| !is_wanted(*it)).map(|(name, _)| name).collect(),
+            may_be_crowded: true,
         }
     }
 
@@ -95,11 +98,11 @@ impl Scheduler for GridEngine {
     }
 
     fn check(arguments: &[String], _: &Settings) -> Result<String> {
-        let output = CLIENT.run(
-            "qsub",
-            &[arguments, &["-w".into(), "v".into()]].concat(),
-            Some("true\n"),
-        )?;
+        let mut words = arguments.to_vec();
+        for at in (1..words.len()).filter(|at| arguments[at - 1] == "-w") {
+            words[at] = "v".into();
+        }
+        let output = CLIENT.run("qsub", &words, Some("true\n"))?;
         if output.succeeded() {
             Ok(output.words())
         } else {

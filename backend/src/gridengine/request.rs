@@ -52,7 +52,7 @@ pub(super) fn arguments(
         };
         if extra.iter().any(|word| word == "-pe") {
             bail!(
-                "qsub's -pe conflicts with the options cpus, nodes and tasks_per_node; give one or the other"
+                "the -pe of the script or of qsub_args conflicts with the options cpus, nodes and tasks_per_node; give one or the other"
             );
         }
         let name = name

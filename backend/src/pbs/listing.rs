@@ -11,6 +11,7 @@ use super::client::{Attributes, CLIENT, objects};
 use crate::{
     End, HELD_BY_USER, Phase, Status,
     qsub::{Listing, Row},
+    slurm::words::BEGIN_TIME,
 };
 
 /// The substate of a job that was deleted.
@@ -109,10 +110,11 @@ fn status(job: &Attributes, whole: &Attributes, is_orphaned: bool) -> Status {
             Some(if holds.contains('u') { HELD_BY_USER } else { "JobHeldAdmin" }.into()),
         ),
         "Q" | "H" | "W" | "T" if is_behind_others => (Phase::Pending, Some("Dependency".into())),
+        "W" => (Phase::Pending, Some(BEGIN_TIME.into())),
         "Q" if comment.starts_with("Can Never Run") => {
             (Phase::Ended(End::NeverStarted), Some(comment))
         }
-        "Q" | "H" | "W" | "T" => {
+        "Q" | "H" | "T" => {
             (Phase::Pending, Some(comment).filter(|it| it.starts_with("Not Running")))
         }
         "S" | "U" => (Phase::Suspended, None),

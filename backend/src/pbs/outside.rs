@@ -63,6 +63,7 @@ impl Scheduler for Pbs {
             kill_signal: "TERM",
             suspension_signal: None,
             ignored: Vec::new(),
+            may_be_crowded: false,
         }
     }
 

@@ -6,7 +6,7 @@ use sendoff_store::{Result, bail};
 
 use crate::{
     Settings,
-    qsub::{Shape, Words, mail_points, start_time},
+    qsub::{Shape, Words, mail_points, resources, start_time},
 };
 
 /// A time limit as the resource `walltime`. PBS has no word for none.
@@ -18,7 +18,8 @@ pub(super) fn limit(limit: Duration) -> Option<String> {
 
 pub(super) fn arguments(settings: &Settings) -> Result<Vec<String>> {
     let extra = settings.qsub_args.as_deref().unwrap_or_default();
-    let mut words = Words(["-j", "oe"].map(String::from).into());
+    // Without -f, qsub leaves a helper running, through which later jobs would be sent.
+    let mut words = Words(["-f", "-j", "oe"].map(String::from).into());
     // An array must be able to run again.
     words.add("-r", (settings.forbids_requeue() && settings.workers.is_none()).then_some("n"));
     words.add("-q", settings.partition.as_ref());
@@ -29,13 +30,10 @@ pub(super) fn arguments(settings: &Settings) -> Result<Vec<String>> {
     words.add("-l", settings.timeout.and_then(|span| limit(span.0)));
     let shape = Shape::of(settings)?;
     let chunks = chunks(&shape, settings)?;
-    let has_own = |names: &[&str]| {
-        let resources = extra.iter().flat_map(|word| word.trim_start_matches("-l").split(','));
-        resources.filter_map(|it| it.split_once('=')).any(|(name, _)| names.contains(&name))
-    };
+    let has_own = |names: &[&str]| resources(extra).any(|name| names.contains(&name));
     match has_own(&["select", "nodes", "ncpus", "mem"]) {
         true if chunks != "1:ncpus=1" => bail!(
-            "qsub's select conflicts with the options for CPUs, memory, GPUs and nodes; give one or the other"
+            "the select of the script or of qsub_args conflicts with the options for CPUs, memory, GPUs and nodes; give one or the other"
         ),
         true => {}
         false => words.add("-l", Some(format!("select={chunks}"))),
@@ -85,7 +83,7 @@ mod tests {
     fn options_become_chunks() {
         let said = |options: Options| {
             arguments(&options.into())
-                .map_or_else(|why| why.to_string(), |words| words[2..].join(" "))
+                .map_or_else(|why| why.to_string(), |words| words[3..].join(" "))
         };
         let job = Options::new()
             .nodes(2)

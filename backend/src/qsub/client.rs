@@ -26,8 +26,18 @@ const IDS_PER_CALL: usize = 20_000;
 const LANDMARKS: [&str; 3] = ["pbs_rstat", "qconf", "sbatch"];
 
 /// The commands get no other variables, since a site may have `qsub` pass them all on, and show them.
-const PASSED_ON: [&str; 9] =
-    ["PATH", "HOME", "USER", "LOGNAME", "TZ", "LD_LIBRARY_PATH", "PBS_", "SGE_", "KRB5"];
+const PASSED_ON: [&str; 10] = [
+    "PATH",
+    "HOME",
+    "USER",
+    "LOGNAME",
+    "TZ",
+    "LD_LIBRARY_PATH",
+    "PBS_",
+    "SGE_",
+    "KRB5CCNAME",
+    "KRB5_",
+];
 
 /// What either scheduler sets for one job. One that ends in `_` stands for all that begin so.
 const OF_A_JOB: &str = "PBS_O_ PBS_ARRAY_ PBS_JOBID PBS_JOBNAME PBS_JOBDIR PBS_JOBCOOKIE PBS_NODEFILE PBS_NODENUM PBS_TASKNUM \
@@ -35,7 +45,7 @@ const OF_A_JOB: &str = "PBS_O_ PBS_ARRAY_ PBS_JOBID PBS_JOBNAME PBS_JOBDIR PBS_J
     SGE_STDERR_PATH JOB_ID JOB_NAME JOB_SCRIPT NHOSTS NQUEUES NSLOTS PE PE_HOSTFILE QUEUE RESTARTED TMP TMPDIR";
 
 fn is_among<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> bool {
-    let is_start = |known: &str| known.ends_with(['_', '5']) && name.starts_with(known);
+    let is_start = |known: &str| known.ends_with('_') && name.starts_with(known);
     known.into_iter().any(|known| name == known || is_start(known))
 }
 
@@ -151,6 +161,7 @@ impl Client {
 
     pub fn failure(&self, output: &CommandOutput, action: &str) -> Error {
         let (title, words) = (self.column.title(), output.words());
+        let words = words.split("; usage:").next().unwrap_or_default();
         match output.code().is_none() || self.silence.iter().any(|sign| words.contains(sign)) {
             true => error::new(
                 ErrorKind::Unreachable,

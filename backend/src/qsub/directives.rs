@@ -5,8 +5,11 @@ use std::{path::PathBuf, sync::Arc};
 use sendoff_options::{NO_REQUEUE, Settings, Span};
 use sendoff_store::{Result, bail, err};
 
-use super::request::duration;
-use crate::BackendKind;
+use super::{
+    end::EndRecord,
+    request::{duration, has_dependency, resources},
+};
+use crate::{BackendKind, script::line_that_calls};
 
 /// Whose directives a script has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,12 +76,19 @@ pub struct QsubScript {
     shell: Option<String>,
     is_joined: bool,
     is_in_cwd: bool,
+    source: String,
+    /// The first line that has it wait for another job.
+    dependency: Option<usize>,
+    /// The first line that has PBS start tasks.
+    tasks: Option<usize>,
 }
 
 impl QsubScript {
     pub fn parse(dialect: Dialect, source: &str, bytes: &[u8]) -> Result<Self> {
         let text = String::from_utf8_lossy(bytes);
-        let settings = Settings { no_srun: Some(true), ..Settings::default() };
+        let requeue_on_exit =
+            (dialect == Dialect::GridEngine).then(|| vec![EndRecord::REQUEUE as u8]);
+        let settings = Settings { no_srun: Some(true), requeue_on_exit, ..Settings::default() };
         let mut script = Self {
             bytes: bytes.into(),
             dialect,
@@ -86,9 +96,12 @@ impl QsubScript {
             shell: None,
             is_joined: false,
             is_in_cwd: false,
+            source: source.into(),
+            dependency: None,
+            tasks: line_that_calls(bytes, &["pbsdsh", "pbs_tmrsh"]),
         };
         for (number, line) in dialect.lines(&text) {
-            script.read_line(line).map_err(|why| err!("{source}, line {number}: {why}"))?;
+            script.read_line(number, line).map_err(|why| err!("{source}, line {number}: {why}"))?;
         }
         if script.shell.is_some() || !bytes.starts_with(b"#!") {
             // A first line that is replaced keeps the numbers of the others.
@@ -101,7 +114,7 @@ impl QsubScript {
         Ok(script)
     }
 
-    fn read_line(&mut self, line: &str) -> Result<()> {
+    fn read_line(&mut self, number: usize, line: &str) -> Result<()> {
         let mut words =
             shlex::split(line).ok_or_else(|| err!("a quote is not closed"))?.into_iter();
         while let Some(mut option) = words.next() {
@@ -114,7 +127,12 @@ impl QsubScript {
             if !option.starts_with('-') || values.len() < count {
                 bail!("{option:?} is no option, or lacks its value");
             }
-            self.take(&option, values)?;
+            let may_wait = ["-W", "-hold_jid", "-hold_jid_ad"].contains(&&*option);
+            if may_wait && has_dependency(&[&[option.clone()], &values[..]].concat()) {
+                self.dependency.get_or_insert(number);
+            } else {
+                self.take(&option, values)?;
+            }
         }
         Ok(())
     }
@@ -181,6 +199,45 @@ impl QsubScript {
         Ok(())
     }
 
+    /// Refuses what would not work as it does under `qsub`.
+    fn check(&self, job: &Settings) -> Result<()> {
+        let source = &self.source;
+        if let Some(line) =
+            self.dependency.filter(|_| job.after.is_none() && job.after_any.is_none())
+        {
+            bail!(
+                "{source}, line {line}: a job's name and id in the scheduler change, so it cannot be waited for by those; \
+                 give the option after or after_any, which replaces that directive"
+            );
+        }
+        if let Some(line) = self.tasks.filter(|_| job.ignore_unsupported != Some(true)) {
+            bail!(
+                "{source}, line {line}: the tasks that PBS starts there would lack the job's variables, and their output \
+                 would be lost; use mpirun or the option nodes, or set ignore_unsupported if they need neither"
+            );
+        }
+        Ok(())
+    }
+
+    /// Takes back the defaults that its own requests stand in the place of.
+    fn displace(&self, defaults: &mut Settings) {
+        let own = self.settings.qsub_args.as_deref().unwrap_or_default();
+        let has_chunks = self.dialect == Dialect::Pbs
+            && resources(own).any(|name| ["select", "nodes", "ncpus", "mem"].contains(&name));
+        if has_chunks || own.iter().any(|word| word == "-pe") {
+            (defaults.cpus, defaults.nodes, defaults.tasks_per_node) = (None, None, None);
+        }
+        if has_chunks || resources(own).any(|name| name.contains("mem")) {
+            (defaults.memory, defaults.memory_per_cpu) = (None, None);
+        }
+        if has_chunks || resources(own).any(|name| name.contains("gpu")) {
+            (defaults.gpus, defaults.gpus_per_node, defaults.gpus_per_task) = (None, None, None);
+        }
+        if has_chunks {
+            (defaults.constraint, defaults.nodelist) = (None, None);
+        }
+    }
+
     /// The job's settings: `defaults`, then the directives, then `overrides`. `name` is the file's.
     ///
     /// `places` are this user's home and the present directory, unless the job is for another machine.
@@ -190,7 +247,7 @@ impl QsubScript {
         overrides: Settings,
         name: &str,
         places: Option<[PathBuf; 2]>,
-    ) -> Settings {
+    ) -> Result<Settings> {
         let (mut job, mut own, [home, here]) =
             (defaults, self.settings.clone(), places.unwrap_or([".".into(), ".".into()]));
         let ending = if own.array.is_some() || overrides.array.is_some() { "%A.%a" } else { "%j" };
@@ -230,11 +287,12 @@ impl QsubScript {
         own.max_requeues.take_if(|_| resumes);
         let raw =
             [&job, &own, &overrides].map(|it| it.qsub_args.clone().unwrap_or_default()).concat();
+        self.displace(&mut job);
         job.overlay(own);
         job.overlay(overrides);
         job.qsub_args = Some(raw).filter(|words| !words.is_empty());
         job.name.get_or_insert_with(|| name.into());
-        job
+        self.check(&job).map(|()| job)
     }
 }
 
@@ -243,6 +301,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::{Memory, Options};
 
     fn read(dialect: Dialect, text: &str) -> Result<(serde_json::Value, String)> {
         let script = QsubScript::parse(dialect, "job.sh", text.as_bytes())?;
@@ -251,7 +310,7 @@ mod tests {
             Settings::default(),
             "job.sh",
             Some(["/home".into(), "/here".into()]),
-        );
+        )?;
         Ok((json!(settings), String::from_utf8_lossy(&script.bytes).lines().next().unwrap().into()))
     }
 
@@ -271,8 +330,29 @@ mod tests {
         let expected = json!({
             "name": "job.sh", "timeout": "1m30s", "qsub_args": ["-pe", "smp", "4"], "env": {"A": "1"},
             "output": "%x.o%j", "error": "logs/%x.e%j", "open_mode": "append", "no_srun": true,
+            "requeue_on_exit": [99],
         });
         assert_eq!(read(Dialect::GridEngine, text).unwrap(), (expected, "#!/bin/ksh".into()));
+    }
+
+    #[test]
+    fn requests_replace_the_profiles_and_options_replace_a_dependency() {
+        let profile = Options::new().cpus(4).memory(Memory::gib(1)).gpus(1);
+        let flags = Settings { after: Some(Vec::new()), ..Settings::default() };
+        let read = |dialect, text: &str| {
+            let script = QsubScript::parse(dialect, "job.sh", text.as_bytes()).unwrap();
+            let job =
+                script.settings(profile.clone().into(), flags.clone(), "job.sh", None).unwrap();
+            (job.cpus, job.memory.is_some(), job.gpus, job.qsub_args.unwrap().join(" "))
+        };
+        assert_eq!(
+            read(Dialect::Pbs, "#PBS -l select=2 -W depend=afterok:7"),
+            (None, false, None, "-l select=2".into())
+        );
+        assert_eq!(
+            read(Dialect::GridEngine, "#$ -l h_vmem=8G -hold_jid a"),
+            (Some(4), false, Some(1), "-l h_vmem=8G".into())
+        );
     }
 
     #[test]
@@ -281,6 +361,10 @@ mod tests {
             (Dialect::Pbs, "\n#PBS -I"),
             (Dialect::Pbs, "\n#PBS -l walltime=soon"),
             (Dialect::GridEngine, "\n#$ -pe smp"),
+            (Dialect::GridEngine, "\n#$ -hold_jid prepare"),
+            (Dialect::GridEngine, "\n#$ -hold_jid_ad 7"),
+            (Dialect::Pbs, "\n#PBS -Wdepend=afterok:7"),
+            (Dialect::Pbs, "#PBS -N a\ntime pbsdsh -- hostname"),
         ] {
             assert!(
                 read(dialect, text).unwrap_err().to_string().starts_with("job.sh, line 2: "),

@@ -17,5 +17,5 @@ pub use directives::{Dialect, QsubScript};
 pub(crate) use end::EndRecord;
 pub(crate) use outside::Qsub;
 pub(crate) use place::{Mark, Place};
-pub(crate) use request::{Shape, Words, duration, mail_points, start_time};
+pub(crate) use request::{Shape, Words, duration, mail_points, resources, start_time};
 pub(crate) use scheduler::{Listing, Row, Scheduler, ShellParts};

@@ -19,6 +19,7 @@ use sendoff_store::{
 
 use super::{
     end::EndRecord,
+    request::{has_dependency, resources},
     scheduler::{Listing, Row, Scheduler},
     script,
 };
@@ -174,9 +175,19 @@ impl<S: Scheduler> Backend for Qsub<S> {
     }
 
     fn accept_values(&self, settings: &Settings) -> Result<()> {
-        if let Some(word) =
-            settings.qsub_args.iter().flatten().find(|word| S::RESERVED.contains(&word.as_str()))
+        let extra = settings.qsub_args.as_deref().unwrap_or_default();
+        if has_dependency(extra) {
+            bail!(
+                "the option qsub_args has a dependency, and a job's name and id in the scheduler change; \
+                 use the option after or after_any"
+            );
+        }
+        if settings.timeout.is_some()
+            && let Some(name) = resources(extra).find(|name| ["walltime", "h_rt"].contains(name))
         {
+            bail!("qsub's {name} conflicts with the option timeout; give one or the other");
+        }
+        if let Some(word) = extra.iter().find(|word| S::RESERVED.contains(&word.as_str())) {
             bail!(
                 "the option qsub_args has {word}, which sendoff must control; use sendoff's own option for it"
             );
@@ -214,7 +225,11 @@ impl<S: Scheduler> Backend for Qsub<S> {
             None if S::CLIENT.full.iter().any(|sign| output.words().contains(sign)) => {
                 Ok(Submitted::QueueFull(output.words()))
             }
-            None => Err(S::CLIENT.failure(&output, "take the job")),
+            None => {
+                let queue = launch.settings.partition.as_ref();
+                let queue = queue.map(|name| format!(" for the queue {name}")).unwrap_or_default();
+                Err(S::CLIENT.failure(&output, &format!("take the job{queue}")))
+            }
         }
     }
 

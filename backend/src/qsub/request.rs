@@ -64,6 +64,22 @@ impl Shape {
     }
 }
 
+/// The names in the `-l` lists among these arguments of `qsub`.
+pub(crate) fn resources(arguments: &[String]) -> impl Iterator<Item = &str> {
+    let separate = arguments.windows(2).filter(|pair| pair[0] == "-l").map(|pair| &*pair[1]);
+    let lists = separate.chain(arguments.iter().filter_map(|word| word.strip_prefix("-l")));
+    lists.flat_map(|list| list.split(',')).filter_map(|it| Some(it.split_once('=')?.0.trim()))
+}
+
+/// Whether these arguments of `qsub` have the job wait for another.
+pub(super) fn has_dependency(arguments: &[String]) -> bool {
+    let is_one = |word: &String| {
+        let mut attributes = word.trim_start_matches("-W").split(',');
+        word.starts_with("-hold_jid") || attributes.any(|it| it.trim().starts_with("depend="))
+    };
+    arguments.iter().any(is_one)
+}
+
 /// A time as seconds or as `[h:]m:s`. It is `None` for `INFINITY` and the like.
 pub(crate) fn duration(text: &str) -> Option<Duration> {
     let add = |sum: u64, part: &str| {

@@ -98,8 +98,26 @@ fi
     )
 }
 
+/// The pauses double, and outlast twice the default time between a node's reports.
+fn try_again() -> String {
+    format!(
+        r#"  # After a requeue, the other hosts are closed to the job until their next report. This start does not count.
+  if (($3 > 0)); then
+    umask go-w && echo >>"$sendoff_logs/$1.crowded.$3"
+    sendoff_tries=$(wc -l <"$sendoff_logs/$1.crowded.$3")
+    if ((sendoff_tries <= 6)); then
+      sleep $((2 ** sendoff_tries))
+      rm -f -- "$sendoff_file"
+      exit {}
+    fi
+  fi
+"#,
+        EndRecord::REQUEUE
+    )
+}
+
 fn node(launch: &Launch, parts: &ShellParts) -> Result<String> {
-    let ShellParts { on_host, kill_signal, suspension_signal, ignored, .. } = parts;
+    let ShellParts { on_host, kill_signal, suspension_signal, ignored, may_be_crowded, .. } = parts;
     let (settings, (nodes, each), env_file) =
         (&launch.settings, layout(launch), quoted(&launch.env_file)?);
     let limit = settings.timeout.map_or(NONE.into(), |limit| limit.0.as_secs().to_string());
@@ -113,6 +131,11 @@ fn node(launch: &Launch, parts: &ShellParts) -> Result<String> {
         .unwrap_or_default();
     let ignore = ignored.iter().map(|signal| format!("  trap '' {signal}\n")).collect::<String>();
     let (signals, code_to_requeue) = ("HUP INT QUIT USR1 USR2 ALRM XCPU TERM", EndRecord::REQUEUE);
+    // Only the scheduler knows the threads of a job whose shape is in its own arguments.
+    let has_own_shape =
+        settings.is_stepless() && settings.cpus.or(settings.tasks_per_node).is_none();
+    let unset_threads = if has_own_shape { "" } else { "  unset OMP_NUM_THREADS\n" };
+    let try_again = if *may_be_crowded && nodes > 1 { try_again() } else { String::new() };
     Ok(format!(
         r#"# Each node. Its arguments are the id, the slot, the start, its time, the hosts, and this one's place among them.
 sendoff_place=("$@") sendoff_node=$6 sendoff_pids=()
@@ -156,8 +179,7 @@ sendoff_rank() {{
   done
   while LC_ALL=C IFS= read -r -d '' sendoff_entry; do sendoff_all+=("$sendoff_entry"); done <{env_file} || exit
   export {PLACE_VARIABLE}="${{sendoff_place[*]}} $1 {each} {limit} {requeue} "{predecessor}
-  unset OMP_NUM_THREADS
-  for sendoff_entry in "${{sendoff_all[@]}}"; do
+{unset_threads}  for sendoff_entry in "${{sendoff_all[@]}}"; do
     sendoff_name=${{sendoff_entry%%=*}}
     case $sendoff_name in
       '' | [0-9]* | *[!A-Za-z0-9_]*) false ;;
@@ -178,7 +200,7 @@ sendoff_other_node() {{
 
 IFS=, read -ra sendoff_hosts <<<"$5"
 if ((${{#sendoff_hosts[@]}} != {nodes})); then
-  echo "sendoff: the job needs {nodes} node(s) with all of their CPUs, and has got ${{#sendoff_hosts[@]}}; choose a parallel environment that gives them"
+{try_again}  echo "sendoff: the job needs {nodes} node(s) with all of their CPUs, and has got ${{#sendoff_hosts[@]}}; ask for fewer, or choose a parallel environment that gives them"
   sendoff_end 1
 fi
 for ((sendoff_at = 0; sendoff_at < {each}; sendoff_at++)); do

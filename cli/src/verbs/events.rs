@@ -72,7 +72,7 @@ fn line(event: &Event) -> String {
         event.event,
         event.attempt,
         console::pad_str(&show::state(event.state), 9, console::Alignment::Left, None),
-        output::one_line(event.reason.as_deref().unwrap_or_default()),
+        output::joined_lines(event.reason.as_deref().unwrap_or_default()),
     )
 }
 

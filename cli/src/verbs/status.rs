@@ -149,7 +149,12 @@ fn attempts(events: &[Event], now: SystemTime) -> Vec<[String; 4]> {
         let took = end.map_or(now, |end| end.time).duration_since(start.time).unwrap_or_default();
         let outcome =
             end.map_or("running".into(), |end| end.reason.clone().unwrap_or(end.state.to_string()));
-        [start.attempt.to_string(), show::time(start.time), show::span(took), one_line(&outcome)]
+        [
+            start.attempt.to_string(),
+            show::time(start.time),
+            show::span(took),
+            output::joined_lines(&outcome),
+        ]
     };
     events.iter().filter(|event| event.event == EventKind::Start).map(row).collect()
 }

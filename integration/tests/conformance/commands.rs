@@ -64,7 +64,7 @@ fn a_command_fails_with_its_code(bed: &Bed) -> Result<()> {
     assert!(refusal(exited.result()).ends_with("the reason"));
     assert_eq!(failure_of(&crashed), Failure::Signal { signal: 11 });
     assert!(matches!(failure_of(&absent), Failure::Launch { .. }));
-    assert_says(&refusal(absent.result()), &["no-such-program"]);
+    assert_says(&refusal(absent.result()), &["no-such-program", "No such file"]);
     Ok(())
 }
 

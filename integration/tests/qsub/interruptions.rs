@@ -22,6 +22,7 @@ on_qsub!(
     a_bare_qdel_keeps_a_job_down,
     a_bare_qdel_keeps_an_arrays_items_down,
     ranks_on_two_nodes_save_when_they_are_deleted,
+    ranks_on_two_nodes_get_both_again_after_a_requeue,
     an_item_goes_on_past_its_limit_beside_a_held_one,
     a_child_starts_after_a_parent_that_was_deleted_while_it_waited,
     a_task_that_is_deleted_by_a_preemption_goes_on on pbs,
@@ -141,7 +142,8 @@ fn a_bare_qdel_keeps_an_arrays_items_down(bed: &Bed) -> Result<()> {
     Ok(())
 }
 
-fn ranks_on_two_nodes_save_when_they_are_deleted(bed: &Bed) -> Result<()> {
+/// It runs until it is stopped, and then gives 7 and 8.
+fn two_running_ranks(bed: &Bed) -> Result<Job<u32>> {
     let job = bed.with(Options::new().nodes(2)).submit(task!(|ctx| {
         if let Some(saved) = ctx.restore::<u32>()? {
             return Ok(saved);
@@ -153,6 +155,19 @@ fn ranks_on_two_nodes_save_when_they_are_deleted(bed: &Bed) -> Result<()> {
         }
     }))?;
     await_notes(bed.path("starts"), 2);
+    Ok(job)
+}
+
+fn ranks_on_two_nodes_get_both_again_after_a_requeue(bed: &Bed) -> Result<()> {
+    let job = two_running_ranks(bed)?;
+    job.requeue()?;
+    assert_eq!(job.results()?, [7, 8]);
+    assert_eq!((job.info()?.attempts, job.info()?.nodes.len()), (2, 2));
+    Ok(())
+}
+
+fn ranks_on_two_nodes_save_when_they_are_deleted(bed: &Bed) -> Result<()> {
+    let job = two_running_ranks(bed)?;
     qdel(&job)?;
     assert_eq!(job.wait()?, State::Cancelled);
     job.restart()?;

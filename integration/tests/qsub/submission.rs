@@ -16,6 +16,8 @@ on_qsub!(
     the_listing_has_the_request_and_no_variable,
     what_cannot_be_had_is_refused_or_fails,
     a_script_is_read_by_its_own_directives,
+    a_script_has_its_threads_and_torques_index on pbs,
+    a_script_has_its_soft_limit_and_runs_again_after_99 on gridengine,
     auto_picks_it_beside_slurms_wrapper,
     doctor_suggests_the_sites_names on gridengine,
 );
@@ -50,7 +52,10 @@ fn what_cannot_be_had_is_refused_or_fails(bed: &Bed) -> Result<()> {
         (Options::new().qos("high"), "qos"),
         (Options::new().sbatch("nice", "1"), "sbatch"),
         (Options::new().qsub_args(["-V"]), "-V"),
-        (Options::new().partition("nowhere"), "queue"),
+        (Options::new().partition("nowhere"), "queue nowhere"),
+        (Options::new().qsub_args(["-hold_jid", "prepare"]), "after_any"),
+        (Options::new().qsub_args(["-W", "depend=afterok:7"]), "after_any"),
+        (Options::new().qsub_args(["-l", "h_rt=8"]).timeout(Duration::from_secs(60)), "conflicts"),
     ] {
         assert_says(&refusal(bed.with(options).command(["true"])), &[word]);
     }
@@ -87,6 +92,28 @@ fn a_script_is_read_by_its_own_directives(bed: &Bed) -> Result<()> {
     let Handle::Array(array) = submit(own)? else { panic!("it is no array") };
     assert_eq!(array.wait()?, State::Completed);
     assert_eq!(fs::read_to_string(bed.path("out.5"))?, "theirs 5 2 word\nerrors\n");
+    Ok(())
+}
+
+/// What a script prints to the file `out`.
+fn output_of(bed: &Bed, directives: &str, body: &str) -> Result<String> {
+    let (script, out) = (bed.path("job.sh"), bed.path("out"));
+    fs::write(&script, format!("#!/bin/bash\n{directives} -o {}\n{body}", out.display()))?;
+    assert_eq!(bed.submit_script(&Script::read(script)?)?.wait()?, State::Completed);
+    Ok(fs::read_to_string(out)?)
+}
+
+fn a_script_has_its_threads_and_torques_index(bed: &Bed) -> Result<()> {
+    let directives = "#PBS -l select=1:ncpus=8:mpiprocs=4:ompthreads=2 -t 3 -j oe";
+    assert_eq!(output_of(bed, directives, "echo $OMP_NUM_THREADS $PBS_ARRAYID")?, "2 3\n");
+    Ok(())
+}
+
+fn a_script_has_its_soft_limit_and_runs_again_after_99(bed: &Bed) -> Result<()> {
+    let body = r#"trap 'exit 99' USR1
+        echo "$RESTARTED ${SGE_STDOUT_PATH##*/}"
+        while ((RESTARTED == 0)); do sleep 0.1 & wait; done 2>/dev/null"#;
+    assert_eq!(output_of(bed, "#$ -l s_rt=8,h_rt=200 -j y", body)?, "0 out\n1 out\n");
     Ok(())
 }
 

@@ -99,14 +99,7 @@ impl BatchScript {
 
     /// The first line that starts a step, which only Slurm can.
     pub fn line_with_srun(&self) -> Option<usize> {
-        let text = String::from_utf8_lossy(&self.bytes);
-        let starts_a_step = |line: &str| {
-            let is_program = |word: &&str| !matches!(*word, "time" | "exec" | "do" | "then");
-            let mut commands =
-                line.split('#').next().unwrap_or_default().split([';', '&', '|', '(']);
-            commands.any(|command| command.split_whitespace().find(is_program) == Some("srun"))
-        };
-        text.lines().position(starts_a_step).map(|at| at + 1)
+        crate::script::line_that_calls(&self.bytes, &["srun"])
     }
 
     /// The line of the directive that a refusal of Slurm's is about, if its words tell.

@@ -24,6 +24,7 @@ pub(super) fn add_batch_variables(command: &mut Command, context: &Context) {
     }
     // qsub was given a name with a tag, and the scheduler's own ids stay.
     command.envs(settings.name.iter().flat_map(|name| [("PBS_JOBNAME", name), ("JOB_NAME", name)]));
+    command.env("RESTARTED", u8::from(context.attempt > 1).to_string());
     let unset = ["PBS_JOBID", "JOB_ID"].into_iter().filter(|name| env::var_os(name).is_none());
     command.envs(unset.map(|name| (name, context.job_id().to_string())));
     let (id, host) = (context.job_id().to_string(), attempt.hosts.first());
@@ -73,7 +74,7 @@ pub(super) fn add_array_variables(command: &mut Command, line: &CommandLine, con
     if line.is_script && !context.shared.setup.is_in_slurm {
         let of_sge = [("FIRST", numbers.lowest), ("LAST", numbers.highest), ("STEPSIZE", step)];
         command.envs(of_sge.map(|(name, value)| (format!("SGE_TASK_{name}"), value.to_string())));
-        command.envs(["SGE_TASK_ID", "PBS_ARRAY_INDEX"].map(|name| (name, &own)));
+        command.envs(["SGE_TASK_ID", "PBS_ARRAY_INDEX", "PBS_ARRAYID"].map(|name| (name, &own)));
     }
     command.env("SLURM_ARRAY_TASK_ID", own);
 }

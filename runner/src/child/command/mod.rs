@@ -15,12 +15,15 @@ mod warning;
 mod watch;
 
 use std::{
+    env,
+    io::{self, ErrorKind::PermissionDenied},
     os::unix::process::ExitStatusExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::Command,
     time::{Duration, Instant},
 };
 
+use nix::errno::Errno;
 use sendoff_backend::tree;
 use sendoff_job::{CommandLine, variables};
 use sendoff_store::{Cause, Codec, Ending, Failure, IoContext, Result, files, json, lock};
@@ -36,6 +39,13 @@ const LONG_RUN: Duration = Duration::from_secs(600);
 
 /// To sleep for less takes the kernel about this long anyway.
 const SHORTEST_SLEEP: Duration = Duration::from_micros(200);
+
+#[allow(clippy::disallowed_methods, reason = "it is the user's program, outside the folder")]
+fn is_on_no_path(program: &Path) -> bool {
+    let path = env::var_os("PATH").unwrap_or_default();
+    program.parent() == Some(Path::new(""))
+        && !env::split_paths(&path).any(|dir| dir.join(program).exists())
+}
 
 /// `control` is `None` inline, where the process is the user's own.
 pub(super) fn run(
@@ -69,6 +79,10 @@ pub(super) fn run(
         // The kernel names no file when it is a script's interpreter that is missing.
         Err(cause) if line.is_script => {
             Err(cause).doing("start the interpreter in the #! of", &program)
+        }
+        // A search that meets a closed folder reports that, though the program is in none.
+        Err(cause) if cause.kind() == PermissionDenied && is_on_no_path(&program) => {
+            Err(io::Error::from(Errno::ENOENT)).doing("start", &program)
         }
         ended => ended.doing("start", &program),
     }?;

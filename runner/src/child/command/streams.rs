@@ -12,7 +12,7 @@ use std::{
 };
 
 use nix::unistd::{User, getuid};
-use sendoff_backend::slurm;
+use sendoff_backend::{BackendKind, slurm};
 use sendoff_store::{IoContext, Result, Stream, files};
 
 use crate::{Context, FromTask, pipes::Pipes};
@@ -40,10 +40,16 @@ pub(super) fn connect(command: &mut Command, context: &Context, is_inline: bool)
             path.map(|path| open(&path, truncates).doing("write the job's output to", &path));
         Ok(named.transpose()?.into_iter().chain([log]).collect())
     };
-    let output = with_file(log(Stream::Stdout)?, path(&settings.output))?;
+    let (output, error) = (path(&settings.output), path(&settings.error));
+    if context.shared.job.spec.backend == BackendKind::GridEngine {
+        // Grid Engine's own are /dev/null.
+        command.envs(output.iter().map(|path| ("SGE_STDOUT_PATH", path)));
+        command.envs(error.as_ref().or(output.as_ref()).map(|path| ("SGE_STDERR_PATH", path)));
+    }
+    let output = with_file(log(Stream::Stdout)?, output)?;
     let errors = match settings.error_stream() {
         Stream::Stdout => Vec::new(),
-        Stream::Stderr => with_file(log(Stream::Stderr)?, path(&settings.error))?,
+        Stream::Stderr => with_file(log(Stream::Stderr)?, error)?,
     };
     let input = input(command, context)?;
     command.stdin(input.map_or(Stdio::null(), Stdio::from));
