@@ -53,6 +53,9 @@ pub trait Allocation: Send + Sync {
         &[]
     }
 
+    /// Tells it of a stop signal before it is asked why. A handler of its own might not have run by then.
+    fn note_stop_signal(&self) {}
+
     /// A warning that has come since the last call, from a scheduler whose warnings are no signal to the supervisor.
     fn take_warning(&self) -> Option<Warning> {
         None

@@ -50,8 +50,9 @@ for node in "${nodes[@]}"; do
   on "$node" sge_execd
 done
 
-each=('pe_list=smp spread' load_thresholds=NONE ckpt_list=requeue notify=00:00:10 rerun=TRUE)
-change -Aq "$(qconf -sq)" "${each[@]}" qname=main 'hostlist=n1 n2' slots=64
+each=('pe_list=smp spread' load_thresholds=NONE ckpt_list=requeue notify=00:00:10 rerun=TRUE tmpdir=/var/tmp)
+mkdir /var/tmp/{n1,n2} # one job can be on both
+change -Aq "$(qconf -sq)" "${each[@]}" qname=main 'hostlist=n1 n2' slots=64 'tmpdir=/var/tmp/n1,[n2=/var/tmp/n2]'
 change -Aq "$(qconf -sq)" "${each[@]}" qname=low hostlist=n3 slots=1 h_rt=1:00:00
 change -Aq "$(qconf -sq)" "${each[@]}" qname=high hostlist=n3 slots=1 subordinate_list=low=1
 change -Aq "$(qconf -sq)" "${each[@]}" qname=closed hostlist=n4 slots=8

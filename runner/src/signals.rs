@@ -84,6 +84,10 @@ impl Signals {
         take(&self.to_pass_on).collect()
     }
 
+    pub fn has_stop(&self) -> bool {
+        self.stops.iter().any(|(_, has_come)| has_come.load(SeqCst))
+    }
+
     pub fn take_stop(&self) -> Option<i32> {
         take(&self.stops).last()
     }

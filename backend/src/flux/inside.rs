@@ -4,17 +4,14 @@
 mod properties;
 
 use std::{
-    env,
-    path::Path,
-    process,
-    sync::Arc,
+    env, process,
     sync::atomic::{AtomicBool, Ordering::SeqCst},
     time::Duration,
 };
 
 use jiff::Timestamp;
-use sendoff_store::{Cause, IoContext, Result, bail, err, process::host};
-use signal_hook::consts::{SIGALRM, SIGTERM};
+use sendoff_store::{Cause, Result, bail, err, process::host};
+use signal_hook::consts::SIGALRM;
 
 use super::{
     client::Instance,
@@ -49,12 +46,8 @@ pub fn allocation() -> Result<Box<dyn Allocation>> {
         flux(&["job", "raise", "--type=cancel", &rank_info.id.id])?;
         bail!("Flux job {predecessor}, which this one follows, was cancelled");
     }
-    let was_signalled = Arc::new(AtomicBool::new(false));
-    for signal in [SIGTERM, SIGALRM] {
-        signal_hook::flag::register(signal, was_signalled.clone())
-            .doing("handle signals in", Path::new("the supervisor"))?;
-    }
-    Ok(Box::new(FluxAllocation { rank_info, is_to_be_held: AtomicBool::new(false), was_signalled }))
+    let (is_to_be_held, was_signalled) = Default::default();
+    Ok(Box::new(FluxAllocation { rank_info, is_to_be_held, was_signalled }))
 }
 
 fn flux(words: &[&str]) -> Result<String> {
@@ -99,7 +92,7 @@ fn judge(
 struct FluxAllocation {
     rank_info: RankInfo,
     is_to_be_held: AtomicBool,
-    was_signalled: Arc<AtomicBool>,
+    was_signalled: AtomicBool,
 }
 
 impl FluxAllocation {
@@ -131,6 +124,10 @@ impl FluxAllocation {
 impl Allocation for FluxAllocation {
     fn rank_info(&self) -> &RankInfo {
         &self.rank_info
+    }
+
+    fn note_stop_signal(&self) {
+        self.was_signalled.store(true, SeqCst);
     }
 
     fn ask(&self) -> Result<AllocationStatus> {

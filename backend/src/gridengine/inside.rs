@@ -142,7 +142,11 @@ impl Allocation for GridEngineAllocation {
     /// The script's exit code does it, and that never revives a job that has been deleted.
     fn requeue(&self, hold: bool) -> Result<bool> {
         let hold_it = || CLIENT.call("qhold", &[&self.rank_info().id.id], "hold the job");
+        // A job that is queued again is kept off all of its hosts but the first, perhaps for good.
+        let has_other_hosts =
+            self.rank_info().hosts.len() > 1 || env::var("NHOSTS").is_ok_and(|count| count != "1");
         if !self.place.may_requeue
+            || has_other_hosts
             || matches!(allows_requeue(), Ok(false))
             || hold && hold_it().is_err()
         {

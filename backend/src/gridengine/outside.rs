@@ -72,7 +72,6 @@ impl Scheduler for GridEngine {
             kill_signal: "USR2",
             suspension_signal: Some("USR1"),
             ignored: warnings.filter(|(_, it)| !is_wanted(*it)).map(|(name, _)| name).collect(),
-            may_be_crowded: true,
         }
     }
 

@@ -12,7 +12,6 @@ use std::{
 };
 
 use sendoff_store::{Cause, IoContext, Result, err};
-use signal_hook::consts::SIGTERM;
 
 use super::{
     client::{Attributes, objects},
@@ -32,14 +31,14 @@ const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
 
 struct PbsAllocation {
     place: Place,
-    was_signalled: Arc<AtomicBool>,
+    was_signalled: AtomicBool,
     /// The milliseconds for which the job has been suspended.
     paused: Arc<AtomicU64>,
 }
 
 pub(crate) fn allocation() -> Result<Box<dyn Allocation>> {
     let (place, was_signalled, paused) =
-        (Place::take::<Pbs>()?, Arc::<AtomicBool>::default(), Arc::<AtomicU64>::default());
+        (Place::take::<Pbs>()?, AtomicBool::default(), Arc::<AtomicU64>::default());
     let counted = paused.clone();
     // PBS does not count time in suspension, and the time that it shows as used can be minutes old.
     let count_pauses = move || loop {
@@ -51,9 +50,7 @@ pub(crate) fn allocation() -> Result<Box<dyn Allocation>> {
             counted.fetch_add(pause.as_millis() as u64, SeqCst);
         }
     };
-    let set_up = signal_hook::flag::register(SIGTERM, was_signalled.clone())
-        .and_then(|_| thread::Builder::new().spawn(count_pauses));
-    set_up.doing("set up", Path::new("the supervisor"))?;
+    thread::Builder::new().spawn(count_pauses).doing("set up", Path::new("the supervisor"))?;
     Ok(Box::new(PbsAllocation { place, was_signalled, paused }))
 }
 
@@ -92,6 +89,10 @@ impl PbsAllocation {
 impl Allocation for PbsAllocation {
     fn rank_info(&self) -> &RankInfo {
         &self.place.rank_info
+    }
+
+    fn note_stop_signal(&self) {
+        self.was_signalled.store(true, SeqCst);
     }
 
     fn ask(&self) -> Result<AllocationStatus> {

@@ -17,6 +17,9 @@ use crate::{
 /// The substate of a job that was deleted.
 const TERMINATED: &str = "91";
 
+/// The name of a job that stays in the queue only for those that wait for it.
+pub(super) const PLACEHOLDER: &str = "sendoff-placeholder";
+
 static HAS_NO_HISTORY: AtomicBool = AtomicBool::new(false);
 
 /// It is true until a listing has shown otherwise.
@@ -57,12 +60,25 @@ pub(super) fn list(ids: &[&str]) -> Result<Listing> {
 
 /// The jobs that this one is held for.
 fn awaited<'a>(job: &Attributes<'a>) -> impl Iterator<Item = &'a str> + use<'a> {
+    linked(job, "afterany:")
+}
+
+/// Whether no job has to wait for this one.
+pub(super) fn is_over(job: &Attributes) -> bool {
+    job.get("job_state") == Some(&"F") || job.get("Job_Name") == Some(&PLACEHOLDER)
+}
+
+/// The jobs in one of its lists of dependencies, while it is held for others.
+pub(super) fn linked<'a>(
+    job: &Attributes<'a>,
+    kind: &'static str,
+) -> impl Iterator<Item = &'a str> + use<'a> {
     let is_held = job.get("Hold_Types").is_some_and(|types| types.contains('s'))
         && job.get("job_state") == Some(&"H");
     let lists =
         job.get("depend").copied().filter(|_| is_held).into_iter().flat_map(|all| all.split(','));
     lists
-        .filter_map(|list| list.strip_prefix("afterany:"))
+        .filter_map(move |list| list.strip_prefix(kind))
         .flat_map(|list| list.split(':'))
         .filter_map(|id| id.split('@').next())
 }
@@ -72,7 +88,7 @@ fn parse(jobs: &[(&str, Attributes)], parents: &[(&str, Attributes)]) -> Listing
         jobs.iter().map(|(id, job)| (*id, job)).collect(),
         parents.iter().map(|(id, job)| (*id, job)).collect(),
     );
-    let has_ended = |id: &str| parents.get(id).is_none_or(|job| job.get("job_state") == Some(&"F"));
+    let has_ended = |id: &str| parents.get(id).is_none_or(|job| is_over(job));
     let row = |(id, job): &(&str, Attributes)| {
         let whole = array_of(id).and_then(|array| by_id.get(&*array).copied()).unwrap_or(job);
         // A job that is deleted before it has started never releases those that depend on it.

@@ -2,6 +2,7 @@
 //!
 //! A user cannot requeue a job there, so one that stops by itself is followed by a new one.
 
+mod cancel;
 mod client;
 mod examine;
 mod inside;

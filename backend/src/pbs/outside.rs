@@ -6,6 +6,7 @@ use nix::unistd::getuid;
 use sendoff_store::{Result, err};
 
 use super::{
+    cancel::cancel,
     client::{CLIENT, attribute, objects, server},
     examine, listing, request,
 };
@@ -39,12 +40,11 @@ impl Scheduler for Pbs {
         let shown = listing::show(&after)?;
         let jobs = objects(&shown);
         after.retain(|id| {
-            let state = jobs
-                .iter()
-                .find(|(listed, _)| listed == id)
-                .and_then(|(_, job)| job.get("job_state"));
-            state.is_some_and(|state| {
-                if own == Some(id) { ["R", "S"].contains(state) } else { *state != "F" }
+            jobs.iter().find(|(listed, _)| listed == id).is_some_and(|(_, job)| {
+                match own == Some(id) {
+                    true => job.get("job_state").is_some_and(|state| ["R", "S"].contains(state)),
+                    false => !listing::is_over(job),
+                }
             })
         });
         Ok(if after.is_empty() {
@@ -63,7 +63,6 @@ impl Scheduler for Pbs {
             kill_signal: "TERM",
             suspension_signal: None,
             ignored: Vec::new(),
-            may_be_crowded: false,
         }
     }
 
@@ -132,7 +131,7 @@ impl Scheduler for Pbs {
             Control::Signal(signal) => {
                 CLIENT.call_on("qsig", &["-s", &signal.to_string()], ids, "signal the job")
             }
-            _ => CLIENT.call_on("qdel", &[], ids, "delete the job"),
+            _ => return cancel(ids, &Self::named(listing::PLACEHOLDER)?),
         }
         .map(drop)
     }

@@ -150,7 +150,11 @@ impl Client {
             let has_ended = |line: &&str| self.ended.iter().any(|sign| line.contains(sign));
             let is_harmless = complaints.iter().all(has_ended)
                 && (!complaints.is_empty() || output.stdout.lines().any(|it| has_ended(&it)));
-            if output.succeeded() || is_harmless {
+            // PBS's qstat exits with 0 when it refuses to show a history.
+            let is_own =
+                |line: &&str| line.strip_prefix(name).is_some_and(|it| it.starts_with(": "));
+            let has_refused = complaints.iter().any(|line| is_own(line) && !has_ended(line));
+            if output.succeeded() && !has_refused || is_harmless {
                 Ok(output.stdout)
             } else {
                 Err(self.failure(&output, action))

@@ -31,8 +31,6 @@ pub(crate) struct ShellParts {
     pub suspension_signal: Option<&'static str>,
     /// The signals that the job's processes are to ignore.
     pub ignored: Vec<&'static str>,
-    /// True if a job that has been queued again may get too few hosts for a while.
-    pub may_be_crowded: bool,
 }
 
 pub(crate) trait Scheduler: Send + Sync + Default + 'static {

@@ -98,26 +98,8 @@ fi
     )
 }
 
-/// The pauses double, and outlast twice the default time between a node's reports.
-fn try_again() -> String {
-    format!(
-        r#"  # After a requeue, the other hosts are closed to the job until their next report. This start does not count.
-  if (($3 > 0)); then
-    umask go-w && echo >>"$sendoff_logs/$1.crowded.$3"
-    sendoff_tries=$(wc -l <"$sendoff_logs/$1.crowded.$3")
-    if ((sendoff_tries <= 6)); then
-      sleep $((2 ** sendoff_tries))
-      rm -f -- "$sendoff_file"
-      exit {}
-    fi
-  fi
-"#,
-        EndRecord::REQUEUE
-    )
-}
-
 fn node(launch: &Launch, parts: &ShellParts) -> Result<String> {
-    let ShellParts { on_host, kill_signal, suspension_signal, ignored, may_be_crowded, .. } = parts;
+    let ShellParts { on_host, kill_signal, suspension_signal, ignored, .. } = parts;
     let (settings, (nodes, each), env_file) =
         (&launch.settings, layout(launch), quoted(&launch.env_file)?);
     let limit = settings.timeout.map_or(NONE.into(), |limit| limit.0.as_secs().to_string());
@@ -135,7 +117,6 @@ fn node(launch: &Launch, parts: &ShellParts) -> Result<String> {
     let has_own_shape =
         settings.is_stepless() && settings.cpus.or(settings.tasks_per_node).is_none();
     let unset_threads = if has_own_shape { "" } else { "  unset OMP_NUM_THREADS\n" };
-    let try_again = if *may_be_crowded && nodes > 1 { try_again() } else { String::new() };
     Ok(format!(
         r#"# Each node. Its arguments are the id, the slot, the start, its time, the hosts, and this one's place among them.
 sendoff_place=("$@") sendoff_node=$6 sendoff_pids=()
@@ -200,7 +181,7 @@ sendoff_other_node() {{
 
 IFS=, read -ra sendoff_hosts <<<"$5"
 if ((${{#sendoff_hosts[@]}} != {nodes})); then
-{try_again}  echo "sendoff: the job needs {nodes} node(s) with all of their CPUs, and has got ${{#sendoff_hosts[@]}}; ask for fewer, or choose a parallel environment that gives them"
+  echo "sendoff: the job needs {nodes} node(s) with all of their CPUs, and has got ${{#sendoff_hosts[@]}}; ask for fewer, or choose a parallel environment that gives them"
   sendoff_end 1
 fi
 for ((sendoff_at = 0; sendoff_at < {each}; sendoff_at++)); do

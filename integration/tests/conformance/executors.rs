@@ -97,7 +97,7 @@ fn auto_picks_and_says_which() -> Result<()> {
     assert_eq!(auto("inline", &with_slurm), "inline\n", "what the user has chosen is no news");
     bed.command(["true"])?;
     assert_eq!(auto("", "/absent"), "local\n", "nor is the back end of the latest job");
-    assert_says(&auto("pbs", &with_slurm), &["SENDOFF_EXECUTOR", "\"pbs\"", "slurm, "]);
+    assert_says(&auto("lsf", &with_slurm), &["SENDOFF_EXECUTOR", "\"lsf\"", "slurm, "]);
     Ok(())
 }
 

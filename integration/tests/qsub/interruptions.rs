@@ -25,6 +25,7 @@ on_qsub!(
     ranks_on_two_nodes_get_both_again_after_a_requeue,
     an_item_goes_on_past_its_limit_beside_a_held_one,
     a_child_starts_after_a_parent_that_was_deleted_while_it_waited,
+    a_cancel_in_a_chain_spares_its_end_and_leaves_nothing on pbs,
     a_task_that_is_deleted_by_a_preemption_goes_on on pbs,
     ranks_that_cannot_save_outlast_a_suspension on gridengine,
     a_rescheduled_job_waits_for_its_last_start on gridengine,
@@ -205,6 +206,18 @@ fn a_child_starts_after_a_parent_that_was_deleted_while_it_waited(bed: &Bed) -> 
     Ok(())
 }
 
+fn a_cancel_in_a_chain_spares_its_end_and_leaves_nothing(bed: &Bed) -> Result<()> {
+    let first = bed.with(Options::new().hold(true)).command(["true"])?;
+    let second = bed.with(Options::new().after(&first)).command(["true"])?;
+    let last = bed.with(Options::new().after_any(&second)).command(["true"])?;
+    let id = second.scheduler_id()?.unwrap();
+    second.cancel()?;
+    assert_eq!((second.wait()?, last.wait()?), (State::Cancelled, State::Completed));
+    until("the second has left the queue", || !say(&["qselect"]).lines().any(|it| it == id));
+    assert_eq!((first.state()?, second.info()?.attempts), (State::Held, 0));
+    Ok(())
+}
+
 fn ranks_that_cannot_save_outlast_a_suspension(bed: &Bed) -> Result<()> {
     let job = bed.with(Options::new().nodes(2)).submit(task!(|ctx| {
         note("starts", std::process::id());
@@ -237,6 +250,8 @@ fn a_rescheduled_job_waits_for_its_last_start(bed: &Bed) -> Result<()> {
     }))?;
     await_notes(bed.path("starts"), 1);
     let id = job.scheduler_id()?.unwrap();
+    // Grid Engine never stops a start that it requeues before its node has reported it.
+    until("its node has reported it", || say(&["qstat", "-j", &id]).contains("cpu="));
     // On another node, the next start comes before this one has been warned.
     say(&["qalter", "-l", "h=n2", &id]);
     say(&["qmod", "-rj", &id]);

@@ -79,6 +79,7 @@ impl Supervisor<'_> {
         self.done.signalled = true;
         self.tell_to_stop();
         self.mark_interrupted();
+        self.allocation.note_stop_signal();
         let state = self.ask();
         // A user sent it. A resumable task has just been told, and twice could break its save.
         if state == Some(AllocationState::Running)

@@ -245,6 +245,9 @@ impl<'a> Supervisor<'a> {
 
     /// Asks the scheduler what it is doing with the job. It gives `None` if there is no answer.
     pub fn ask(&mut self) -> Option<AllocationState> {
+        if self.signals.has_stop() {
+            self.allocation.note_stop_signal();
+        }
         let answer = match self.clock.is_confirmed() || self.done.stop {
             true => self.allocation.ask(),
             false => self.allocation.ask_for_limit(),

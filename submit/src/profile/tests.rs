@@ -70,7 +70,7 @@ fn a_fault_is_named_with_its_file_and_line() {
         ("[profile.a]\ncpus = 'many'", 2, "cpus: invalid type"),
         ("[profile.a]\ncpus = 0", 2, "cpus is zero"),
         ("[profile.a]\n\ntimeout = '2h30'", 3, "timeout"),
-        ("[profile.a]\nexecutor = 'pbs'", 2, "use one of auto, slurm"),
+        ("[profile.a]\nexecutor = 'lsf'", 2, "use one of auto, slurm"),
         ("[profile.a]\nfolder = '$SCRATCH/x'", 2, "not expanded"),
         ("[profile.a]\nname = 'é\n", 2, "string"),
         ("trust = ['.']", 1, "your own file"),
