@@ -27,6 +27,7 @@ use crate::{
 /// Grid Engine's defaults for a queue's `notify`, and for the time between a node's reports.
 const NOTIFY: Duration = Duration::from_secs(60);
 const REPORT_EVERY: Duration = Duration::from_secs(40);
+const LOOK_EVERY: Duration = Duration::from_secs(10);
 /// The limit is counted from before the site's prolog, which may take this long.
 const PROLOG: Duration = Duration::from_secs(60);
 
@@ -35,6 +36,7 @@ struct GridEngineAllocation {
     limit: OnceLock<Option<Duration>>,
     has_told_of_kill: AtomicBool,
     suspensions_told: AtomicU64,
+    looks: AtomicU64,
 }
 
 pub(crate) fn allocation() -> Result<Box<dyn Allocation>> {
@@ -42,8 +44,8 @@ pub(crate) fn allocation() -> Result<Box<dyn Allocation>> {
     if place.rank_info.rank == 0 && place.rank_info.restarts > 0 {
         wait_for_last_start(&place)?;
     }
-    let (limit, has_told_of_kill, suspensions_told) = Default::default();
-    Ok(Box::new(GridEngineAllocation { place, limit, has_told_of_kill, suspensions_told }))
+    let (limit, has_told_of_kill, suspensions_told, looks) = Default::default();
+    Ok(Box::new(GridEngineAllocation { place, limit, has_told_of_kill, suspensions_told, looks }))
 }
 
 #[allow(clippy::disallowed_methods, reason = "it is in the node's spool")]
@@ -84,12 +86,15 @@ fn judge(
     is_warned: bool,
     is_near_limit: bool,
     is_leaving: bool,
+    has_next_start: bool,
 ) -> AllocationState {
     use AllocationState::*;
     match listed {
         Some(state) if state.contains('d') || state.is_empty() => Ending(Cause::Cancelled),
         // A job that has been queued again may be running elsewhere already.
         Some(state) if state.contains('q') => Requeueing(Cause::Requeued),
+        // This start's exit may be taken for the next one's, so the work goes on as a new job.
+        Some(_) if has_next_start && !is_warned => Ending(Cause::Requeued),
         Some(_) if is_warned && is_near_limit => Ending(Cause::TimeLimit),
         Some(state) if is_warned && state.contains('R') => Requeueing(Cause::Requeued),
         _ if is_warned => Undecided,
@@ -110,6 +115,21 @@ impl GridEngineAllocation {
         })
     }
 
+    fn is_look_due(&self) -> bool {
+        let due = self.place.elapsed().as_secs() / LOOK_EVERY.as_secs();
+        self.rank_info().rank == 0 && self.looks.swap(due, SeqCst) != due
+    }
+
+    /// After `qmod -rj` on a busy node, Grid Engine forgets to stop the start that it has replaced.
+    #[allow(
+        clippy::disallowed_methods,
+        reason = "a cached answer is soon enough, and a listing is costly"
+    )]
+    fn has_next_start(&self) -> bool {
+        let RankInfo { id, restarts, .. } = self.rank_info();
+        self.place.log_dir.join(format!("{}.start.{}", id.id, restarts + 1)).exists()
+    }
+
     fn status(&self, listed: Option<&str>) -> AllocationStatus {
         let has = |mark| self.place.length_of(mark).is_some();
         // Time in suspension counts.
@@ -117,7 +137,13 @@ impl GridEngineAllocation {
         let is_near_limit = limit.is_some_and(|limit| {
             elapsed + PROLOG.min(limit / 10) + Duration::from_secs(2) >= limit
         });
-        let state = judge(listed, has(Mark::Killed), is_near_limit, has(Mark::Requeue));
+        let state = judge(
+            listed,
+            has(Mark::Killed),
+            is_near_limit,
+            has(Mark::Requeue),
+            self.has_next_start(),
+        );
         AllocationStatus { state, limit, left: limit.map(|limit| limit.saturating_sub(elapsed)) }
     }
 }
@@ -157,7 +183,9 @@ impl Allocation for GridEngineAllocation {
     }
 
     fn take_warning(&self) -> Option<Warning> {
-        if self.place.length_of(Mark::Killed).is_some() {
+        if self.place.length_of(Mark::Killed).is_some()
+            || self.is_look_due() && self.has_next_start()
+        {
             return (!self.has_told_of_kill.swap(true, SeqCst)).then_some(Warning::Kill);
         }
         let count = self.place.length_of(Mark::Suspended)?;
@@ -198,7 +226,14 @@ mod tests {
             (None, false, true, true, Requeueing(Requeued)),
             (Some("S"), false, true, false, Running),
         ] {
-            assert_eq!(judge(listed, is_warned, is_near_limit, is_leaving), state, "{listed:?}");
+            assert_eq!(
+                judge(listed, is_warned, is_near_limit, is_leaving, false),
+                state,
+                "{listed:?}"
+            );
         }
+        let replaced =
+            [Some("Rr"), Some("dRr"), None].map(|it| judge(it, false, false, false, true));
+        assert_eq!(replaced, [Ending(Requeued), Ending(Cancelled), Running]);
     }
 }

@@ -7,7 +7,7 @@ use sendoff_store::{Result, err};
 
 use super::{
     cancel::cancel,
-    client::{CLIENT, attribute, objects, server},
+    client::{Attributes, CLIENT, attribute, objects, server},
     examine, listing, request,
 };
 use crate::{
@@ -52,6 +52,12 @@ impl Scheduler for Pbs {
         } else {
             vec!["-W".into(), format!("depend=afterany:{}", after.join(":"))]
         })
+    }
+
+    fn has_dropped(id: &str) -> Result<bool> {
+        let shown = listing::show(&[id])?;
+        let is_unused = |job: &Attributes| listing::is_over(job) && !job.contains_key("stime");
+        Ok(objects(&shown).first().is_none_or(|(_, job)| is_unused(job)))
     }
 
     fn shell(_: &Launch) -> ShellParts {

@@ -208,7 +208,8 @@ impl<S: Scheduler> Backend for Qsub<S> {
     }
 
     fn submit(&self, launch: &Launch) -> Result<Submitted> {
-        let words = [Self::dependency(launch)?, Self::arguments(launch)?].concat();
+        let dependency = Self::dependency(launch)?;
+        let words = [dependency.clone(), Self::arguments(launch)?].concat();
         let stub = script::stub(launch)?;
         let output = match S::RUNS_SCRIPTS_BELOW_A_SHELL {
             true => S::CLIENT.run(
@@ -220,6 +221,14 @@ impl<S: Scheduler> Backend for Qsub<S> {
         }?;
         lock(&self.listings).clear();
         match S::id_in(&output.stdout).filter(|_| output.succeeded()) {
+            // If it has run in that moment instead, the second job finds that and runs nothing.
+            Some(id)
+                if !dependency.is_empty()
+                    && matches!(S::has_dropped(&id), Ok(true))
+                    && Self::dependency(launch).is_ok_and(|now| now != dependency) =>
+            {
+                self.submit(launch)
+            }
             Some(id) => Ok(Submitted::Accepted(Self::receipt(launch, id))),
             None if output.succeeded() => Err(output.lacks_job_id("qsub")),
             None if S::CLIENT.full.iter().any(|sign| output.words().contains(sign)) => {

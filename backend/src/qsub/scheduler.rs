@@ -50,6 +50,11 @@ pub(crate) trait Scheduler: Send + Sync + Default + 'static {
     /// `own` is among them if the job is to follow that one.
     fn dependency(after: Vec<String>, own: Option<&str>) -> Result<Vec<String>>;
 
+    /// Whether a job that it has just taken is gone, as when one that it depends on had just ended.
+    fn has_dropped(_id: &str) -> Result<bool> {
+        Ok(false)
+    }
+
     fn shell(launch: &Launch) -> ShellParts;
 
     /// The id in what `qsub` has printed.

@@ -29,6 +29,7 @@ on_qsub!(
     a_task_that_is_deleted_by_a_preemption_goes_on on pbs,
     ranks_that_cannot_save_outlast_a_suspension on gridengine,
     a_rescheduled_job_waits_for_its_last_start on gridengine,
+    a_start_that_is_replaced_and_never_warned_saves on gridengine,
     a_node_that_may_not_submit_requeues_and_obeys_qdel on gridengine,
 );
 
@@ -238,7 +239,8 @@ fn ranks_that_cannot_save_outlast_a_suspension(bed: &Bed) -> Result<()> {
     Ok(())
 }
 
-fn a_rescheduled_job_waits_for_its_last_start(bed: &Bed) -> Result<()> {
+/// It runs until it is stopped, and then gives 7.
+fn running_on_the_first_node(bed: &Bed) -> Result<Job<u32>> {
     let job = bed.with(Options::new().nodelist("n1")).submit(task!(|ctx| {
         let Some(saved) = ctx.restore::<u32>()? else {
             note("starts", 0);
@@ -249,13 +251,26 @@ fn a_rescheduled_job_waits_for_its_last_start(bed: &Bed) -> Result<()> {
         Ok(saved)
     }))?;
     await_notes(bed.path("starts"), 1);
+    Ok(job)
+}
+
+fn a_start_that_is_replaced_and_never_warned_saves(bed: &Bed) -> Result<()> {
+    let job = running_on_the_first_node(bed)?;
     let id = job.scheduler_id()?.unwrap();
-    // Grid Engine never stops a start that it requeues before its node has reported it.
-    until("its node has reported it", || say(&["qstat", "-j", &id]).contains("cpu="));
-    // On another node, the next start comes before this one has been warned.
+    // This stands for the next start, since only a race makes Grid Engine forget the warning.
+    std::fs::write(job.paths()?.dir.join(format!("scheduler/{id}.start.1")), "")?;
+    assert_eq!((job.result()?, interruptions(&job)), (7, vec![Cause::Requeued]));
+    assert_ne!(job.scheduler_id()?, Some(id));
+    Ok(())
+}
+
+fn a_rescheduled_job_waits_for_its_last_start(bed: &Bed) -> Result<()> {
+    let job = running_on_the_first_node(bed)?;
+    let id = job.scheduler_id()?.unwrap();
+    // On another node, the next start comes before this one has been warned, if it ever is.
     say(&["qalter", "-l", "h=n2", &id]);
     say(&["qmod", "-rj", &id]);
-    assert_eq!((job.result()?, job.info()?.attempts, job.scheduler_id()?), (7, 2, Some(id)));
+    assert_eq!((job.result()?, job.info()?.attempts), (7, 2));
     Ok(())
 }
 
