@@ -185,6 +185,18 @@ fn finish(teardown: &[String]) -> String {
     )
 }
 
+/// The number of the first line of a user's script that calls one of these programs.
+pub(crate) fn line_that_calls(script: &[u8], programs: &[&str]) -> Option<usize> {
+    let is_program = |word: &&str| !matches!(*word, "time" | "exec" | "do" | "then");
+    let calls_one = |line: &str| {
+        let commands = line.split('#').next().unwrap_or_default().split([';', '&', '|', '(']);
+        commands
+            .filter_map(|command| command.split_whitespace().find(is_program))
+            .any(|program| programs.contains(&program))
+    };
+    String::from_utf8_lossy(script).lines().position(calls_one).map(|at| at + 1)
+}
+
 #[cfg(test)]
 pub(crate) mod tests {
     use std::{fs, path::Path, process::Command};
@@ -290,16 +302,4 @@ pub(crate) mod tests {
         let (code, _, out, _) = run(&[], "sh -c 'kill $PPID; sleep 0.1; exit 5'", &["echo down"]);
         assert_eq!((code, &*out), (5, "down\n"));
     }
-}
-
-/// The number of the first line of a user's script that calls one of these programs.
-pub(crate) fn line_that_calls(script: &[u8], programs: &[&str]) -> Option<usize> {
-    let is_program = |word: &&str| !matches!(*word, "time" | "exec" | "do" | "then");
-    let calls_one = |line: &str| {
-        let commands = line.split('#').next().unwrap_or_default().split([';', '&', '|', '(']);
-        commands
-            .filter_map(|command| command.split_whitespace().find(is_program))
-            .any(|program| programs.contains(&program))
-    };
-    String::from_utf8_lossy(script).lines().position(calls_one).map(|at| at + 1)
 }
