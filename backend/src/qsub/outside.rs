@@ -210,7 +210,7 @@ impl<S: Scheduler> Backend for Qsub<S> {
     fn submit(&self, launch: &Launch) -> Result<Submitted> {
         let dependency = Self::dependency(launch)?;
         let words = [dependency.clone(), Self::arguments(launch)?].concat();
-        let stub = script::stub(launch)?;
+        let stub = script::stub(launch, S::RUNS_SCRIPTS_BELOW_A_SHELL)?;
         let output = match S::RUNS_SCRIPTS_BELOW_A_SHELL {
             true => S::CLIENT.run(
                 "qsub",

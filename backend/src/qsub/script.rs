@@ -34,9 +34,11 @@ fn quoted(path: &Path) -> Result<String> {
 }
 
 /// The line that `qsub` is given. The scheduler keeps a copy of it, and can so tell of a node that lacks the folder.
-pub(super) fn stub(launch: &Launch) -> Result<String> {
-    let script = quoted(&launch.script)?;
-    Ok(format!("[ -r {script} ] || exit {CANNOT_START}; exec /bin/bash {script}"))
+/// `is_plain_bash` is false where a login shell may read it, whose settings the script must not have.
+pub(super) fn stub(launch: &Launch, is_plain_bash: bool) -> Result<String> {
+    let (script, run) =
+        (quoted(&launch.script)?, if is_plain_bash { "." } else { "exec /bin/bash" });
+    Ok(format!("[ -r {script} ] || exit {CANNOT_START}; {run} {script}"))
 }
 
 /// `arguments` are those of `qsub`, which the script shows.
@@ -55,7 +57,18 @@ pub(super) fn render<S: Scheduler>(launch: &Launch, arguments: &[String]) -> Res
     ))
 }
 
+/// Setup and teardown lines need a shell that has started in the job's environment.
+fn needs_a_shell(launch: &Launch) -> bool {
+    [&launch.settings.setup, &launch.settings.teardown]
+        .into_iter()
+        .flatten()
+        .any(|it| !it.is_empty())
+}
+
 fn rank(launch: &Launch) -> Result<String> {
+    if !needs_a_shell(launch) {
+        return Ok(String::new());
+    }
     let start = script::start(launch, &[]);
     let body =
         |launch| script::body(launch, "$sendoff_slot", &start, script::BatchSignals::Dropped);
@@ -117,6 +130,14 @@ fn node(launch: &Launch, parts: &ShellParts) -> Result<String> {
     let has_own_shape =
         settings.is_stepless() && settings.cpus.or(settings.tasks_per_node).is_none();
     let unset_threads = if has_own_shape { "" } else { "  unset OMP_NUM_THREADS\n" };
+    let become_rank = match needs_a_shell(launch) {
+        true => r#"set -- /bin/bash "$sendoff_script" rank "${sendoff_place[1]}" "$1""#.into(),
+        false => format!(
+            "cd -- {} || exit\n  set -- {}",
+            quoted(&launch.cwd)?,
+            script::start(launch, &[])
+        ),
+    };
     Ok(format!(
         r#"# Each node. Its arguments are the id, the slot, the start, its time, the hosts, and this one's place among them.
 sendoff_place=("$@") sendoff_node=$6 sendoff_pids=()
@@ -150,6 +171,11 @@ sendoff_reap() {{
   [[ -e $sendoff_logs/${{sendoff_place[0]}}.done.${{sendoff_place[2]}}.$(($1 < {each} ? 0 : $1 - {each} + 1)) ]] || sendoff_end "$code"
 }}
 
+sendoff_read() {{
+  local LC_ALL=C IFS=
+  while read -r -d '' sendoff_entry; do sendoff_all+=("$sendoff_entry"); done
+}}
+
 # The variables come from a private file. Those that bash cannot export go through env.
 sendoff_rank() {{
 {ignore}  local sendoff_entry sendoff_name sendoff_all=() sendoff_others=()
@@ -158,7 +184,7 @@ sendoff_rank() {{
     sendoff_name=${{sendoff_entry##*/}}
     ((sendoff_name < 3 || sendoff_name == 255)) || exec {{sendoff_name}}>&-
   done
-  while LC_ALL=C IFS= read -r -d '' sendoff_entry; do sendoff_all+=("$sendoff_entry"); done <{env_file} || exit
+  sendoff_read <{env_file} || exit
   export {PLACE_VARIABLE}="${{sendoff_place[*]}} $1 {each} {limit} {requeue} "{predecessor}
 {unset_threads}  for sendoff_entry in "${{sendoff_all[@]}}"; do
     sendoff_name=${{sendoff_entry%%=*}}
@@ -166,9 +192,12 @@ sendoff_rank() {{
       '' | [0-9]* | *[!A-Za-z0-9_]*) false ;;
       {SCHEDULERS_OWN}) [[ ${{!sendoff_name+set}} ]] || export "$sendoff_entry" ;;
       *) export "$sendoff_entry" ;;
-    esac 2>/dev/null || sendoff_others+=("$sendoff_entry")
-  done
-  exec /usr/bin/env -- "${{sendoff_others[@]}}" /bin/bash "$sendoff_script" rank "${{sendoff_place[1]}}" "$1"
+    esac || sendoff_others+=("$sendoff_entry")
+  done 2>/dev/null
+  {become_rank}
+  ((${{#sendoff_others[@]}})) || exec "$@"
+  # env would take a program whose path has `=` for a variable.
+  exec /usr/bin/env -- "${{sendoff_others[@]}}" /bin/bash -c 'exec "$@"' - "$@"
 }}
 
 sendoff_other_node() {{

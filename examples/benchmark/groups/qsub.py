@@ -18,9 +18,15 @@ BARE = {
     "gridengine": f"-t 1-{ITEMS} -j y -o /dev/null -b y -shell n",
     "pbs": f"-J 1-{ITEMS} -j oe -o /dev/null --",
 }
+SET_SLOTS = {
+    "gridengine": ["qconf", "-mattr", "queue", "slots", "{}", "main"],
+    "pbs": ["qmgr", "-c", "set node n1,n2 resources_available.ncpus={}"],
+}
+# With many, the CPUs are the limit and not the scheduler.
+SLOTS = [4, 64]
 
 
-def compare(cluster: Path, scheduler: str, run: int) -> tuple[float, float]:
+def compare(cluster: Path, scheduler: str, run: str) -> tuple[float, float]:
     def settle() -> None:
         until(lambda: not output(CLUSTER, "run", cluster, "qstat"), pause=0.5)
 
@@ -46,14 +52,17 @@ def measure(_: Bench) -> Iterator[Row]:
             output(CLUSTER, "up", cluster := Path(scratch, "cluster"), scheduler)
             try:
                 shutil.copy(WORKLOADS, cluster)
-                ours, bare = map(median, zip(*(compare(cluster, scheduler, run) for run in range(RUNS)), strict=True))
+                for slots in SLOTS:
+                    output(CLUSTER, "root", cluster, *(word.format(slots) for word in SET_SLOTS[scheduler]))
+                    runs = [compare(cluster, scheduler, f"{slots}.{run}") for run in range(RUNS)]
+                    ours, bare = map(median, zip(*runs, strict=True))
+                    yield Row(
+                        f"{title}: {ITEMS} no-op items, one job each, in {2 * slots} slots",
+                        f"{ours:.1f} s",
+                        f"a bare array {bare:.1f} s",
+                        f"{ours / bare:.2f} times the bare array",
+                        "within 1.3 times the bare array",
+                        ours / bare <= 1.3,
+                    )
             finally:
                 output(CLUSTER, "down", cluster)
-        yield Row(
-            f"{title}: {ITEMS} no-op items, one job each",
-            f"{ours:.1f} s",
-            f"a bare array {bare:.1f} s",
-            f"{ours / bare:.2f} times the bare array",
-            "within 1.3 times the bare array",
-            ours / bare <= 1.3,
-        )
