@@ -32,6 +32,8 @@ use crate::{
 const BETWEEN_FAULTS: Duration = Duration::from_millis(250);
 /// Several faults may start at once, to catch up when a busy machine has left them behind the work.
 const MOST_AT_ONCE: usize = 3;
+/// A wait gives a submitter on another host five minutes before it takes over that one's batch.
+const LONGEST_SILENCE: Duration = Duration::from_secs(480);
 const BETWEEN_ROUNDS_OF_UPKEEP: Duration = Duration::from_secs(5);
 /// The last fault is due when this share of the work has begun, so that it still finds a target.
 const FAULTY_SHARE: f64 = 0.9;
@@ -162,7 +164,7 @@ fn watch_submitter(
             let lines = reader.lines()?;
             if lines[known..].iter().any(|line| !matches!(line, Line::Error(_))) {
                 last_progress = Instant::now();
-            } else if last_progress.elapsed() > PATIENCE {
+            } else if last_progress.elapsed() > LONGEST_SILENCE {
                 return Ok(false);
             }
             known = lines.len();
