@@ -46,9 +46,9 @@ impl BackendKind {
             Self::Flux
         } else if slurm::Slurm::is_installed() && slurm::Slurm::is_configured() {
             Self::Slurm
-        } else if qsub::is_the_qsub_of::<Pbs>() {
+        } else if <Pbs as qsub::Scheduler>::CLIENT.is_first_on_path() {
             Self::Pbs
-        } else if qsub::is_the_qsub_of::<GridEngine>() {
+        } else if <GridEngine as qsub::Scheduler>::CLIENT.is_first_on_path() {
             Self::GridEngine
         } else {
             Self::Local

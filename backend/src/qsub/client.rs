@@ -53,16 +53,6 @@ pub(crate) fn is_set_by_job(name: &str) -> bool {
     is_among(name, OF_A_JOB.split_whitespace())
 }
 
-/// Whether the first `qsub` on the `PATH` that is not another scheduler's is this one's, and comes before those.
-pub(crate) fn is_the_qsub_of<S: super::Scheduler>() -> bool {
-    let is_slurms = |dir: &PathBuf| Client::beside(dir) == ["sbatch"];
-    let first =
-        folders().filter(|dir| command::is_runnable(&dir.join("qsub"))).find(|dir| !is_slurms(dir));
-    // A site's own wrapper has no landmark beside it.
-    first.is_some_and(|dir| S::CLIENT.may_be_in(&dir))
-        && command::find(S::CLIENT.landmark).is_some()
-}
-
 fn folders() -> impl Iterator<Item = PathBuf> {
     let on_path = Vec::from_iter(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
     on_path
@@ -92,6 +82,16 @@ impl Client {
     fn may_be_in(&self, dir: &Path) -> bool {
         let landmarks = Self::beside(dir);
         landmarks.is_empty() || landmarks.contains(&self.landmark)
+    }
+
+    /// Whether the first `qsub` on the `PATH` that is not another scheduler's is this one's, and comes before those.
+    pub fn is_first_on_path(&self) -> bool {
+        let is_slurms = |dir: &PathBuf| Self::beside(dir) == ["sbatch"];
+        let first = folders()
+            .filter(|dir| command::is_runnable(&dir.join("qsub")))
+            .find(|dir| !is_slurms(dir));
+        // A site's own wrapper has no landmark beside it.
+        first.is_some_and(|dir| self.may_be_in(&dir)) && command::find(self.landmark).is_some()
     }
 
     pub fn find(&self, name: &str) -> Result<PathBuf> {

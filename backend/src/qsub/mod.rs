@@ -12,7 +12,7 @@ mod request;
 mod scheduler;
 mod script;
 
-pub(crate) use client::{Client, is_set_by_job, is_the_qsub_of};
+pub(crate) use client::{Client, is_set_by_job};
 pub use directives::{Dialect, QsubScript};
 pub(crate) use end::EndRecord;
 pub(crate) use outside::Qsub;
