@@ -68,9 +68,9 @@ pub(crate) fn is_runnable(path: &Path) -> bool {
 
 /// Finds a program on this process's PATH.
 pub(crate) fn find(name: &str) -> Option<PathBuf> {
-    let runnable = |path: &PathBuf| is_runnable(path);
     let folders = env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
-    path::absolute(env::split_paths(&folders).map(|folder| folder.join(name)).find(runnable)?).ok()
+    let mut candidates = env::split_paths(&folders).map(|folder| folder.join(name));
+    path::absolute(candidates.find(|path| is_runnable(path))?).ok()
 }
 
 /// A command for one of `scheduler`'s programs, found on our PATH whatever environment it is given.

@@ -2,10 +2,10 @@
 
 mod common;
 
-use std::{path::PathBuf, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use common::fixture;
+use common::{fixture, job};
 use sendoff::{
     Cause, Codec, Command, Executor, Failure, Job, Options, Output, State, Stream, task,
 };
@@ -20,10 +20,6 @@ struct Fit {
 
 fn fit() -> Fit {
     Fit { model: "small".into(), losses: vec![0.5, 0.25] }
-}
-
-fn job<R>(folder: &Executor, name: &str) -> Result<Job<R>> {
-    Ok(folder.attach(folder.find(name)?.id())?)
 }
 
 fn story<R>(job: &Job<R>) -> Result<String> {
@@ -154,9 +150,7 @@ fn each_rank_has_its_result_log_and_checkpoint() -> Result<()> {
 #[test]
 #[ignore = "makes a folder like the fixture, in SENDOFF_FIXTURE/logs; see docs/format.md"]
 fn make() -> Result<()> {
-    sendoff::init();
-    let dir = PathBuf::from(std::env::var("SENDOFF_FIXTURE")?);
-    let named = |name: &str, options: Options| common::local(&dir).with(options.name(name));
+    let (logs, named) = common::new_fixture()?;
     let new = Options::new;
 
     let closure = || {
@@ -213,6 +207,6 @@ fn make() -> Result<()> {
         Ok(ctx.rank())
     });
     named("ranks", new().tasks_per_node(2)).submit(rank)?.result()?;
-    common::await_quiet(&dir.join("logs"));
+    common::await_quiet(&logs);
     Ok(())
 }

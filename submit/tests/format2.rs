@@ -2,11 +2,11 @@
 
 mod common;
 
-use std::{collections::HashMap, fmt, path::PathBuf, time::Duration};
+use std::{collections::HashMap, fmt, time::Duration};
 
 use anyhow::{Result, ensure};
-use common::fixture;
-use sendoff::{Array, Executor, Failure, Job, MapTask, Options, State, task};
+use common::{fixture, job};
+use sendoff::{Array, Executor, Failure, MapTask, Options, State, task};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -19,10 +19,6 @@ impl fmt::Display for Diverged {
 }
 
 impl std::error::Error for Diverged {}
-
-fn job<R>(folder: &Executor, name: &str) -> Result<Job<R>> {
-    Ok(folder.attach(folder.find(name)?.id())?)
-}
 
 fn array(folder: &Executor, name: &str) -> Result<Array<u32>> {
     Ok(folder.attach_array(folder.find(name)?.id())?)
@@ -124,9 +120,7 @@ fn an_error_keeps_its_type() -> Result<()> {
 #[test]
 #[ignore = "makes a folder like the fixture, in SENDOFF_FIXTURE/logs; see docs/format.md"]
 fn make() -> Result<()> {
-    sendoff::init();
-    let dir = PathBuf::from(std::env::var("SENDOFF_FIXTURE")?);
-    let named = |name: &str, options: Options| common::local(&dir).with(options.name(name));
+    let (logs, named) = common::new_fixture()?;
     let new = Options::new;
 
     assert_eq!(named("first", new()).map([1, 2], fit())?.wait()?, State::Failed);
@@ -147,6 +141,6 @@ fn make() -> Result<()> {
 
     let typed = task!(|| Err::<(), _>(Diverged(3).into())).fails_with::<Diverged>();
     assert_eq!(named("typed", new()).submit(typed)?.wait()?, State::Failed);
-    common::await_quiet(&dir.join("logs"));
+    common::await_quiet(&logs);
     Ok(())
 }

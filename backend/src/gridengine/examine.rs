@@ -3,7 +3,10 @@
 use sendoff_store::Result;
 
 use super::client::{CLIENT, allows_requeue, configuration, value};
-use crate::{Finding, Settings, Span, finding, qsub::duration};
+use crate::{
+    Finding, Settings, Span, finding,
+    qsub::{duration, queue_findings},
+};
 
 pub(super) fn examine(settings: &Settings) -> Result<Vec<Finding>> {
     let version = CLIENT.run("qstat", &["-help"], None)?.stdout;
@@ -49,22 +52,8 @@ pub(super) fn examine(settings: &Settings) -> Result<Vec<Finding>> {
 
 fn of_queue(name: &str, queue: &str, settings: &Settings) -> [Finding; 2] {
     let time = |field| duration(value(queue, field)?.split(',').next()?).map(Span);
-    let found = time("h_rt").map_or(format!("the queue {name} has no time limit"), |limit| {
-        format!("jobs in the queue {name} may run for {limit}")
-    });
-    let limits = match time("h_rt").zip(settings.timeout) {
-        Some((limit, asked)) if asked > limit => {
-            finding::problem("limits", found, "shorten timeout; a resumable job goes on past it")
-        }
-        _ => finding::ok("limits", found),
-    };
-    let grace = time("notify").unwrap_or_default();
-    let found = format!("a job that is suspended or deleted has {grace} to save");
-    let preemption = match grace.0.as_secs() {
-        0..30 => finding::warning("preemption", found, "save often, with checkpoint_interval"),
-        _ => finding::ok("preemption", found),
-    };
-    [limits, preemption]
+    let grace = ("suspended or deleted", time("notify").unwrap_or_default());
+    queue_findings(name, time("h_rt"), grace, settings)
 }
 
 /// A rule that is no number lets the scheduler choose how many hosts a job gets.

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Control, Finding, Launch, Settings, Signal,
-    qsub::{Client, Listing, Scheduler, ShellParts, resources},
+    qsub::{Client, Dialect, Listing, Scheduler, ShellParts, resources},
 };
 
 const DEFAULT_MAX_SLOTS: u64 = 75_000;
@@ -29,6 +29,7 @@ fn is_per_slot(resource: &str) -> bool {
 
 impl Scheduler for GridEngine {
     const CLIENT: Client = CLIENT;
+    const DIALECT: Dialect = Dialect::GridEngine;
     const RUNS_SCRIPTS_BELOW_A_SHELL: bool = false;
     const RESERVED: &[&str] = &[
         "-N", "-S", "-C", "-o", "-e", "-i", "-j", "-t", "-tc", "-V", "-v", "-b", "-cwd", "-wd",
@@ -139,8 +140,9 @@ impl Scheduler for GridEngine {
     /// `qalter` replaces the whole list of resources.
     fn set_limit(ids: &[String], limit: Duration) -> Result<()> {
         ids.iter().try_for_each(|id| {
-            let others =
-                requested(id)?.into_iter().filter(|resource| !resource.starts_with("h_rt="));
+            let others = requested(id)?
+                .into_iter()
+                .filter(|resource| !Self::DIALECT.is_time_limit(resource));
             let all = Vec::from_iter(others.chain([request::limit(limit)])).join(",");
             CLIENT.call("qalter", &["-w", "e", "-l", &all, id], "update the job").map(drop)
         })

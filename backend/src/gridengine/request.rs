@@ -6,17 +6,16 @@ use sendoff_store::{Result, bail, err};
 
 use crate::{
     Settings,
-    qsub::{Shape, Words, mail_points, start_time},
+    qsub::{Dialect, Shape, Words, mail_points, start_time},
 };
 
 const NAME_IT: &str = "name the site's in your profile, which `sendoff doctor` suggests";
 
 /// A time limit, as the resource `h_rt`.
 pub(super) fn limit(limit: Duration) -> String {
-    match u32::try_from(limit.as_millis().div_ceil(1000)) {
-        Ok(seconds) => format!("h_rt={seconds}"),
-        Err(_) => "h_rt=INFINITY".into(),
-    }
+    let seconds = u32::try_from(limit.as_millis().div_ceil(1000));
+    let value = seconds.map_or("INFINITY".into(), |seconds| seconds.to_string());
+    format!("{}={value}", Dialect::GridEngine.time_limit())
 }
 
 /// `is_per_slot` says whether the site multiplies a request for a resource by the job's slots on a host.

@@ -1,6 +1,6 @@
 //! PBS's commands, and the text in which `qstat -fw` shows jobs, queues and servers.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, time::Duration};
 
 use sendoff_options::BackendColumn;
 use sendoff_store::Result;
@@ -22,6 +22,9 @@ pub(super) const CLIENT: Client = Client {
     full: &["would exceed", "Maximum number of jobs"],
     ended: &["Unknown Job Id", "Job has finished", "invalid for state of job"],
 };
+
+/// PBS's default for a queue's `kill_delay`.
+pub(super) const KILL_DELAY: Duration = Duration::from_secs(10);
 
 pub(super) type Attributes<'a> = HashMap<&'a str, &'a str>;
 

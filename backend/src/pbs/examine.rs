@@ -4,8 +4,11 @@ use std::collections::BTreeSet;
 
 use sendoff_store::Result;
 
-use super::client::{CLIENT, attribute, objects, server};
-use crate::{Finding, Settings, Span, finding, qsub::duration};
+use super::client::{CLIENT, KILL_DELAY, attribute, objects, server};
+use crate::{
+    Finding, Settings, Span, finding,
+    qsub::{duration, queue_findings},
+};
 
 pub(super) fn examine(settings: &Settings) -> Result<Vec<Finding>> {
     let server = server()?;
@@ -49,21 +52,9 @@ pub(super) fn queue(server: &str, settings: &Settings) -> Result<(Finding, Optio
         ));
     };
     let limit = queue.get("resources_max.walltime").and_then(|it| duration(it)).map(Span);
-    let found = limit.map_or(format!("the queue {name} has no time limit"), |limit| {
-        format!("jobs in the queue {name} may run for {limit}")
-    });
-    let limits = match limit.zip(settings.timeout) {
-        Some((limit, asked)) if asked > limit => {
-            finding::problem("limits", found, "shorten timeout; a resumable job goes on past it")
-        }
-        _ => finding::ok("limits", found),
-    };
-    let grace = queue.get("kill_delay").and_then(|it| it.parse().ok()).unwrap_or(10_u64);
-    let found = format!("a job that is requeued or deleted has {grace}s to save");
-    let preemption = match grace {
-        0..30 => finding::warning("preemption", found, "save often, with checkpoint_interval"),
-        _ => finding::ok("preemption", found),
-    };
+    let delay = queue.get("kill_delay").and_then(|it| duration(it)).unwrap_or(KILL_DELAY);
+    let [limits, preemption] =
+        queue_findings(name, limit, ("requeued or deleted", Span(delay)), settings);
     Ok((limits, Some(preemption)))
 }
 

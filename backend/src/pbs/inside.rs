@@ -14,7 +14,7 @@ use std::{
 use sendoff_store::{Cause, IoContext, Result, err};
 
 use super::{
-    client::{Attributes, objects},
+    client::{Attributes, KILL_DELAY, objects},
     listing,
     outside::Pbs,
 };
@@ -23,8 +23,6 @@ use crate::{
     qsub::{Mark, Place, duration},
 };
 
-/// PBS's default for a queue's `kill_delay`.
-const KILL_WAIT: Duration = Duration::from_secs(10);
 const NAP: Duration = Duration::from_millis(250);
 /// A nap that lasts this much too long means that the job was suspended.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
@@ -119,7 +117,7 @@ impl Allocation for PbsAllocation {
     }
 
     fn kill_wait(&self) -> Duration {
-        KILL_WAIT
+        KILL_DELAY
     }
 
     fn cpus(&self) -> Option<u32> {

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Control, Finding, Launch, Settings,
-    qsub::{Client, Listing, Scheduler, ShellParts},
+    qsub::{Client, Dialect, Listing, Scheduler, ShellParts},
 };
 
 const DEFAULT_MAX_SLOTS: u64 = 10_000;
@@ -22,6 +22,7 @@ pub(crate) struct Pbs;
 
 impl Scheduler for Pbs {
     const CLIENT: Client = CLIENT;
+    const DIALECT: Dialect = Dialect::Pbs;
     const RUNS_SCRIPTS_BELOW_A_SHELL: bool = true;
     const RESERVED: &[&str] =
         &["-N", "-S", "-C", "-o", "-e", "-j", "-k", "-J", "-V", "-v", "-I", "-X", "-z", "--"];

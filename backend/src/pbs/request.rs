@@ -6,14 +6,14 @@ use sendoff_store::{Result, bail};
 
 use crate::{
     Settings,
-    qsub::{Shape, Words, mail_points, resources, start_time},
+    qsub::{Dialect, Shape, Words, has_chunks, mail_points, resources, start_time},
 };
 
 /// A time limit as the resource `walltime`. PBS has no word for none.
 pub(super) fn limit(limit: Duration) -> Option<String> {
     u32::try_from(limit.as_millis().div_ceil(1000))
         .ok()
-        .map(|seconds| format!("walltime={seconds}"))
+        .map(|seconds| format!("{}={seconds}", Dialect::Pbs.time_limit()))
 }
 
 pub(super) fn arguments(settings: &Settings) -> Result<Vec<String>> {
@@ -30,8 +30,7 @@ pub(super) fn arguments(settings: &Settings) -> Result<Vec<String>> {
     words.add("-l", settings.timeout.and_then(|span| limit(span.0)));
     let shape = Shape::of(settings)?;
     let chunks = chunks(&shape, settings)?;
-    let has_own = |names: &[&str]| resources(extra).any(|name| names.contains(&name));
-    match has_own(&["select", "nodes", "ncpus", "mem"]) {
+    match has_chunks(extra) {
         true if chunks != "1:ncpus=1" => bail!(
             "the select of the script or of qsub_args conflicts with the options for CPUs, memory, GPUs and nodes; give one or the other"
         ),
@@ -44,7 +43,8 @@ pub(super) fn arguments(settings: &Settings) -> Result<Vec<String>> {
     );
     words.add(
         "-l",
-        (!places.is_empty() && !has_own(&["place"])).then(|| format!("place={}", places.join(":"))),
+        (!places.is_empty() && resources(extra).all(|name| name != "place"))
+            .then(|| format!("place={}", places.join(":"))),
     );
     Ok([&words.0, extra].concat())
 }

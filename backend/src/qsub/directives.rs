@@ -7,7 +7,7 @@ use sendoff_store::{Result, bail, err};
 
 use super::{
     end::EndRecord,
-    request::{duration, has_dependency, resources},
+    request::{duration, has_chunks, has_dependency, resources},
 };
 use crate::{BackendKind, script::line_that_calls};
 
@@ -32,6 +32,19 @@ impl Dialect {
             Self::Pbs => "#PBS",
             Self::GridEngine => "#$",
         }
+    }
+
+    /// The resource that is a job's time limit.
+    pub(crate) const fn time_limit(self) -> &'static str {
+        match self {
+            Self::Pbs => "walltime",
+            Self::GridEngine => "h_rt",
+        }
+    }
+
+    /// Whether this `NAME=VALUE` is the time limit.
+    pub(crate) fn is_time_limit(self, resource: &str) -> bool {
+        resource.split_once('=').is_some_and(|(name, _)| name.trim() == self.time_limit())
     }
 
     /// The numbers and the text of its directives. PBS stops at the first command, and Grid Engine reads on.
@@ -168,8 +181,7 @@ impl QsubScript {
                     .extend(pairs.map(|(name, value)| (name.into(), value.into())));
             }
             "-l" => {
-                let is_limit =
-                    |it: &&str| it.starts_with(if is_pbs { "walltime=" } else { "h_rt=" });
+                let is_limit = |it: &&str| self.dialect.is_time_limit(it);
                 let (limits, others): (Vec<_>, Vec<_>) = value.split(',').partition(is_limit);
                 if let Some((_, limit)) = limits.last().and_then(|it| it.split_once('=')) {
                     job.timeout = Some(Span(
@@ -222,8 +234,7 @@ impl QsubScript {
     /// Takes back the defaults that its own requests stand in the place of.
     fn displace(&self, defaults: &mut Settings) {
         let own = self.settings.qsub_args.as_deref().unwrap_or_default();
-        let has_chunks = self.dialect == Dialect::Pbs
-            && resources(own).any(|name| ["select", "nodes", "ncpus", "mem"].contains(&name));
+        let has_chunks = self.dialect == Dialect::Pbs && has_chunks(own);
         if has_chunks || own.iter().any(|word| word == "-pe") {
             (defaults.cpus, defaults.nodes, defaults.tasks_per_node) = (None, None, None);
         }

@@ -6,6 +6,7 @@
 mod client;
 mod directives;
 mod end;
+mod findings;
 mod outside;
 mod place;
 mod request;
@@ -15,7 +16,8 @@ mod script;
 pub(crate) use client::{Client, is_set_by_job};
 pub use directives::{Dialect, QsubScript};
 pub(crate) use end::EndRecord;
+pub(crate) use findings::queue_findings;
 pub(crate) use outside::Qsub;
 pub(crate) use place::{Mark, Place};
-pub(crate) use request::{Shape, Words, duration, mail_points, resources, start_time};
+pub(crate) use request::{Shape, Words, duration, has_chunks, mail_points, resources, start_time};
 pub(crate) use scheduler::{Listing, Row, Scheduler, ShellParts};

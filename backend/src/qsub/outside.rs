@@ -182,10 +182,9 @@ impl<S: Scheduler> Backend for Qsub<S> {
                  use the option after or after_any"
             );
         }
-        if settings.timeout.is_some()
-            && let Some(name) = resources(extra).find(|name| ["walltime", "h_rt"].contains(name))
-        {
-            bail!("qsub's {name} conflicts with the option timeout; give one or the other");
+        let limit = S::DIALECT.time_limit();
+        if settings.timeout.is_some() && resources(extra).any(|name| name == limit) {
+            bail!("qsub's {limit} conflicts with the option timeout; give one or the other");
         }
         if let Some(word) = extra.iter().find(|word| S::RESERVED.contains(&word.as_str())) {
             bail!(

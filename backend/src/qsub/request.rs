@@ -71,6 +71,11 @@ pub(crate) fn resources(arguments: &[String]) -> impl Iterator<Item = &str> {
     lists.flat_map(|list| list.split(',')).filter_map(|it| Some(it.split_once('=')?.0.trim()))
 }
 
+/// Whether these arguments of PBS's `qsub` say themselves what the job's nodes are to have.
+pub(crate) fn has_chunks(arguments: &[String]) -> bool {
+    resources(arguments).any(|name| ["select", "nodes", "ncpus", "mem"].contains(&name))
+}
+
 /// Whether these arguments of `qsub` have the job wait for another.
 pub(super) fn has_dependency(arguments: &[String]) -> bool {
     let is_one = |word: &String| {

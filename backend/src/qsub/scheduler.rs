@@ -4,7 +4,7 @@ use std::{collections::HashMap, time::Duration};
 
 use sendoff_store::Result;
 
-use super::client::Client;
+use super::{client::Client, directives::Dialect};
 use crate::{Control, Finding, Launch, SchedulerId, Settings, Status};
 
 /// A job or an element, as a listing has it.
@@ -35,6 +35,7 @@ pub(crate) struct ShellParts {
 
 pub(crate) trait Scheduler: Send + Sync + Default + 'static {
     const CLIENT: Client;
+    const DIALECT: Dialect;
     /// True if a script would run below a login shell, which any signal ends, and the job with it.
     const RUNS_SCRIPTS_BELOW_A_SHELL: bool;
     /// The options of `qsub` that sendoff has to control.
@@ -51,6 +52,7 @@ pub(crate) trait Scheduler: Send + Sync + Default + 'static {
     fn dependency(after: Vec<String>, own: Option<&str>) -> Result<Vec<String>>;
 
     /// Whether a job that it has just taken is gone, as when one that it depends on had just ended.
+    /// The submitter has to ask, since without a history no later listing would show such a job.
     fn has_dropped(_id: &str) -> Result<bool> {
         Ok(false)
     }

@@ -8,7 +8,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use sendoff::{Executor, Options};
+use anyhow::Result;
+use sendoff::{Executor, Job, Options};
 use tempfile::TempDir;
 
 /// How long a test waits for anything. A passing test never waits it out.
@@ -77,4 +78,15 @@ pub fn fixture(format: u32) -> (TempDir, Executor) {
     }
     let executor = local(dir.path());
     (dir, executor)
+}
+
+pub fn job<R>(folder: &Executor, name: &str) -> Result<Job<R>> {
+    Ok(folder.attach(folder.find(name)?.id())?)
+}
+
+/// The log folder of a new fixture in `$SENDOFF_FIXTURE`, and its executor for each job's name.
+pub fn new_fixture() -> Result<(PathBuf, impl Fn(&str, Options) -> Executor)> {
+    sendoff::init();
+    let dir = PathBuf::from(std::env::var("SENDOFF_FIXTURE")?);
+    Ok((dir.join("logs"), move |name: &str, options: Options| local(&dir).with(options.name(name))))
 }
