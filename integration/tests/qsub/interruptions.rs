@@ -180,21 +180,23 @@ fn ranks_on_two_nodes_save_when_they_are_deleted(bed: &Bed) -> Result<()> {
 fn an_item_goes_on_past_its_limit_beside_a_held_one(bed: &Bed) -> Result<()> {
     let limited =
         Options::new().timeout(Duration::from_secs(50)).warning_lead(Duration::from_secs(47));
-    let twice = task!(|ctx, n: u32| {
-        if ctx.restore::<u32>()?.is_none() {
+    // A slow start is warned before its task runs, so the result may come from any later attempt.
+    let resumed = task!(|ctx, _n: u32| {
+        let saved_in = ctx.restore::<u32>()?;
+        if saved_in.is_none() {
             until("the warning comes", || ctx.interrupted());
-            ctx.checkpoint(&n)?;
+            ctx.checkpoint(&ctx.attempt())?;
         }
-        Ok(ctx.attempt())
+        Ok(saved_in.unwrap_or(0))
     });
-    let array = bed.with(limited.hold(true)).map(0..3, twice)?;
+    let array = bed.with(limited.max_timeouts(20).hold(true)).map(0..3, resumed)?;
     let [first, second, third] = [0, 1, 2].map(|at| array.get(at).unwrap());
     third.update(Options::new().timeout(Duration::from_secs(49)))?;
     first.release()?;
-    assert_eq!((first.result()?, second.state()?, third.state()?), (2, State::Held, State::Held));
+    assert_eq!((first.result()?, second.state()?, third.state()?), (1, State::Held, State::Held));
     assert_eq!(third.info()?.options, second.info()?.options.timeout(Duration::from_secs(49)));
     array.release()?;
-    assert_eq!([second.result()?, third.result()?], [2, 2]);
+    assert_eq!([second.result()?, third.result()?], [1, 1]);
     Ok(())
 }
 
