@@ -255,7 +255,7 @@ pub enum Phase {
     Ended(End),
 }
 
-/// The local queue keeps these names in its log of ended jobs.
+/// These names are kept in job folders, and in the local queue's log of ended jobs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum End {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
-use sendoff::{Options, State, Value};
+use sendoff::{Failure, Options, State, Value};
 use sendoff_integration::{
     Bed, Nodes,
     probe::{Probe, assert_says},
@@ -143,6 +143,23 @@ fn a_listing_costs_one_query_whatever_slurm_answers() {
         assert_eq!((code, queries), (Some(0), 1));
         states.iter().all(|state| state.is_finished())
     });
+    Ok(())
+}
+
+// With `--moosefs`, the one look comes too early to give the job an outcome.
+fn one_look_at_an_ended_job_keeps_its_cause() {
+    let bed = Bed::new("slurm");
+    let mut submit = sendoff(&bed, &placed(&bed, "submit", Options::new()));
+    let id = output(submit.args(["--", "sh", "-c", "until [ -e go ]; do sleep 0.1; done; kill -9 $PPID"]));
+    let scheduler_id = json_lines(&bed, &format!("status {id}"))[0]["scheduler_id"].clone();
+    fs::write(bed.path("go"), "")?;
+    let state = || slurm(&["squeue", "-hO", "State", "-t", "all", "-j", scheduler_id.as_str().unwrap()]);
+    until("the job has ended", || state().trim() == "FAILED");
+    sendoff(&bed, &format!("status {id}")).output()?;
+
+    intercept(&bed, "sacct", "");
+    sendoff(&bed, &format!("wait {id}")).env("PATH", intercept(&bed, "squeue", "")).output()?;
+    assert_eq!(bed.attach::<Value>(&id)?.info()?.failure, Some(Failure::Signal { signal: 9 }));
     Ok(())
 }
 }

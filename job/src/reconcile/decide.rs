@@ -39,6 +39,8 @@ pub(super) struct PendingLimit {
 pub(super) struct EndedJob {
     /// `None` if the scheduler has forgotten the job.
     pub end: Option<End>,
+    /// The end that the scheduler showed before it forgot the job.
+    pub seen_end: Option<End>,
     pub reason: Option<String>,
     pub stop: Option<StopMarker>,
     pub attempt: Option<LastAttempt>,
@@ -129,6 +131,10 @@ fn finalize(mut job: EndedJob) -> UnitAction {
             Some(_) => {}
         }
     }
+    let seen_end = job.seen_end.filter(|_| job.end.is_none());
+    if let Some(failure) = seen_end.and_then(|end| failure_by(end, job.clone())) {
+        return Commit(Some(failure));
+    }
     if job.is_launch_failure && job.may_launch_again && matches!(job.end, Some(End::Exited(_))) {
         job.end = Some(End::NodeFailure);
     }
@@ -149,6 +155,19 @@ fn finalize(mut job: EndedJob) -> UnitAction {
             Commit(Some(Failure::Launch { message }))
         }
         _ => failure_before_attempt(job).map_or(Resubmit { hold }, |failure| Commit(Some(failure))),
+    }
+}
+
+/// The failure that an end which was seen earlier explains. The run does not go on by such an end,
+/// since someone may have requeued the job after it, and then cancelled it.
+fn failure_by(end: End, job: EndedJob) -> Option<Failure> {
+    match finalize(EndedJob { end: Some(end), may_launch_again: false, ..job }) {
+        UnitAction::Commit(failure) => failure,
+        UnitAction::EndAttempt { ending: Ending::Failed(failure), .. } => Some(failure),
+        UnitAction::EndAttempt { ending: Ending::Interrupted(Cause::TimeLimit), .. } => {
+            Some(Failure::TimedOut)
+        }
+        _ => None,
     }
 }
 
@@ -302,6 +321,26 @@ mod tests {
                 job.stop.is_some() || matches!(job.end, None | Some(End::Cancelled));
             assert!(!may_be_cancelled || matches!(action, UnitAction::Commit(_)), "{job:?}");
             assert_ne!(action, UnitAction::Nothing, "{job:?}");
+        }
+    }
+
+    #[test]
+    fn an_end_that_was_seen_and_then_forgotten_names_the_cause_and_revives_nothing() {
+        let forgotten = |job: EndedJob| {
+            decide(UnitFacts::Ended(EndedJob { end: None, seen_end: job.end, ..job }))
+        };
+        for job in ended_jobs() {
+            assert!(matches!(forgotten(job.clone()), UnitAction::Commit(_)), "{job:?}");
+        }
+        for (end, failure) in [
+            (End::Exited(137), Failure::Signal { signal: 9 }),
+            (End::OutOfMemory, Failure::OutOfMemory),
+            (End::TimedOut, Failure::TimedOut),
+            (End::Cancelled, Failure::Cancelled),
+        ] {
+            let (end, attempt) = (Some(end), Some(LastAttempt::default()));
+            let job = EndedJob { end, attempt, ..Default::default() };
+            assert_eq!(forgotten(job), UnitAction::Commit(Some(failure)));
         }
     }
 

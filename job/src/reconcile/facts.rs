@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use jiff::Timestamp;
 use sendoff_backend::{End, Phase, Queued, Report, Status};
-use sendoff_store::{Entry, FirstSeen, Hold, Result, Submission, process::host, tail};
+use sendoff_store::{Entry, FirstSeen, Hold, Result, Submission, files, process::host, tail};
 
 use super::decide::{EndedJob, LastAttempt, PendingLimit, UnitFacts};
 use crate::{StoredJob, UnitView, state::status_in};
@@ -99,7 +99,9 @@ impl StoredJob {
         let is_launch_failure = log.as_ref().is_some_and(|log| self.backend.is_launch_failure(log));
         let is_out_of_memory = matches!(end, Some(End::Exited(_)) | None)
             && log.as_ref().is_some_and(|log| self.backend.is_out_of_memory(log));
+        let kept = view.unit.scheduler_end(view.submission_number, view.attempts());
         Ok(EndedJob {
+            seen_end: if end.is_none() { files::read_json(&kept)? } else { None },
             end: if is_out_of_memory { Some(End::OutOfMemory) } else { end },
             reason: None,
             stop: view.stop_marker(),

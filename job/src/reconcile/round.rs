@@ -5,8 +5,11 @@
 
 use std::{collections::BTreeMap, collections::HashMap, path::Path};
 
-use sendoff_backend::{Control, Queued, Report};
-use sendoff_store::{Error, ErrorKind, Failure, FirstRankExit, Hold, JobId, Result, files::Moment};
+use sendoff_backend::{Control, Phase, Queued, Report};
+use sendoff_store::{
+    Error, ErrorKind, Failure, FirstRankExit, Hold, JobId, Result,
+    files::{self, Moment},
+};
 
 use super::decide::{UnitAction, decide};
 use crate::{
@@ -172,6 +175,15 @@ enum Left {
     Resubmit(Box<Successor>),
 }
 
+/// The scheduler may have forgotten the job by the time that somebody looks again.
+fn keep_end(view: &UnitView, report: &Report) -> Result<()> {
+    let Some(Phase::Ended(end)) = status_in(report).map(|status| status.phase) else {
+        return Ok(());
+    };
+    let path = view.unit.scheduler_end(view.submission_number, view.attempts());
+    files::claim_json(&path, &end).map(drop)
+}
+
 /// Decides about one unit, and does what concerns it alone. `takeovers` has the batches that this
 /// round has already tried to send.
 fn act(
@@ -200,7 +212,8 @@ fn act(
             let take_over = || warn_if_scheduler_failed(job.take_over(&batch, WhenFull::Leave));
             takeovers.entry((job.spec.id, batch.name.clone())).or_insert_with(take_over).clone()
         }
-        UnitAction::StartClock(seen_as) => view.unit.mark_seen(seen_as, view.submission_number),
+        UnitAction::StartClock(seen_as) => keep_end(&view, &unit.report)
+            .and_then(|()| view.unit.mark_seen(seen_as, view.submission_number)),
         UnitAction::Stop(marker) => job.stop_units([view.index], marker).map(drop),
         UnitAction::Commit(failure) if is_stuck => {
             finish(job, &view, failure).and_then(|()| job.tell_scheduler([&view], &Control::Cancel))

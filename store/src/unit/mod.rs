@@ -93,6 +93,11 @@ impl Unit {
         Ok(first.map(|first| SystemTime::from(first).elapsed().unwrap_or_default()))
     }
 
+    /// Where the scheduler's word on how a job ended is kept, while its late files are waited for.
+    pub fn scheduler_end(&self, submission: u32, attempts: u32) -> PathBuf {
+        self.dir.join(format!("scheduler-end.{submission}.{attempts}.json"))
+    }
+
     pub fn result(&self, attempt: u32, rank: u32) -> PathBuf {
         self.dir.join(result_name(attempt, rank))
     }
