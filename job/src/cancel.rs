@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use sendoff_backend::Control;
-use sendoff_store::{PackedReader, PackedRun, Result, StopMarker, error, files};
+use sendoff_store::{Error, PackedReader, PackedRun, Result, StopMarker, error, files};
 
 use crate::{StoredJob, UnitView};
 
@@ -27,26 +27,12 @@ impl StoredJob {
         units: impl IntoIterator<Item = u64>,
         marker: StopMarker,
     ) -> Result<BTreeSet<String>> {
-        let (mut errors, mut jobs, mut unsent) = (Vec::new(), Vec::new(), BTreeSet::new());
+        let mut errors = Vec::new();
         // The markers come first: whatever the scheduler does next, no attempt starts the task.
         let mark =
             |index| self.mark_stopped(index, marker).map_err(|error| errors.push(error)).ok()?;
         let views: Vec<UnitView> = units.into_iter().filter_map(mark).collect();
-        for view in &views {
-            match self.scheduler_job(view).or_else(|_| self.job_on_receipt(view)) {
-                Ok(Some(job)) => jobs.push(job.queued),
-                Ok(None) => _ = unsent.insert(view.submission.batch.clone()),
-                Err(error) => errors.push(error),
-            }
-        }
-        if let Err(cause) = self.control_jobs(&jobs, &Control::Cancel) {
-            let id = self.spec.id;
-            let what = format!("job {id} is cancelled and will not go on");
-            errors.push(error::new(
-                cause.kind(),
-                format!("{what}, but is still in the queue: {cause}"),
-            ));
-        }
+        let unsent = self.take_out_of_queue(&views, &mut errors);
         // A running supervisor commits the outcome itself, once its task has saved and is gone.
         let finish = |view: &UnitView| {
             if !view.is_underway()? {
@@ -57,6 +43,54 @@ impl StoredJob {
         };
         errors.extend(views.iter().filter_map(|view| finish(view).err()));
         errors.pop().map_or(Ok(unsent), Err)
+    }
+
+    /// Cancels these units' scheduler jobs, and gives the batches of those that have none.
+    fn take_out_of_queue(&self, views: &[UnitView], errors: &mut Vec<Error>) -> BTreeSet<String> {
+        let (mut jobs, mut unsent) = (Vec::new(), BTreeSet::new());
+        for view in views {
+            match self.scheduler_job(view).or_else(|_| self.job_on_receipt(view)) {
+                Ok(Some(job)) => jobs.push(job.queued),
+                Ok(None) => _ = unsent.insert(view.submission.batch.clone()),
+                Err(error) => errors.push(error),
+            }
+        }
+        let cancelled = self.control_jobs(&jobs, &Control::Cancel);
+        errors.extend(cancelled.err().map(|cause| self.left_in_queue("is", &cause)));
+        unsent
+    }
+
+    fn left_in_queue(&self, is: &str, cause: &Error) -> Error {
+        let id = self.spec.id;
+        let what = format!("job {id} is cancelled and will not go on, but {is} still in the queue");
+        error::new(cause.kind(), format!("{what} until it is cancelled again: {cause}"))
+    }
+
+    /// A job whose receipt was lost is in the queue all the same, and if it is held it stays there.
+    pub(crate) fn cancel_unrecorded(&self, batches: BTreeSet<String>) -> Result<()> {
+        let recover = |name: String| self.batch(&name).and_then(|it| self.recover_receipt(&it));
+        batches.into_iter().map(recover).fold(Ok(()), Result::and).map_err(|cause| {
+            self.note_unsent_cancel();
+            self.left_in_queue("may be", &cause)
+        })
+    }
+
+    /// Repeats the cancels that did not reach the scheduler. Their units may have finished since.
+    pub(crate) fn resend_cancels(&self) -> Result<()> {
+        if !files::exists(&self.paths.unsent_cancel())? {
+            return Ok(());
+        }
+        let is_unwanted = |view: &UnitView| {
+            view.stop_marker().is_some() || view.is_finished() && matches!(view.attempt(), Ok(None))
+        };
+        let units = self.storage.units()?;
+        let views = units.iter().filter_map(|index| self.read_unit(index).ok());
+        // A cancel that fails again writes the note again.
+        files::remove(&self.paths.unsent_cancel())?;
+        let mut errors = Vec::new();
+        let unsent =
+            self.take_out_of_queue(&Vec::from_iter(views.filter(is_unwanted)), &mut errors);
+        errors.pop().map_or_else(|| self.cancel_unrecorded(unsent), Err)
     }
 
     /// Cancels a scheduler job that was submitted just as its unit was cancelled or finished.

@@ -127,6 +127,15 @@ impl StoredJob {
     }
 
     pub(crate) fn control_jobs(&self, jobs: &[Queued], control: &Control) -> Result<()> {
-        if jobs.is_empty() { Ok(()) } else { self.backend.control(jobs, control) }
+        let done = if jobs.is_empty() { Ok(()) } else { self.backend.control(jobs, control) };
+        if done.is_err() && matches!(control, Control::Cancel) {
+            self.note_unsent_cancel();
+        }
+        done
+    }
+
+    /// The error that follows says what is wrong, so a failure to write the note adds nothing.
+    pub(crate) fn note_unsent_cancel(&self) {
+        let _ = files::touch(&self.paths.unsent_cancel());
     }
 }

@@ -117,6 +117,11 @@ impl JobDir {
         self.names_in("pruned")
     }
 
+    /// It exists while the scheduler may have jobs that it could not be told to cancel.
+    pub fn unsent_cancel(&self) -> PathBuf {
+        self.0.join("unsent-cancel")
+    }
+
     /// Notes whether an item has gone on from a state that it saved before a parent ran again.
     pub fn set_stale(&self, item: u64, is_stale: bool) -> Result<()> {
         let marker = self.0.join(format!("stale/{item}"));

@@ -53,6 +53,7 @@ pub struct CancelArgs {
 
 pub fn cancel(CancelArgs { ids, all, name }: CancelArgs, session: &Session) -> Result {
     let (mut jobs, mut listed) = (session.find_all(&ids)?, Exit::SUCCESS);
+    let mut cancelled = Vec::new();
     if all || name.is_some() {
         let mut is_name_known = all;
         // The newest go first, so that a job is cancelled before its parent's end fails it.
@@ -61,6 +62,7 @@ pub fn cancel(CancelArgs { ids, all, name }: CancelArgs, session: &Session) -> R
                 if all || [&info.name, &info.key, &info.cache].contains(&&name) {
                     is_name_known = true;
                     jobs.extend((!info.state.is_finished()).then(|| job.clone()));
+                    cancelled.extend((info.state == State::Cancelled).then(|| job.clone()));
                 }
                 Ok(true)
             })?;
@@ -79,7 +81,13 @@ pub fn cancel(CancelArgs { ids, all, name }: CancelArgs, session: &Session) -> R
         }
         Ok(())
     };
-    Ok(act_on_each(session, jobs, cancel)?.max(listed))
+    let exit = act_on_each(session, jobs, cancel)?.max(listed);
+    // An earlier cancel may not have reached the scheduler. One that did costs no call now.
+    Ok(cancelled
+        .iter()
+        .filter_map(|job| job.cancel().err())
+        .map(output::report)
+        .fold(exit, Exit::max))
 }
 
 pub fn prune(targets: Targets, session: &Session) -> Result {

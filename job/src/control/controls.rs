@@ -47,6 +47,13 @@ impl StoredJob {
     ///
     /// A unit whose files are at fault is reported once the others have been controlled.
     pub fn control(&self, item: Option<u64>, control: Control) -> Result<()> {
+        let is_cancel = matches!(control, Control::Cancel);
+        self.control_where_it_runs(item, control)?;
+        let shares = if is_cancel { self.shares_of(item)? } else { Vec::new() };
+        shares.iter().try_for_each(|share| share.origin.resend_cancels())
+    }
+
+    fn control_where_it_runs(&self, item: Option<u64>, control: Control) -> Result<()> {
         if self.spec.computed.is_none() {
             return self.control_own(item, &control);
         }
@@ -120,7 +127,7 @@ impl StoredJob {
     }
 
     fn cancel(&self, item: Option<u64>) -> Result<()> {
-        let (id, marker) = (self.spec.id, StopMarker::Cancelled);
+        let marker = StopMarker::Cancelled;
         let unsent = match item.filter(|_| self.is_array()) {
             Some(item) => match self.storage.cancel_alone(item)? {
                 Some(unit) => self.stop_units([unit], marker)?,
@@ -128,13 +135,7 @@ impl StoredJob {
             },
             None => self.stop_units(self.storage.units()?.iter(), marker)?,
         };
-        // A job whose receipt was lost is in the queue all the same, and if it is held it stays there.
-        for batch in unsent {
-            if let Err(error) = self.batch(&batch).and_then(|batch| self.recover_receipt(&batch)) {
-                warn!("job {id} is cancelled, and may still be in the queue: {error}");
-            }
-        }
-        Ok(())
+        self.cancel_unrecorded(unsent)
     }
 
     /// Has the worker that runs a packed item, if one does, find that it is cancelled.
