@@ -47,13 +47,14 @@ impl TryFrom<Map<String, Value>> for OptionFlags {
 }
 
 fn unknown(name: &str) -> String {
-    let spelt =
-        flags().find(|(_, flag)| flag.spellings.split(' ').any(|it| it == name.replace('_', "-")));
+    let spelt_as =
+        |name: &str| flags().find(|(_, flag)| flag.spellings.split(' ').any(|it| it == name));
+    let spelt = spelt_as(&name.replace('_', "-"));
     let within =
         flags().filter(|(row, _)| name.contains(row.name)).max_by_key(|(row, _)| row.name.len());
     let alike =
         flags().find(|(row, _)| name.get(..5).is_some_and(|start| row.name.starts_with(start)));
-    match spelt.or(within).or(alike) {
+    match spelt.or(within).or(alike).or_else(|| spelt_as(name.split('_').next()?)) {
         Some((row, _)) => format!("there is no option {name}; did you mean {}?", row.name),
         None => format!("there is no option {name}; `sendoff submit --help` lists them"),
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Generic, overload
@@ -78,11 +79,6 @@ class Array(Handle, Generic[Result]):
                 if not index % 256:
                     waiting.draw()
 
-    def wait(self, timeout: float | None = None) -> str:
-        """Waits until every item has finished, and gives the array's state."""
-        with _display.Waiting(self, timeout) as waiting, Request(self._request("wait"), waiting.tick) as asked:
-            return str(asked.answer()[1])
-
     def states(self) -> list[str]:
         """The state of each item."""
         return list(self._ask("states"))
@@ -98,7 +94,7 @@ class Array(Handle, Generic[Result]):
     def frame(self) -> pandas.DataFrame:
         """A row for each item as it is now, with its input, state, result and failure. It needs pandas.
 
-        An input or a result that is a dict has a column for each key, such as `input.rate`.
+        An input or a result that is a dict, a dataclass or a named tuple has a column for each field: `input.rate`.
         """
         import pandas
 
@@ -113,6 +109,8 @@ class Array(Handle, Generic[Result]):
                 else:
                     rows[index].update(_columns("result", decode(frame, f"a result of array {self.id}")))
         names = dict.fromkeys(["state", *(name for row in rows for name in row), "failure"])
+        if not any(name.startswith("result") for name in names):
+            names["result"] = None
         order = ["input", "state", "result", "failure"]
         columns = sorted(names, key=lambda name: order.index(name.partition(".")[0]))
         return pandas.DataFrame(rows, columns=columns)
@@ -127,4 +125,8 @@ class Array(Handle, Generic[Result]):
 
 
 def _columns(prefix: str, value: Any) -> dict[str, Any]:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif isinstance(value, tuple) and hasattr(value, "_asdict"):
+        value = value._asdict()
     return {f"{prefix}.{key}": each for key, each in value.items()} if type(value) is dict else {prefix: value}

@@ -83,7 +83,8 @@ class _Walk:
             own: Any = copyreg.dispatch_table.get(type(value))
             parts = own(value) if own else value.__reduce_ex__(4)
         except Exception:
-            return dumps(value, "a value under a cache or a key")
+            # A cell's file has another name in each kernel.
+            return dumps(value, "a value under a cache or a key", with_sources=False)
         if isinstance(parts, str):
             return getattr(value, "__module__", None), parts
         return [list(part) if at in (3, 4) and part is not None else part for at, part in enumerate(parts)]

@@ -80,6 +80,10 @@ def _columns(info: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def job_line(info: dict[str, Any]) -> str:
+    return f"{info['id']}  {info['name']!r}  {_state(info)}"
+
+
 def job_table(infos: list[dict[str, Any]]) -> str:
     return _table([{"job": info["id"], "name": info["name"], **_columns(info)} for info in infos])
 

@@ -7,7 +7,7 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
-from . import _pickles, _wire
+from . import _pickles, _sources, _wire
 from ._errors import Error, JobError, RemoteTraceback
 
 # A job's typed error may have 1 MB.
@@ -44,6 +44,7 @@ def _pickle(error: BaseException, text: str) -> bytes:
 
 def describe(error: BaseException) -> _wire.Frame:
     """Prints the traceback to the job's log, and gives the frame that tells of it."""
+    _sources.show_in_tracebacks()
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") == "sendoff":
         frames = frames.tb_next

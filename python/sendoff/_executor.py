@@ -161,6 +161,9 @@ class Executor(futures.Executor):
 
 
 class _Jobs(list[Any]):
+    def __repr__(self) -> str:
+        return "\n".join(_display.job_line(job.info()) for job in self) or "[]"
+
     def _repr_html_(self) -> str:
         return _display.job_table([job.info() for job in self])
 

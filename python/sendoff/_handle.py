@@ -50,6 +50,12 @@ class Handle:
         """Such as `pending`, `running`, `completed`, `failed` or `cancelled`."""
         return str(self._ask("state"))
 
+    def wait(self, timeout: float | None = None) -> str:
+        """Waits until it has finished, with all of its items, and gives its state."""
+        request = self._request("wait")
+        with _display.Waiting(self, timeout) as waiting, _command.Request(request, waiting.tick) as asked:
+            return str(asked.answer()[1])
+
     def info(self) -> dict[str, Any]:
         """What `sendoff status --json` gives."""
         return dict(self._ask("info"))

@@ -97,8 +97,13 @@ class Job(Handle, futures.Future[Result]):
 
     def wait(self, timeout: float | None = None) -> str:
         """Waits until the job has finished, and gives its state."""
-        with suppress(futures.CancelledError):
+        began = time.monotonic()
+        try:
             self.exception(timeout)
+        except futures.CancelledError:
+            # A cancel settles the future at once, while the job may still be saving.
+            if self.state not in FINISHED:
+                return super().wait(timeout and max(timeout - (time.monotonic() - began), 0))
         return self.state
 
     def exception(self, timeout: float | None = None) -> BaseException | None:

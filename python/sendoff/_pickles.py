@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def dumps(value: Any, what: str) -> bytes:
+def dumps(value: Any, what: str, *, with_sources: bool = True) -> bytes:
     try:
-        _pickler()(data := io.BytesIO()).dump(value)
+        _pickler(with_sources)(data := io.BytesIO()).dump(value)
     except Exception as cause:
         cure = "only data can travel, so keep a file, a connection, a lock or a generator within the function"
         raise Error(f"{what} cannot be pickled ({cause}){_culprit(value)}; {cure}") from cause
@@ -27,14 +27,20 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
 
 
 @functools.cache
-def _pickler() -> Any:
+def _pickler(with_sources: bool) -> Any:
+    from types import CodeType
+
     import cloudpickle
+
+    from . import _sources
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
-            """A function under `functools.cache` would be pickled by its name, which a job cannot look up."""
+            # A function under `functools.cache` would be pickled by its name, which a job cannot look up.
             if type(value) is type(_pickler) and (value.__module__ == "__main__" or "<" in value.__qualname__):
                 return _cached, (value.__wrapped__, value.cache_parameters())
+            if with_sources and type(value) is CodeType:
+                return _sources.reduce(value, self.dispatch_table[CodeType](value))
             return super().reducer_override(value)
 
     return Pickler

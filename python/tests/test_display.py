@@ -1,5 +1,7 @@
 """Tables and data frames."""
 
+import collections
+import dataclasses
 import html
 
 import pytest
@@ -32,3 +34,13 @@ def test_a_frame_has_inputs_states_and_results_without_waiting(executor):
     assert list(frame.columns) == ["input.rate", "state", "result.inverse", "failure"]
     assert (list(frame["input.rate"]), list(frame.state)) == ([1e-12, 0, 1], ["completed", "failed", "held"])
     assert frame["result.inverse"][0] == 1e12 and frame.failure[1].startswith("ZeroDivisionError")
+
+
+def test_a_frame_has_a_column_for_each_field_of_a_result(executor):
+    pytest.importorskip("pandas")
+    kinds = [dataclasses.make_dataclass("Fit", ["loss"]), collections.namedtuple("Fit", ["loss"])]
+    array = executor.with_options(hold=True).map(lambda at: kinds[at](at + 0.5), range(2))
+    assert list(array.frame().columns) == ["input", "state", "result", "failure"]
+    array.release()
+    array.wait()
+    assert list(array.frame()["result.loss"]) == [0.5, 1.5]

@@ -72,6 +72,28 @@ def test_a_cancelled_job_stays_so_until_it_is_restarted(executor, until):
     assert (job.result(), job.cancel(), job.cancelled()) == (True, False, False)
 
 
+def test_a_wait_after_a_cancel_lasts_until_the_job_has_saved(executor, until):
+    def save_slowly():
+        ctx = sendoff.context()
+        if not ctx.restore(False):
+            Path("started").touch()
+            while not (ctx.interrupted and Path("gate").exists()):
+                time.sleep(0.02)
+            ctx.checkpoint(True)
+        return ctx.attempt
+
+    job = executor.submit(save_slowly)
+    until(Path("started").exists)
+    assert job.cancel()
+    with pytest.raises(futures.TimeoutError):
+        job.wait(0)
+    Path("gate").touch()
+    assert job.wait() == "cancelled"
+    job.restart()
+    assert job.result() == 2
+    assert repr(executor.jobs()) == f"{job.id}  'save_slowly'  completed"
+
+
 def test_a_failure_does_not_outlast_a_restart(executor):
     array = executor.map(lambda _: fail_at_first(), [0])
     item = array[0]

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import linecache
 import math
 import os
 import subprocess
@@ -90,6 +91,15 @@ def test_an_exception_keeps_its_type_and_its_traceback(executor):
     with pytest.raises(Diverged):
         array[0].result()
     assert "Diverged: at 3" in array[0].stderr()
+
+
+def test_a_traceback_has_the_lines_of_a_cell(executor, monkeypatch):
+    lines = ["def helper(x):\n", "    return 1 / x\n", "def outer():\n", "    return helper(0) + 1\n"]
+    monkeypatch.setitem(linecache.cache, "/gone/cell.py", (0, None, lines, "/gone/cell.py"))
+    exec(compile("".join(lines), "/gone/cell.py", "exec"), cell := {"__name__": "__main__"})
+    shown = str(executor.submit(cell["outer"]).exception().__cause__)
+    assert '"/gone/cell.py", line 4, in outer\n    return helper(0) + 1' in shown
+    assert "line 2, in helper\n    return 1 / x" in shown
 
 
 def test_a_crash_carries_its_cause_and_spares_the_other_items(executor):
