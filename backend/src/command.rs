@@ -8,6 +8,7 @@ use std::{
     os::unix::process::CommandExt,
     path::{self, Path, PathBuf},
     process::{Child, Command, ExitStatus, Stdio},
+    sync::Once,
     thread,
     time::{Duration, Instant},
 };
@@ -21,10 +22,13 @@ use nix::{
     },
     unistd::{AccessFlags, Pid, access},
 };
-use sendoff_store::{Error, ErrorKind, IoContext, Result, err, error};
+use sendoff_store::{Error, ErrorKind, IoContext, Result, err, error, info};
 
 /// How often a command that says nothing may be given up.
 const ASK_EVERY: Duration = Duration::from_millis(250);
+/// After this long without an answer the user is told, once in a process.
+const SLOW: Duration = Duration::from_secs(10);
+static SLOW_NOTICE: Once = Once::new();
 
 /// How a command ended, and what it printed.
 #[derive(Debug)]
@@ -128,7 +132,19 @@ pub(crate) fn run_until(
     let pid = Pid::from_raw(child.id().cast_signed());
 
     let mut texts = [Vec::new(), Vec::new()];
-    let ended = collect(&mut child, pid, deadline, enough, &mut texts);
+    let began = Instant::now();
+    let enough = |errors: &str| {
+        if began.elapsed() > SLOW {
+            SLOW_NOTICE.call_once(|| {
+                info!(
+                    "{name} has not answered for {}; the scheduler may be busy, or out of reach",
+                    crate::Span(SLOW)
+                )
+            });
+        }
+        enough(errors)
+    };
+    let ended = collect(&mut child, pid, deadline, &enough, &mut texts);
     let status = if matches!(ended, Ok(true)) {
         Some(child.wait().map_err(unreachable)?)
     } else {

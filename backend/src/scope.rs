@@ -73,7 +73,7 @@ pub(crate) fn refuse_fixed(column: BackendColumn, changes: &Settings) -> Result<
         fixed if fixed.is_empty() => Ok(()),
         fixed if fixed == "hold" => Err(err!("hold is no update; use hold or release")),
         fixed => Err(err!(
-            "{fixed} cannot change in a queued {scheduler} job; cancel it and submit it again"
+            "{fixed} cannot change in a queued {scheduler} job; cancel it, and restart it with that option"
         )),
     }
 }

@@ -67,7 +67,8 @@ fn limits(config: &Value, settings: &Settings) -> Finding {
 }
 
 fn grace(stats: &Value) -> Finding {
-    let advice = "save often, with checkpoint_interval; or have exec.kill-timeout raised";
+    let advice =
+        "save often, which a closure does by checkpoint_interval; or have exec.kill-timeout raised";
     let Some(grace) = duration(&stats["kill-timeout"]) else {
         let found = "Flux does not say how long a stopped job has";
         return finding::warning("preemption", found, advice);

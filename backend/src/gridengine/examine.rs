@@ -69,6 +69,10 @@ fn spreading(name: &str) -> Option<Finding> {
     ))
 }
 
+fn suggestion(option: &str, name: &str) -> String {
+    format!("put {option} = {name:?} into your profile")
+}
+
 /// For each name that a site chooses, whether it is set to one that the site has.
 fn names(settings: &Settings) -> Result<[Finding; 4]> {
     // The command fails if there is none.
@@ -85,6 +89,7 @@ fn names(settings: &Settings) -> Result<[Finding; 4]> {
         .filter(|line| !line.starts_with('#'))
         .map(|line| Vec::from_iter(line.split_whitespace()));
     let mut rows = Vec::from_iter(rows.filter(|row| row.len() > 5 && row[4] != "NO"));
+    let resources = Vec::from_iter(rows.iter().flat_map(|row| [row[0], row[1]]));
     rows.sort_by_key(|row| row[5] == "NO");
     let select = |is_wanted: &dyn Fn(&[&str]) -> bool| {
         Vec::from_iter(rows.iter().filter(|row| is_wanted(row)).map(|row| row[0]))
@@ -95,19 +100,36 @@ fn names(settings: &Settings) -> Result<[Finding; 4]> {
     let memory = select(&|row| {
         row[2] == "MEMORY" && (row[5] != "NO" || ["mem_free", "h_vmem"].contains(&row[0]))
     });
-    let check = |option: &str, set: &Option<String>, known: &[&str]| match (set, known.first()) {
+    let all_environments = Vec::from_iter(environments.split_whitespace());
+    let check = |option: &str, set: &Option<String>, known: &[&str], all: &[&str]| match (
+        set,
+        known.first(),
+    ) {
+        // A name may also be a pattern, such as `mpi*`.
+        (Some(name), first) if !all.contains(&&**name) && !name.contains(['*', '?', '[']) => {
+            finding::problem(
+                "names",
+                format!("{option} is {name}, which the site does not have"),
+                first.map_or(format!("leave {option} unset"), |first| suggestion(option, first)),
+            )
+        }
         (Some(name), _) => finding::ok("names", format!("{option} is {name}")),
         (None, None) => finding::ok("names", format!("the site seems to have no {option}")),
         (None, Some(first)) => finding::warning(
             "names",
             format!("{option} is not set, and the site has {}", known.join(", ")),
-            format!("put {option} = {first:?} into your profile"),
+            suggestion(option, first),
         ),
     };
     Ok([
-        check("parallel_environment", &settings.parallel_environment, &one_node),
-        check("multi_node_environment", &settings.multi_node_environment, &several),
-        check("gpu_resource", &settings.gpu_resource, &gpus),
-        check("memory_resource", &settings.memory_resource, &memory),
+        check("parallel_environment", &settings.parallel_environment, &one_node, &all_environments),
+        check(
+            "multi_node_environment",
+            &settings.multi_node_environment,
+            &several,
+            &all_environments,
+        ),
+        check("gpu_resource", &settings.gpu_resource, &gpus, &resources),
+        check("memory_resource", &settings.memory_resource, &memory, &resources),
     ])
 }

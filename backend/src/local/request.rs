@@ -56,7 +56,9 @@ pub fn entry(launch: &Launch, now: i64) -> Result<QueueEntry> {
 
 pub fn update(entry: &mut QueueEntry, settings: &Settings, now: i64) -> Result<()> {
     if let Some(name) = BackendColumn::Local.not_updatable(settings).first() {
-        bail!("{name} cannot be changed in a queued job; cancel it and submit it again");
+        bail!(
+            "{name} cannot be changed in a queued job; cancel it, and restart it with that option"
+        );
     }
     entry.held = settings.hold.unwrap_or(entry.held);
     apply(entry, settings, now)

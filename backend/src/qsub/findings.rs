@@ -23,9 +23,11 @@ pub(crate) fn queue_findings(
     };
     let found = format!("a job that is {stopped} has {grace} to save");
     let preemption = match grace.0.as_secs() {
-        ..AMPLE_GRACE => {
-            finding::warning("preemption", found, "save often, with checkpoint_interval")
-        }
+        ..AMPLE_GRACE => finding::warning(
+            "preemption",
+            found,
+            "save often; a closure has checkpoint_interval for that",
+        ),
         _ => finding::ok("preemption", found),
     };
     [limits, preemption]

@@ -4,6 +4,7 @@
 //! ended. So the script loads the environment, starts the ranks, and leaves its exit code in the folder.
 
 mod client;
+mod dialect;
 mod directives;
 mod end;
 mod findings;
@@ -14,7 +15,8 @@ mod scheduler;
 mod script;
 
 pub(crate) use client::{Client, is_set_by_job};
-pub use directives::{Dialect, QsubScript};
+pub use dialect::Dialect;
+pub use directives::QsubScript;
 pub(crate) use end::EndRecord;
 pub(crate) use findings::queue_findings;
 pub(crate) use outside::Qsub;

@@ -4,7 +4,7 @@ use std::{collections::HashMap, time::Duration};
 
 use sendoff_store::Result;
 
-use super::{client::Client, directives::Dialect};
+use super::{client::Client, dialect::Dialect};
 use crate::{Control, Finding, Launch, SchedulerId, Settings, Status};
 
 /// A job or an element, as a listing has it.

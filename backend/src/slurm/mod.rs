@@ -29,4 +29,4 @@ pub use outside::Slurm;
 pub use srun_shim::srun_shim;
 pub use step_log::tells_of_a_stopped_step;
 pub(crate) use variables::{JOB_ID_VARIABLES, OWN_VARIABLES, is_set_by_job};
-pub use words::{HELD_BY_USER, explain_reason};
+pub use words::{HELD_BY_USER, explain_reason, is_lasting};

@@ -277,7 +277,7 @@ impl Site {
         let time @ ..TIME_TO_SAVE = grace.saturating_add(kill_wait) else {
             return ok("preemption", found);
         };
-        let cure = "shorten `checkpoint_interval`, or ask for a longer GraceTime";
+        let cure = "save often, which a closure does by checkpoint_interval, or ask for a longer GraceTime";
         warning("preemption", found, format!("if saving takes more than {time} s, {cure}"))
     }
 }

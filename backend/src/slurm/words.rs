@@ -65,11 +65,27 @@ const MEANINGS: &[(&str, &str)] = &[
     ("cleaning", "its last attempt is being cleaned up"),
 ];
 
+/// The reasons that last until the job or the site is changed, in the same form.
+const LASTING: &str = "partitionconfig partitiontimelimit partitionnodelimit partitiondown partitioninactive \
+    badconstraints accountnotallowed invalidqos qosnotallowed dependencyneversatisfied";
+
+fn letters(reason: &str) -> String {
+    reason.to_lowercase().chars().filter(char::is_ascii_alphabetic).collect()
+}
+
+/// Whether a job that waits for this reason will not start, however idle the cluster becomes.
+pub fn is_lasting(reason: &str) -> bool {
+    let letters = letters(reason);
+    let is_a_limit_of_one_job =
+        letters.contains("max") && (letters.contains("perjob") || letters.contains("pernode"));
+    is_a_limit_of_one_job || LASTING.split_whitespace().any(|start| letters.starts_with(start))
+}
+
 /// Explains a reason, and keeps Slurm's own word, since that is what a site's help desk knows.
 ///
 /// An unknown reason is passed on as it is, and one that says nothing gives `None`.
 pub fn explain_reason(reason: &str) -> Option<String> {
-    let letters: String = reason.to_lowercase().chars().filter(char::is_ascii_alphabetic).collect();
+    let letters = letters(reason);
     match MEANINGS.iter().find(|(start, _)| letters.starts_with(start)) {
         Some((_, meaning)) => Some(format!("{meaning} ({reason})")),
         None => (!["", "none"].contains(&letters.as_str())).then(|| reason.into()),
@@ -79,6 +95,13 @@ pub fn explain_reason(reason: &str) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_some_reasons_last() {
+        let lasting = ["PartitionConfig", "QOSMaxWallDurationPerJobLimit", "AssocMaxCpuPerNode"];
+        let passing = ["Resources", "QOSMaxJobsPerUserLimit", "Dependency", "None"];
+        assert_eq!((lasting.map(is_lasting), passing.map(is_lasting)), ([true; 3], [false; 4]));
+    }
 
     #[test]
     fn a_reason_is_put_in_words_or_passed_on() {

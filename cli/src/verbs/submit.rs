@@ -99,6 +99,12 @@ impl JobArgs {
         let Some(path) = &self.script else {
             return Ok(Prepared { executor: executor.with(flags), sweep, parents, script: None });
         };
+        let flag = self.command.iter().find(|word| word.as_encoded_bytes().starts_with(b"-"));
+        if let Some(flag) = flag.filter(|_| std::env::args_os().all(|word| word != "--")) {
+            log::warn!(
+                "{flag:?} is passed to the script; put sendoff's flags before its arguments, and -- between them"
+            );
+        }
         let script = Script::read(path)?.with(flags);
         Ok(Prepared {
             executor: executor.for_script(&script)?,

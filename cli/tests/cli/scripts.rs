@@ -19,6 +19,7 @@ fn a_script_runs_with_its_directives_under_the_flags() {
         sendoff run --script job.sh -c 2 --array 7 -- {index} >/dev/null && cat out.7
         sendoff run --script one.sh --each rows.csv -- {fruit}
         sendoff run --script job.sh --each rows.csv -- {fruit}
+        sendoff run --script one.sh plum --hold
         sendoff submit --script steps.sh
         sendoff submit --script wrong.sh
         sendoff submit --script windows.sh

@@ -150,5 +150,14 @@ fn doctor_suggests_the_sites_names(bed: &Bed) -> Result<()> {
         &advice,
         &[&names[..], &[r#"memory_resource = "mem_free""#, "while something waits"]].concat(),
     );
+
+    let wrong = Options::new().multi_node_environment("mpi").gpu_resource("none");
+    let options = wrong.parallel_environment("sm*").memory_resource("mf");
+    let findings = sendoff::Executor::gridengine(bed.folder())?.with(options).doctor(None);
+    let problems = findings.into_iter().filter(|it| it.severity == Severity::Problem);
+    assert_eq!(
+        Vec::from_iter(problems.filter_map(|it| it.advice)),
+        names[1..].iter().map(|name| format!("put {name} into your profile")).collect::<Vec<_>>()
+    );
     Ok(())
 }

@@ -146,6 +146,45 @@ fn a_listing_costs_one_query_whatever_slurm_answers() {
     Ok(())
 }
 
+fn a_wait_says_why_its_job_cannot_start() {
+    let bed = Bed::new("slurm");
+    let line = placed(&bed, "submit", Options::new().cpus(9_999));
+    let submitted = sendoff(&bed, &line).args(["--", "true"]).output()?;
+    if !submitted.status.success() {
+        // A site with EnforcePartLimits refuses it at once, which says why too.
+        assert_eq!(submitted.status.code(), Some(5));
+        return Ok(());
+    }
+    let id = String::from_utf8(submitted.stdout)?;
+    let said = fs::File::create(bed.path("said"))?;
+    let mut waiter = sendoff(&bed, &format!("wait {id}")).stdout(Stdio::null()).stderr(said).spawn()?;
+    let is_told = || fs::read_to_string(bed.path("said")).unwrap().contains("is unlikely to start");
+    until("the waiter is told", is_told);
+    output(&mut sendoff(&bed, &format!("cancel {id}")));
+    assert_eq!(waiter.wait()?.code(), Some(1));
+    assert_says(&fs::read_to_string(bed.path("said"))?, &["more than its partition allows"]);
+    Ok(())
+}
+
+fn a_cancel_that_did_not_reach_slurm_is_repeated_by_the_next() {
+    let bed = Bed::new("slurm");
+    let silent = "echo 'error: Unable to contact slurm controller' >&2; exit 1";
+    let path = ["squeue", "scancel"].map(|name| intercept(&bed, name, silent))[0].clone();
+    for is_by_id in [true, false] {
+        let line = placed(&bed, "submit --hold", Options::new());
+        let id = output(sendoff(&bed, &line).args(["--", "true"]));
+        let scheduler_id = bed.attach::<Value>(&id)?.scheduler_id()?.unwrap();
+        let state = || slurm(&["squeue", "-hO", "State", "-t", "all", "-j", &scheduler_id]);
+        let unheard = |line: &str| sendoff(&bed, line).env("PATH", &path).output();
+        let cancel = format!("cancel {id}");
+        let codes = [unheard(&cancel)?.status.code(), unheard(&cancel)?.status.code()];
+        assert_eq!((codes, &*state()), ([Some(4); 2], "PENDING"));
+        output(&mut sendoff(&bed, if is_by_id { &cancel } else { "cancel --all" }));
+        assert_eq!((&*state(), unheard(&cancel)?.status.code()), ("CANCELLED", Some(0)));
+    }
+    Ok(())
+}
+
 // With `--moosefs`, the one look comes too early to give the job an outcome.
 fn one_look_at_an_ended_job_keeps_its_cause() {
     let bed = Bed::new("slurm");

@@ -6,7 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use sendoff_backend::{Phase, Report, Status};
+use sendoff_backend::{
+    Phase, Report, Status,
+    slurm::{explain_reason, is_lasting},
+};
 use sendoff_store::{Error, JobId, Result, lock, warn};
 
 use super::{
@@ -142,14 +145,22 @@ impl TrackedJob {
         Ok(())
     }
 
-    /// Tells a user who waits for a held job why it does not start, once for each hold.
+    /// Tells a user who waits for a job why it will not start by itself, once for each such time.
     fn explain_hold(&mut self, job: &StoredJob) {
-        let held =
-            self.statuses().map(|(_, status)| status).find(|status| status.phase == Phase::Held);
-        match held {
+        let is_blocked = |status: &&Status| {
+            status.phase == Phase::Held
+                || is_waiting(status) && status.reason.as_deref().is_some_and(is_lasting)
+        };
+        let blocked = self.statuses().map(|(_, status)| status).find(is_blocked);
+        match blocked {
             Some(status) if !self.has_explained_hold && lock(&job.polling).waiters > 0 => {
                 let (id, reason) = (job.spec.id, status.reason.as_ref().unwrap_or(&status.state));
-                warn!("job {id} is held ({reason}), and will not start until it is released");
+                match explain_reason(reason).filter(|_| status.phase != Phase::Held) {
+                    Some(why) => warn!("job {id} is unlikely to start as it is: {why}"),
+                    None => warn!(
+                        "job {id} is held ({reason}), and will not start until it is released"
+                    ),
+                }
                 self.has_explained_hold = true;
             }
             Some(_) => {}

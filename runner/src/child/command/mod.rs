@@ -61,7 +61,7 @@ pub(super) fn run(
     command.env(variables::METRICS, &reported.path);
     let mut pipes = streams::connect(&mut command, context, is_inline)?;
     let (program, began) = (PathBuf::from(command.get_program()), Instant::now());
-    let mut saves = SaveCheck::begin(context, dir);
+    let mut saves = SaveCheck::begin(context, dir, line.is_script);
     let ended = match control {
         Some(control) => {
             watch::run(command, context, control, &mut pipes, (&mut saves, &mut reported))

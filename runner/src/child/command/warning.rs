@@ -27,16 +27,18 @@ pub(super) struct SaveCheck<'a> {
     before: Option<u64>,
     next_look: Option<Instant>,
     is_written: bool,
+    is_batch_script: bool,
 }
 
 impl<'a> SaveCheck<'a> {
-    pub fn begin(context: &'a Context, dir: PathBuf) -> Self {
+    pub fn begin(context: &'a Context, dir: PathBuf, is_script: bool) -> Self {
         let is_checked = context.shared.setup.settings.is_resumable() && context.rank() == 0;
         if is_checked && context.attempt > 1 {
             log_earlier_warning(context);
         }
         let before = is_checked.then(|| fingerprint(&dir)).flatten();
-        Self { context, dir, before, next_look: None, is_written: false }
+        let is_batch_script = is_script && context.shared.setup.is_in_slurm;
+        Self { context, dir, before, next_look: None, is_written: false, is_batch_script }
     }
 
     fn has_saved_nothing(&mut self) -> bool {
@@ -74,9 +76,15 @@ impl<'a> SaveCheck<'a> {
             }
             _ => "if it does so and ran out of time, have it save sooner or less",
         };
+        let for_a_script = match self.is_batch_script {
+            true => {
+                "; Slurm gives a preemption's grace time only to what a script starts with srun, and to a plain command"
+            }
+            false => "",
+        };
         format!(
             "attempt {} was stopped and saved nothing in $SENDOFF_DIR, so its work is lost unless \
-             it saves elsewhere; have it catch SIG{signal} and save there; {otherwise}",
+             it saves elsewhere; have it catch SIG{signal} and save there; {otherwise}{for_a_script}",
             self.context.attempt
         )
     }
