@@ -48,6 +48,7 @@ fn the_listing_has_the_request_and_no_variable(bed: &Bed) -> Result<()> {
 }
 
 fn what_cannot_be_had_is_refused_or_fails(bed: &Bed) -> Result<()> {
+    let limit = if bed.name() == "pbs" { "walltime=8" } else { "h_rt=8" };
     for (options, word) in [
         (Options::new().qos("high"), "qos"),
         (Options::new().sbatch("nice", "1"), "sbatch"),
@@ -55,7 +56,7 @@ fn what_cannot_be_had_is_refused_or_fails(bed: &Bed) -> Result<()> {
         (Options::new().partition("nowhere"), "queue nowhere"),
         (Options::new().qsub_args(["-hold_jid", "prepare"]), "after_any"),
         (Options::new().qsub_args(["-W", "depend=afterok:7"]), "after_any"),
-        (Options::new().qsub_args(["-l", "h_rt=8"]).timeout(Duration::from_secs(60)), "conflicts"),
+        (Options::new().qsub_args(["-l", limit]).timeout(Duration::from_secs(60)), "conflicts"),
     ] {
         assert_says(&refusal(bed.with(options).command(["true"])), &[word]);
     }
