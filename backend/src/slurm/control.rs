@@ -27,11 +27,11 @@ use crate::{Control, Phase, Queued, Settings, Status, command, scope, scope::Sco
 const BATCH: usize = 2_000;
 /// The seconds before each look for a control's effect. The clusters of a federation need a moment.
 const EFFECT_PAUSES: [u64; 3] = [0, 1, 2];
+const HAS_STARTED: &str = "no longer pending";
 
 pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
     let changes = match control {
         Control::Update(settings) => changes(settings)?,
-        Control::Unblock => vec![Change { key: "Dependency", value: String::new(), letter: None }],
         _ => Vec::new(),
     };
     let (mut any_waits, mut any_runs, mut suspended) = (false, false, None);
@@ -68,7 +68,7 @@ pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
                 let ids = if name == "scontrol" { vec![ids.join(",")] } else { ids };
                 let output =
                     command::run(client::tool(name, cluster)?.args(words).args(ids), DEADLINE)?;
-                match output.succeeded() || only_ended(&output.stderr) {
+                match output.succeeded() || only_ended(&output.stderr, &[]) {
                     true => Ok(()),
                     false => Err(client::failure(&output, action)),
                 }
@@ -106,9 +106,10 @@ pub(super) fn apply(jobs: &[Queued], control: &Control) -> Result<()> {
                     call("scancel", words, ids, "signal the job")?;
                 }
             }
-            Control::Update(_) | Control::Unblock => {
-                update(cluster, &select(&|phase, _| !started(phase)), &changes)?
-            }
+            Control::Update(_) => update(cluster, &select(&|phase, _| !started(phase)), &changes)?,
+            Control::Unblock => select(&|phase, _| !started(phase))
+                .iter()
+                .try_for_each(|ids| unblock(cluster, ids))?,
         }
         check_effect(scope, &own, control, targets)?;
     }
@@ -170,10 +171,21 @@ fn has_no_srun(script: &Path) -> bool {
     String::from_utf8_lossy(&text).lines().any(|line| line == render::NO_SRUN)
 }
 
-/// Whether every complaint is of a job that ended since the listing.
-fn only_ended(stderr: &str) -> bool {
-    let signs = ["already finished", "already completing or completed", "Invalid job id"];
+/// Whether every complaint is of a job that ended since the listing, or has one of the `other` signs.
+fn only_ended(stderr: &str, other: &[&str]) -> bool {
+    let signs = [&["already finished", "already completing or completed", "Invalid job id"], other]
+        .concat();
     !stderr.is_empty() && stderr.lines().all(|line| signs.iter().any(|sign| line.contains(sign)))
+}
+
+/// A job that has started since the listing, as when another process unblocked it, needs nothing.
+fn unblock(cluster: Option<&str>, ids: &[String]) -> Result<()> {
+    let words = ["update", &format!("JobId={}", ids.join(",")), "Dependency="];
+    let output = command::run(client::tool("scontrol", cluster)?.args(words), DEADLINE)?;
+    match output.succeeded() || only_ended(&output.stderr, &[HAS_STARTED]) {
+        true => Ok(()),
+        false => Err(client::failure(&output, "update the job")),
+    }
 }
 
 /// The ids for each call, with the elements of one array as `7_[0-3,9]`.

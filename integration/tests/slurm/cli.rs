@@ -166,6 +166,21 @@ fn a_wait_says_why_its_job_cannot_start() {
     Ok(())
 }
 
+fn a_worker_that_starts_as_it_is_unblocked_is_no_error() {
+    let bed = Bed::new("slurm");
+    let line = placed(&bed, "submit --hold --array 0-1", Options::new());
+    let parent = output(sendoff(&bed, &line).args(["--", "true"]));
+    let line = placed(&bed, &format!("submit --workers 1 --each-result {parent}"), Options::new());
+    let child = output(sendoff(&bed, &line).args(["--setup", "touch started; sleep 600", "--", "true"]));
+    // The first call stands for another process's.
+    let twice = r#"[ "$1" != update ] || { real "$@"; until [ -e started ]; do sleep 0.1; done; }; real "$@""#;
+    let path = intercept(&bed, "scontrol", twice);
+    output(sendoff(&bed, &format!("prune {parent}_0")).env("PATH", path));
+    assert!(bed.path("started").exists());
+    output(&mut sendoff(&bed, &format!("cancel {child} {parent}")));
+    Ok(())
+}
+
 fn a_cancel_that_did_not_reach_slurm_is_repeated_by_the_next() {
     let bed = Bed::new("slurm");
     let silent = "echo 'error: Unable to contact slurm controller' >&2; exit 1";
