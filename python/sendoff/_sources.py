@@ -28,5 +28,7 @@ def _located(make: Any, arguments: Any, name: str, lines: dict[int, str]) -> Any
 def show_in_tracebacks() -> None:
     """Only a job calls this, since a kernel has the whole of these files."""
     for name, known in _received.items():
-        lines = [known.get(at) or "\n" for at in range(1, max(known, default=0) + 1)]
+        # The rest of a module's file is still needed, for the functions that were imported from it.
+        merged = {**dict(enumerate(linecache.getlines(name), 1)), **{at: it for at, it in known.items() if it}}
+        lines = [merged.get(at, "\n") for at in range(1, max(merged, default=0) + 1)]
         linecache.cache[name] = (0, None, lines, name)

@@ -155,6 +155,7 @@ def test_options_and_profiles_are_the_commands(here):
     assert {"cpus": 1, "timeout": "2h", "memory": "100M", "comment": "kept"}.items() <= info["options"].items()
     for wrong, says in [
         ({"partitoin": "x"}, "partitoin.*partition"),
+        ({"mem_gb": 4}, "did you mean memory"),
         ({"timeout": "soon"}, "timeout"),
         ({"cpus": -1}, "cpus"),
     ]:

@@ -102,6 +102,13 @@ def test_a_traceback_has_the_lines_of_a_cell(executor, monkeypatch):
     assert "line 2, in helper\n    return 1 / x" in shown
 
 
+def test_a_traceback_has_the_lines_of_a_module_whose_lambda_travels(executor, here, monkeypatch):
+    (here / "halves.py").write_text("def inner():\n    return 1 / 0\nouter = lambda: inner() + 1\n")
+    monkeypatch.syspath_prepend(here)
+    shown = str(executor.submit(__import__("halves").outer).exception().__cause__)
+    assert "inner() + 1" in shown and "return 1 / 0" in shown
+
+
 def test_a_crash_carries_its_cause_and_spares_the_other_items(executor):
     def crash(how):
         return [lambda: ctypes.string_at(0), lambda: os._exit(7), lambda: os._exit(0), lambda: "fine"][how]()
