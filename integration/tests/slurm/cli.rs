@@ -166,6 +166,17 @@ fn a_wait_says_why_its_job_cannot_start() {
     Ok(())
 }
 
+fn a_slow_controller_is_named_once_and_waited_for() {
+    let bed = Bed::new("slurm");
+    let notice = "has not answered for 10";
+    let slow = format!(r#"until grep -q '{notice}' said; do sleep 0.1; done; sleep 1; real "$@""#);
+    let mut run = sendoff(&bed, &placed(&bed, "run", Options::new()));
+    run.env("PATH", intercept(&bed, "sbatch", &slow)).stderr(fs::File::create(bed.path("said"))?);
+    assert_eq!(output(run.args(["--", "echo", "done"])), "done");
+    assert_eq!(fs::read_to_string(bed.path("said"))?.matches(notice).count(), 1);
+    Ok(())
+}
+
 fn a_worker_that_starts_as_it_is_unblocked_is_no_error() {
     let bed = Bed::new("slurm");
     let line = placed(&bed, "submit --hold --array 0-1", Options::new());
