@@ -2,9 +2,14 @@
 
 use std::fs;
 
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::getppid,
+};
 use sendoff::{Failure, Options, task};
 use sendoff_integration::{
     Bed,
+    many::{await_notes, note},
     probe::{assert_says, echo, failure_of, refusal},
     slurm,
     submitter::{self, intercept},
@@ -83,6 +88,43 @@ on_slurm! {
         }))?;
         assert_eq!(failure_of(&job), Failure::Signal { signal: 6 });
         assert!(bed.path("answered").exists(), "rank 0 never came to ask");
+        Ok(())
+    }
+
+    // While the controller is down, srun cannot stop the other ranks. Pausing srun does that to one job alone.
+    fn a_killed_supervisor_is_the_cause_though_its_peers_are_stopped_late() {
+        let bed = Bed::new("slurm");
+        let script = r#"
+            (
+                until [ -e "met.$SLURM_JOB_ID" ]; do sleep 0.05; done
+                kill -STOP $$; touch "paused.$SLURM_JOB_ID"; sleep 4; kill -CONT $$
+            ) &
+            PATH=${PATH#*:} exec srun "$@""#;
+        let path = intercept(&bed, "srun", &format!("cd {:?}{script}", bed.path("")));
+        let mut jobs = Vec::new();
+        for (ranks, doomed) in [(2, 0), (2, 1), (3, 2)] {
+            let task = task!([doomed], |ctx| {
+                let id = std::env::var("SLURM_JOB_ID")?;
+                let [began, met, paused, dying] = ["began", "met", "paused", "dying"].map(|it| format!("{it}.{id}"));
+                note(&began, ctx.rank());
+                await_notes(began, ctx.world_size() as usize);
+                note(met, ctx.rank());
+                if ctx.rank() == doomed {
+                    until("srun is paused", || fs::exists(&paused).unwrap());
+                    // It must be silent before its peers fail, and this task does not outlive it.
+                    kill(getppid(), Signal::SIGSTOP)?;
+                    note(&dying, 0);
+                    kill(getppid(), Signal::SIGKILL)?;
+                    await_notes("never", 1);
+                }
+                await_notes(dying, 1);
+                Err::<(), _>(std::io::Error::from(std::io::ErrorKind::BrokenPipe).into())
+            });
+            jobs.push((ranks, doomed, bed.with(Options::new().tasks_per_node(ranks).env("PATH", &path)).submit(task)?));
+        }
+        for (ranks, doomed, job) in jobs {
+            assert_eq!(failure_of(&job), Failure::Signal { signal: 9 }, "rank {doomed} of {ranks}");
+        }
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 //!
 //! Each rank greets rank 0 over UDP, and rank 0 answers. A datagram carries counts of news and never
 //! the news itself, so a lost, repeated or forged one costs time or a look, and nothing else. While
-//! any rank is not heard, all of them poll.
+//! any rank is not heard, all of them poll. The greetings also tell a failed rank that its peers live.
 
 use std::{
     collections::HashMap,
@@ -47,7 +47,8 @@ enum Message {
     /// `news_for_all` is the count of the whole attempt, and `heard` that of the addressee.
     Answer {
         news_for_all: u64,
-        is_whole: bool,
+        /// The longest that any rank has been silent, if all have been heard.
+        silence: Option<Duration>,
         heard: News,
     },
 }
@@ -71,7 +72,7 @@ pub(super) struct Link {
     world_size: u32,
     role: Role,
     news_for_all: u64,
-    /// When it was last known that every rank is heard.
+    /// Every rank that has not left has been heard since then.
     whole_at: Option<Instant>,
 }
 
@@ -116,20 +117,32 @@ impl Link {
         self.whole_at.is_some_and(|at| at.elapsed() < SILENCE)
     }
 
+    /// Whether a rank that was once heard has not been since `time`.
+    pub fn misses_a_rank_since(&self, time: Instant) -> bool {
+        self.whole_at.is_some_and(|at| at < time)
+    }
+
+    /// Asks rank 0 for its latest answer.
+    pub fn greet(&mut self) {
+        if let Role::Follower { sent, .. } = &mut self.role {
+            *sent = None;
+        }
+        self.send_what_is_due();
+    }
+
     /// Has others look, at what this rank has already written.
     pub fn tell(&mut self, audience: Audience) {
         match &mut self.role {
             Role::Leader { .. } => self.news_for_all += u64::from(audience == Audience::All),
-            Role::Follower { own, sent, .. } => {
+            Role::Follower { own, .. } => {
                 *(if audience == Audience::All {
                     &mut own.for_all
                 } else {
                     &mut own.for_leader
                 }) += 1;
-                *sent = None;
             }
         }
-        self.send_what_is_due();
+        self.greet();
     }
 
     /// Tells rank 0 that this rank will say nothing more.
@@ -159,7 +172,7 @@ impl Link {
     }
 
     fn hear(&mut self, message: Message, address: SocketAddr) -> bool {
-        let (now, is_whole) = (Instant::now(), self.is_whole());
+        let (now, silence) = (Instant::now(), self.whole_at.map(|at| at.elapsed()));
         match (message, &mut self.role) {
             (Message::Greeting { rank, news }, Role::Leader { followers, .. })
                 if (1..self.world_size).contains(&rank) =>
@@ -168,15 +181,19 @@ impl Link {
                 let before = before.map(|before| before.news).unwrap_or_default();
                 self.news_for_all += u64::from(news.for_all != before.for_all);
                 let news_for_all = self.news_for_all;
-                self.send(Message::Answer { news_for_all, is_whole, heard: news }, address);
+                self.send(Message::Answer { news_for_all, silence, heard: news }, address);
                 news != before
             }
             (
-                Message::Answer { news_for_all, is_whole, heard },
-                Role::Follower { confirmed, .. },
+                Message::Answer { news_for_all, silence, heard },
+                Role::Follower { confirmed, sent, .. },
             ) => {
-                (*confirmed, self.whole_at) = (heard, is_whole.then_some(now));
-                std::mem::replace(&mut self.news_for_all, news_for_all) != news_for_all
+                (*confirmed, self.whole_at) = (heard, silence.and_then(|it| now.checked_sub(it)));
+                let is_news =
+                    std::mem::replace(&mut self.news_for_all, news_for_all) != news_for_all;
+                // The rank that has news may be waiting to hear that all others live.
+                sent.take_if(|_| is_news);
+                is_news
             }
             _ => false,
         }
@@ -187,12 +204,14 @@ impl Link {
         match &mut self.role {
             Role::Leader { followers, announced } => {
                 let present = || followers.values().filter(|follower| !follower.news.has_left);
-                let is_whole = followers.len() + 1 == self.world_size as usize
-                    && present().all(|follower| follower.heard_at.elapsed() < SILENCE);
-                self.whole_at = is_whole.then(Instant::now);
+                self.whole_at = (followers.len() + 1 == self.world_size as usize).then(|| {
+                    present().map(|follower| follower.heard_at).fold(Instant::now(), Ord::min)
+                });
+                let silence = self.whole_at.map(|at| at.elapsed());
+                let is_whole = silence.is_some_and(|silence| silence < SILENCE);
                 let news_for_all = self.news_for_all;
                 if std::mem::replace(announced, (news_for_all, is_whole)) != *announced {
-                    let answer = |heard| Message::Answer { news_for_all, is_whole, heard };
+                    let answer = |heard| Message::Answer { news_for_all, silence, heard };
                     due.extend(present().map(|follower| (answer(follower.news), follower.address)));
                 }
             }
@@ -253,6 +272,25 @@ mod tests {
             exchange_until(&mut links, |links| links.iter().all(Link::is_whole)),
             [false; 3]
         );
+    }
+
+    #[test]
+    fn a_rank_is_missed_until_it_is_heard_or_has_left() {
+        let mut links = three();
+        exchange_until(&mut links, |links| links.iter().all(Link::is_whole));
+        links[0].exchange();
+        let Role::Leader { followers, .. } = &mut links[0].role else { unreachable!() };
+        followers.get_mut(&2).unwrap().heard_at -= SILENCE;
+        links[0].exchange();
+        let time = Instant::now();
+        links[1].tell(Audience::All);
+        exchange_until(&mut links[..2], |links| !links[1].has_unconfirmed_news());
+        assert!(links[..2].iter().all(|link| link.misses_a_rank_since(time)));
+        links[2].leave();
+        exchange_until(&mut links, |links| !links[0].misses_a_rank_since(time));
+        links[1].greet();
+        exchange_until(&mut links, |links| !links[1].misses_a_rank_since(time));
+        assert!(links[..2].iter().all(Link::is_whole));
     }
 
     #[test]

@@ -1,14 +1,21 @@
 //! Agreeing, through the folder, on one ending for all ranks of an attempt.
 
-use std::time::{Duration, Instant};
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 
 use sendoff_job::UnitView;
 use sendoff_store::{Ending, FirstRankExit, Journal, Result};
 
 use super::{
     conclusion::{RankFacts, WAIT_FOR_RANKS, is_own_cause, joint_ending},
+    link::Audience,
     state::{Supervisor, TICK},
 };
+
+/// It is shorter than [`WAIT_FOR_RANKS`], after which another rank would offer its own failure.
+const WAIT_FOR_SILENT_RANK: Duration = Duration::from_secs(60);
 
 impl Supervisor<'_> {
     /// Waits for `delay`, and says whether this rank is then the first to end without a result.
@@ -17,7 +24,29 @@ impl Supervisor<'_> {
         while let Some(left) = delay.checked_sub(began.elapsed()) {
             self.step(left.min(TICK));
         }
-        self.unit.claim_exiting(self.setup.attempt.number, self.setup.rank.rank).unwrap_or(false)
+        let claimed = self.unit.claim_exiting(self.setup.attempt.number, self.setup.rank.rank);
+        let is_first = claimed.unwrap_or(false);
+        if is_first && !delay.is_zero() {
+            self.await_living_ranks();
+        }
+        is_first
+    }
+
+    /// Waits until every other supervisor has answered, or the job is being stopped. One that was
+    /// killed is the cause, and a scheduler whose controller is down says so late.
+    fn await_living_ranks(&mut self) {
+        let (began, asked) = (self.now(), Instant::now());
+        self.tell_ranks(Audience::All);
+        while self.link.as_ref().is_some_and(|link| link.misses_a_rank_since(asked))
+            && self.policy.cause().is_none()
+            && self.looks.first_exit.is_none()
+            && self.now() - began < WAIT_FOR_SILENT_RANK
+        {
+            self.link.iter_mut().for_each(|link| link.greet());
+            // Each greeting is answered, so a wait that an answer ends would spin.
+            thread::sleep(TICK / 5);
+            self.step(Duration::ZERO);
+        }
     }
 
     /// Records this rank's ending if it is the first without a result. Rank 0 then waits for all, and
